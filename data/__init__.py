@@ -1,0 +1,1 @@
+"""Hardware profiles, op formulas, the ATen table and the inputs of the demo."""

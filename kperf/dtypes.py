@@ -1,0 +1,55 @@
+"""Element types: their spellings, sizes and peak classes."""
+
+import re
+from functools import lru_cache
+from typing import NamedTuple
+
+from kperf.errors import KperfError, suggest
+
+
+class DType(NamedTuple):
+    width: float  # bytes per element, with the block scales that the format prescribes
+    peak_class: str  # of a matrix product on this type
+    spellings: str
+
+
+DTYPES = {
+    "fp64": DType(8, "fp64", "f64 float64 double"),
+    "fp32": DType(4, "fp32", "f32 float32 float"),
+    "tf32": DType(4, "tf32", "tfloat32"),
+    "bf16": DType(2, "bf16", "bfloat16"),
+    "fp16": DType(2, "fp16", "f16 float16 half"),
+    "fp8": DType(1, "fp8", "f8 float8 e4m3 e5m2"),
+    "mxfp8": DType(1 + 1 / 32, "fp8", ""),
+    "fp4": DType(1 / 2, "fp4", "f4 float4 e2m1"),
+    "nvfp4": DType(1 / 2 + 1 / 16, "fp4", ""),
+    "mxfp4": DType(1 / 2 + 1 / 32, "fp4", ""),
+    "int64": DType(8, "int64", "i64 long longint longlong"),
+    "int32": DType(4, "int32", "i32 int"),
+    "int16": DType(2, "int16", "i16 short shortint"),
+    "int8": DType(1, "int8", "i8 s8 char signedchar"),
+    "int4": DType(1 / 2, "int4", "i4 s4 uint4 u4"),
+    "uint64": DType(8, "int64", "u64 longunsignedint unsignedlong"),
+    "uint32": DType(4, "int32", "u32 unsignedint"),
+    "uint16": DType(2, "int16", "u16 shortunsignedint unsignedshort"),
+    "uint8": DType(1, "int8", "u8 byte unsignedchar"),
+    "bool": DType(1, "int8", ""),
+    "c64": DType(8, "c64", "complex64 complex<float>"),
+    "c128": DType(16, "c128", "complex128 complex<double>"),
+}
+_BY_SPELLING = {word: name for name, dtype in DTYPES.items() for word in (name, *dtype.spellings.split())}
+
+
+@lru_cache(maxsize=1024)
+def find(spelling: str) -> str | None:
+    """The canonical name: `c10::BFloat16` and `torch.bfloat16` are both `bf16`."""
+    word = re.sub(r"^(torch\.|c10::|at::|__nv_|__)|[\s_]", "", spelling.strip().lower())
+    if re.fullmatch(r"(fp8|f8|float8)?e[45]m[23](fn)?(uz)?", word):
+        return "fp8"
+    return _BY_SPELLING.get(word)
+
+
+def canonical(spelling: str) -> str:
+    if name := find(spelling):
+        return name
+    raise KperfError(f"unknown type {spelling!r}{suggest(spelling, _BY_SPELLING)}")

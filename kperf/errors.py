@@ -1,0 +1,52 @@
+"""Errors that are meant for the user: each says what is wrong, where, and what to do."""
+
+import difflib
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+
+class KperfError(Exception):
+    """Bad input or usage. The CLI prints it without a traceback and exits with 2."""
+
+
+class InputError(KperfError):
+    """One or more faults in a file."""
+
+    @classmethod
+    def at(cls, path: Path, line: int | None, problem: str) -> "InputError":
+        return cls(f"{path}:{line}: {problem}" if line else f"{path}: {problem}")
+
+    @classmethod
+    def listing(cls, path: Path, faults: Iterable[tuple[int, str]]) -> "InputError":
+        return cls("\n".join(f"{path}:{line}: {problem}" for line, problem in sorted(faults)))
+
+
+class UnknownFormat(InputError):
+    """No reader recognises the file."""
+
+
+class DatabaseError(KperfError):
+    """The database cannot be opened, read or written."""
+
+
+class NoDatabase(DatabaseError):
+    """Nothing has been ingested there yet."""
+
+
+def without_passwords(text: str) -> str:
+    text = re.sub(r"(://[^\s:/@]*:)\S*@", r"\1***@", text)
+    return re.sub(r"(?i)(password=)[^\s&]+", r"\1***", text)
+
+
+def near(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:
+    """The choice that `word` most likely is a slip for."""
+    by_folded = {choice.casefold(): choice for choice in choices}
+    found = difflib.get_close_matches(word.casefold(), by_folded, n=1, cutoff=cutoff)
+    return by_folded[found[0]] if found else None
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A clause to append to a message about an unknown name; empty where nothing is near."""
+    match = near(word, choices)
+    return f" (did you mean {match!r}?)" if match else ""

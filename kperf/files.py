@@ -1,0 +1,107 @@
+"""Reading users' files within the limits: bytes, text, TOML and JSON."""
+
+import gzip
+import hashlib
+import json
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import tomli
+
+from kperf import limits
+from kperf.errors import InputError
+
+DATA = Path(__file__).parent / "data"
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise InputError.at(path, None, f"the gzip data is truncated or damaged ({error}); copy it again") from error
+    except OSError as error:
+        raise InputError.at(path, None, f"cannot be read: {error.strerror or error}") from error
+
+
+def sha256(path: Path) -> str:
+    with reading(path), path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def blocks(path: Path, size: int, limit: int) -> Iterator[bytes]:
+    """The file's content, decompressed if it is gzip, refusing more than `limit` bytes."""
+    too_large = f"is larger than the limit of {limit // limits.MIB:,} MiB for its format; split it"
+    with reading(path), path.open("rb") as raw:
+        packed = raw.peek(2)[:2] == b"\x1f\x8b"
+        if path.stat().st_size > limit:
+            raise InputError.at(path, None, too_large)
+        stream = gzip.GzipFile(fileobj=raw) if packed else raw
+        total = 0
+        while block := stream.read(size):
+            total += len(block)
+            if total > limit:
+                raise InputError.at(path, None, too_large)
+            if total > max(32 * limits.MIB, raw.tell() * limits.DECOMPRESSION_RATIO):
+                problem = f"expands more than the limit of {limits.DECOMPRESSION_RATIO} times; decompress it yourself"
+                raise InputError.at(path, None, problem)
+            yield block
+
+
+def read_text(path: Path) -> str:
+    """UTF-8 text with Unix line ends."""
+    data = b"".join(blocks(path, 4 * limits.MIB, limits.DOCUMENT_BYTES))
+    try:
+        text = data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise InputError.at(path, line, "is not UTF-8 text; save it as UTF-8") from error
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_toml(path: Path, text: str | None = None) -> dict[str, Any]:
+    try:
+        return _shallow(path, lambda: tomli.loads(read_text(path) if text is None else text))  # type: ignore[no-any-return]
+    except tomli.TOMLDecodeError as error:
+        problem = f"not valid TOML at column {error.colno}: {error.msg}. Quote text, and write numbers as 1234.5"
+        raise InputError.at(path, error.lineno, problem) from error
+    except ValueError as error:
+        raise InputError.at(path, None, f"not valid TOML: {error}") from error
+
+
+def read_json(path: Path, text: str | None = None) -> Any:
+    try:
+        return _shallow(path, lambda: json.loads(read_text(path) if text is None else text))
+    except json.JSONDecodeError as error:
+        problem = f"not valid JSON at column {error.colno}: {error.msg}. If it is truncated, export it again"
+        raise InputError.at(path, error.lineno, problem) from error
+    except ValueError as error:
+        raise InputError.at(path, None, f"not valid JSON: {error}") from error
+
+
+def _shallow(path: Path, parse: Callable[[], Any]) -> Any:
+    too_deep = InputError.at(path, None, f"nests deeper than the limit of {limits.DOCUMENT_DEPTH} levels")
+    try:
+        document = parse()
+    except RecursionError as error:
+        raise too_deep from error
+    level = [document] if isinstance(document, dict | list) else []
+    for _ in range(limits.DOCUMENT_DEPTH):
+        children = (node.values() if isinstance(node, dict) else node for node in level)
+        level = [child for group in children for child in group if isinstance(child, dict | list)]
+    if level:
+        raise too_deep
+    return document
+
+
+def folded(table: dict[str, Any]) -> dict[str, Any]:
+    """The table with its keys in lower case, since people type them in any."""
+    return {key.strip().lower(): value for key, value in table.items()}
+
+
+def is_number(value: object) -> bool:
+    """True for a finite int or float; TOML and JSON booleans are not numbers."""
+    return isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < 1e300

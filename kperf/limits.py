@@ -1,0 +1,20 @@
+"""Limits on input. Each is above what real files need; docs/formats.md lists them."""
+
+MIB = 1 << 20
+
+DOCUMENT_BYTES = 256 * MIB  # TOML, CSV, XML and JSON other than traces: these are read whole
+TRACE_JSON_BYTES = 32 * 1024 * MIB  # streamed
+EVENT_BYTES = 64 * MIB  # one event of a streamed trace, or what surrounds the events
+DECOMPRESSION_RATIO = 200  # real traces reach about 25
+LAUNCHES = 50_000_000
+MEASUREMENTS = 1_000_000  # in one file
+LAUNCH_NS = 3600 * 10**9  # a longer launch is a broken timestamp
+TIME_US = (1e-6, 1e12)
+COUNT = 2**63 - 1  # bytes, FLOPs and calls are 64-bit columns
+DOCUMENT_DEPTH = 64
+RANGE_DEPTH = 2000
+LINES_ABOVE_HEADER = 100_000
+EXPRESSION_CHARS = 1000
+EXPRESSION_DEPTH = 50
+EXPRESSION_MAGNITUDE = 1e30
+QUERY_BYTES = 256 * MIB  # the result of one SQL query

@@ -1,0 +1,161 @@
+"""The plain records that readers produce and the database stores. None stands for unknown."""
+
+import hashlib
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from kperf import limits
+
+EMPTY_SHA256 = hashlib.sha256(b"").hexdigest()
+# What a measurement's calls are: an attributed op, or one bare launch of some kind.
+KINDS = ("op", "kernel", "collective", "memset", "memcpy", "graph")
+# How its time was taken. Times from ncu are of kernels run alone, with flushed caches.
+TIMINGS = ("trace", "ncu", "benchmark", "record")
+
+
+def record_hash(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:12]
+
+
+def is_time(time_us: float) -> bool:
+    """False for zero, negative, NaN, infinite and absurd times."""
+    return limits.TIME_US[0] <= time_us <= limits.TIME_US[1]
+
+
+class KernelUse(NamedTuple):
+    name: str
+    launches: int | None = None
+    total_us: float | None = None
+
+
+@dataclass(slots=True)
+class Measurement:
+    label: str
+    time_us: float
+    shape: str = ""
+    regime: str = ""
+    phase: str = ""
+    kind: str = "op"
+    timing: str = "record"
+    gpu: str | None = None  # as the file or --hardware names it
+    model: str | None = None
+    process: int | None = None
+    device: int | None = None
+    impl: str | None = None
+    workload: str | None = None
+    dtype: str | None = None
+    comparable: bool = True  # False keeps a rival out of the ratio
+    calls: int | None = None
+    launches: int | None = None
+    p10_us: float | None = None
+    p90_us: float | None = None
+    own_us: float | None = None
+    total_own_us: float | None = None
+    traced_share_pct: float | None = None
+    comm_us: float | None = None  # the collectives' part of total_own_us
+    idle_before_us: float | None = None  # all the idle gaps that end at one of its launches
+    uncounted_us: float | None = None  # work that time_us leaves out and the floor includes
+    work: dict[str, str] = field(default_factory=dict)  # `op` and its keys, for the op library
+    op: str | None = None
+    formula: str | None = None
+    bytes: int | None = None
+    flops: int | None = None
+    peak_class: str | None = None
+    no_floor: str | None = None  # why no floor may be given
+    counted_bytes: int | None = None
+    counted_flops: int | None = None
+    stated_floor_us: float | None = None
+    stated_pct: float | None = None
+    kernels: list[KernelUse] = field(default_factory=list)
+    keys: dict[str, Any] = field(default_factory=dict)  # whatever else the source says
+    raw_text: str = ""
+    line_start: int | None = None
+    line_end: int | None = None
+    source_rows: str | None = None  # where a trace's median call is
+
+
+@dataclass(slots=True)
+class Timeline:
+    """One regime of one process on one device. Times are totals over all its steps."""
+
+    regime: str
+    busy_us: float
+    process: int | None = None
+    device: int | None = None
+    steps: int | None = None
+    span_us: float | None = None
+    other_us: float | None = None  # in the span, the GPU ran another regime or process
+
+
+class ReportedGpu(NamedTuple):
+    name: str
+    bandwidth_gbs: float | None = None
+    l2_bytes: int | None = None
+
+
+@dataclass(slots=True)
+class Cell:
+    """One arm of an experiment at one setting, against the reference arm."""
+
+    screen: str
+    arm: str
+    reference: str | None
+    params: str
+    times_us: list[float] = field(default_factory=list)  # one per process
+    reference_us: list[float] = field(default_factory=list)  # in the same processes, if paired
+    stated: dict[str, Any] = field(default_factory=dict)
+    tolerance: dict[str, float] = field(default_factory=dict)  # half the last stated digit
+
+
+class EvidenceHash(NamedTuple):
+    kind: str  # "source" or "log"
+    name: str
+    sha256: str
+
+
+@dataclass(slots=True)
+class Experiment:
+    raw_text: str
+    change: str | None = None
+    decision: str | None = None
+    date: str | None = None
+    commit_sha: str | None = None
+    conclusion: str | None = None
+    correctness: str | None = None
+    arms: dict[str, str] = field(default_factory=dict)
+    cells: list[Cell] = field(default_factory=list)
+    hashes: list[EvidenceHash] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class Reading:
+    """Everything that one file holds."""
+
+    format: str
+    measurements: list[Measurement] = field(default_factory=list)
+    timelines: list[Timeline] = field(default_factory=list)
+    gpus: list[ReportedGpu] = field(default_factory=list)
+    experiment: Experiment | None = None
+    subject: str | None = None
+    warnings: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True, slots=True)
+class ReadOptions:
+    """What changes the reading of a file. With other options, a stored run is read again."""
+
+    hardware: str | None = None
+    model: str | None = None
+    subject: str | None = None
+    dtype: str | None = None
+    regime_pattern: str | None = None
+    sites: Path | None = None
+    ops: Path | None = None
+
+
+class Plan(NamedTuple):
+    kernels: list[str]
+    full_names: bool = False  # taken from a trace
+    hardware: str | None = None
+    model: str | None = None

@@ -1,0 +1,66 @@
+"""The text of a shape (`op=gemm M=2 dtype=bf16`), and of a declaration (a label, then a shape)."""
+
+import re
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import NamedTuple
+
+from kperf import dtypes
+
+_PAIR = re.compile(r"(?<![^\s,;(])([A-Za-z_]\w*) ?= ?(\[[^\]\[]*\]|(?:(?![,;][A-Za-z_]\w*=)\S)+)")
+
+
+class Declaration(NamedTuple):
+    label: str
+    shape: str
+
+
+def parse(shape: str) -> dict[str, str]:
+    """The `key=value` pairs, in their order."""
+    return {key: value.rstrip(",;") for key, value in _PAIR.findall(shape)}
+
+
+def render(keys: Mapping[str, object]) -> str:
+    return " ".join(f"{key}={spell(value)}" for key, value in keys.items())
+
+
+def spell(value: object) -> str:
+    if isinstance(value, list | tuple):
+        return "[" + ",".join(spell(item) for item in value) + "]"
+    if isinstance(value, bool) or (isinstance(value, float) and value.is_integer()):
+        return str(int(value))
+    return str(value).strip()
+
+
+def declares_work(keys: Mapping[str, object]) -> bool:
+    return any(key.lower() in ("op", "bytes") for key in keys)
+
+
+def declaration(text: str) -> Declaration | None:
+    """The op that a range's text declares, if it has a key `op` or `bytes`."""
+    first = _PAIR.search(text)
+    keys = {key.lower(): value for key, value in parse(text).items()} if first else {}
+    if not first or not declares_work(keys):
+        return None
+    return Declaration(text[: first.start()].strip(" ,;:(") or keys.get("op", "op"), text[first.start() :].strip())
+
+
+@lru_cache(maxsize=1 << 16)
+def match_key(shape: str) -> str:
+    """Equal for shapes that differ only in key order, letter case or the spelling of types."""
+    pairs = sorted((key.lower(), _plain(key.lower(), value)) for key, value in parse(shape).items())
+    words = _PAIR.sub(" ", shape).replace(",", " ").replace(";", " ").split()
+    return " ".join(words + [f"{key}={value}" for key, value in pairs])
+
+
+def includes(shape: str, part: str) -> bool:
+    """Whether the shape has every key and value of `part`."""
+    return set(match_key(part).split()) <= set(match_key(shape).split())
+
+
+def _plain(key: str, value: str) -> str:
+    if key.endswith("dtype"):
+        return dtypes.find(value) or value
+    if key == "op":
+        return value.lower()
+    return {"true": "1", "false": "0"}.get(value.lower(), value.replace(" ", ""))
