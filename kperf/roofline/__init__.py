@@ -1,0 +1,1 @@
+"""Pure arithmetic: op formulas, hardware profiles, floors and recoverable time."""

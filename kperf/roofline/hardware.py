@@ -1,0 +1,148 @@
+"""Hardware profiles: a GPU's ceilings, where each comes from, and which profile a name means."""
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from kperf import dtypes, files, limits
+from kperf.errors import InputError, KperfError, suggest
+from kperf.records import ReportedGpu
+
+PEAK_CLASSES = tuple(dict.fromkeys(dtype.peak_class for dtype in dtypes.DTYPES.values()))
+UNITS = {"bandwidth": "GB/s", "latency": "µs"} | dict.fromkeys(PEAK_CLASSES, "TFLOP/s")
+CEILING_KEYS = {"bandwidth_gbs": "bandwidth", "latency_us": "latency"} | {f"{c}_tflops": c for c in PEAK_CLASSES}
+ORIGINS = ("reported", "datasheet", "measured", "stated")
+_SETTINGS = ("reported_names", "l2_mib", "latency_max_floor_us", "latency_max_time_us", "like", "datasheet", "measured")
+
+
+class Ceiling(NamedTuple):
+    value: float
+    origin: str
+    note: str = ""
+    datasheet: float | None = None  # kept beside a measured value
+
+
+@dataclass(frozen=True)
+class Profile:
+    name: str
+    source: str = "user"  # or "bundled", or "reported" by an export
+    reported_names: tuple[str, ...] = ()
+    l2_bytes: int | None = None
+    latency_max_floor_us: float = 3.0
+    latency_max_time_us: float = 20.0
+    ceilings: Mapping[str, Ceiling] = field(default_factory=dict)
+
+    def ceiling(self, name: str | None) -> Ceiling | None:
+        """fp16 and bf16 share a peak unless the profile gives both."""
+        twin = {"fp16": "bf16", "bf16": "fp16"}.get(name or "", "")
+        return self.ceilings.get(name or "") or self.ceilings.get(twin)
+
+
+def slug(gpu: str) -> str:
+    """`NVIDIA GeForce RTX 3060` is `rtx-3060`. A virtual function (`VF`) is the whole GPU."""
+    name = re.sub(r"^(nvidia |amd )?(geforce |tesla |instinct )?| vf$", "", gpu.strip().lower())
+    return re.sub(r"[\W_]+", "-", name).strip("-") or gpu
+
+
+class Catalog:
+    """The profiles in force. Where two claim a reported name, a user's wins, then the later one."""
+
+    def __init__(self, stored: Iterable[Profile] = ()) -> None:
+        self.profiles = bundled().copy()
+        for profile in stored:
+            self.profiles.pop(profile.name, None)
+            self.profiles[profile.name] = profile
+        ranked = sorted(self.profiles.values(), key=lambda p: ("reported", "bundled", "user").index(p.source))
+        self._by_reported = {name.casefold(): p for p in ranked for name in p.reported_names}
+        self._by_slug = {slug(name): p for p in ranked for name in (*p.reported_names, p.name)}
+
+    def find(self, gpu: str) -> Profile | None:
+        name = gpu.strip().casefold()
+        return self.profiles.get(name) or self._by_reported.get(name) or self._by_slug.get(slug(name))
+
+    def name_of(self, gpu: str) -> str:
+        """What the `hardware` column shows, also for a GPU that has no profile."""
+        return profile.name if (profile := self.find(gpu)) else slug(gpu)
+
+    def require(self, gpu: str) -> Profile:
+        if profile := self.find(gpu):
+            return profile
+        raise KperfError(f"no hardware profile {gpu!r}{suggest(gpu, self.profiles)}; `kperf hardware` lists them")
+
+
+def from_report(gpu: ReportedGpu) -> Profile | None:
+    """A profile for a GPU that only the file describes. Compute stays unknown."""
+    if not gpu.bandwidth_gbs or not 1e-3 < gpu.bandwidth_gbs < 1e9:
+        return None
+    bandwidth = Ceiling(gpu.bandwidth_gbs, "reported", "the nominal figure in the ingested file")
+    l2_bytes = gpu.l2_bytes if gpu.l2_bytes and 0 < gpu.l2_bytes <= limits.COUNT else None
+    return Profile(slug(gpu.name), "reported", (gpu.name,), l2_bytes, ceilings={"bandwidth": bandwidth})
+
+
+@cache
+def bundled() -> dict[str, Profile]:
+    return {p.name: replace(p, source="bundled") for p in read_profiles(files.DATA / "hardware.toml", {})}
+
+
+def read_profiles(path: Path, known: Mapping[str, Profile]) -> list[Profile]:
+    """An entry with a known name overrides only what it states."""
+    entries = files.folded(files.read_toml(path)).get("hardware")
+    if not entries or not isinstance(entries, dict) or not all(isinstance(e, dict) for e in entries.values()):
+        raise InputError.at(path, None, "holds no profiles; start each with a line such as [hardware.my-gpu]")
+    profiles: dict[str, Profile] = {}
+    for name, entry in files.folded(entries).items():
+        try:
+            profiles[name] = _profile(name, files.folded(entry), {**known, **profiles})
+        except KperfError as error:
+            raise InputError.at(path, None, f"[hardware.{name}]: {error}") from error
+    return list(profiles.values())
+
+
+def _profile(name: str, entry: dict[str, Any], known: Mapping[str, Profile]) -> Profile:
+    base = known.get(name, Profile(name))
+    if "like" in entry:
+        like = str(entry["like"]).lower()
+        if like not in known:
+            raise KperfError(f"like names no profile: {like!r}{suggest(like, known)}")
+        base = replace(known[like], reported_names=base.reported_names)
+    ceilings = dict(base.ceilings)
+    sections = {origin: entry.get(origin, {}) for origin in ("datasheet", "measured")}
+    for origin, section in (sections | {"stated": {k: v for k, v in entry.items() if k not in _SETTINGS}}).items():
+        if not isinstance(section, dict):
+            raise KperfError(f"{origin} must be a table of ceilings, such as [hardware.{name}.{origin}]")
+        _add_ceilings(ceilings, origin, files.folded(section))
+    if "bandwidth" not in ceilings:
+        raise KperfError("give bandwidth_gbs")
+    reported = entry.get("reported_names", list(base.reported_names))
+    if not isinstance(reported, list) or not all(isinstance(item, str) for item in reported):
+        raise KperfError('reported_names must be a list such as ["NVIDIA H200"]')
+    return Profile(
+        name,
+        "user",
+        tuple(reported),
+        round(_positive(entry, "l2_mib") * limits.MIB) if "l2_mib" in entry else base.l2_bytes,
+        _positive(entry, "latency_max_floor_us", base.latency_max_floor_us),
+        _positive(entry, "latency_max_time_us", base.latency_max_time_us),
+        ceilings,
+    )
+
+
+def _add_ceilings(ceilings: dict[str, Ceiling], origin: str, section: dict[str, Any]) -> None:
+    notes = section.get("notes", {})
+    for key in section.keys() - {"method", "notes"}:
+        if key not in CEILING_KEYS:
+            raise KperfError(f"unknown key {key!r}{suggest(key, [*CEILING_KEYS, *_SETTINGS])}")
+        value, old = _positive(section, key), ceilings.get(CEILING_KEYS[key])
+        parts = (notes.get(key) if isinstance(notes, dict) else notes, section.get("method"))
+        datasheet = value if origin == "datasheet" else old.datasheet if old else None
+        ceilings[CEILING_KEYS[key]] = Ceiling(value, origin, "; ".join(str(p) for p in parts if p), datasheet)
+
+
+def _positive(table: dict[str, Any], key: str, default: float | None = None) -> float:
+    value: Any = table.get(key, default)
+    if not files.is_number(value) or not 1e-6 < value < 1e9:
+        raise KperfError(f"{key} must be a positive number in the unit that its name gives, not {value!r}")
+    return float(value)

@@ -1,0 +1,171 @@
+"""The op library: from `op=gemm M=2 …` to the least bytes and FLOPs that the op needs."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from kperf import dtypes, files, limits, shapes
+from kperf.errors import InputError, KperfError, near, suggest
+from kperf.expr import Expression, number
+from kperf.roofline import values
+
+_FIELDS = ("like", "aliases", "keys", "optional", "let", "bytes", "flops", "matrix", "no_floor")
+_OVERRIDES = ("bytes", "flops", "peak_class")  # any declaration may state these
+
+
+class Work(NamedTuple):
+    op: str | None = None
+    bytes: int | None = None
+    flops: int | None = None
+    peak_class: str | None = None
+    formula: str | None = None
+    no_floor: str | None = None
+    unused: tuple[str, ...] = ()  # keys that resemble none of the op's
+
+
+@dataclass(frozen=True)
+class Op:
+    name: str
+    keys: tuple[str, ...]  # every key that a declaration may give
+    formulas: dict[str, Expression]  # defaults, intermediate values, bytes and flops
+    steps: tuple[str, ...]  # the intermediate values, which an explanation shows
+    matrix: bool
+    no_floor: str | None
+
+
+class _Scope:
+    """Resolves names on demand, so that a key is required only where the formula reaches it."""
+
+    def __init__(self, op: Op, given: dict[str, Any]) -> None:
+        self.op, self.known = op, given
+        self._open: set[str] = set()
+
+    def __call__(self, name: str) -> Any:
+        if name not in self.known:
+            if name not in self.op.formulas:
+                raise KperfError(f"op {self.op.name} needs the key {name!r}")
+            if name in self._open:
+                raise KperfError(f"in op {self.op.name}, {name!r} is defined by itself")
+            self._open.add(name)
+            self.known[name] = self.op.formulas[name].evaluate(self, values.FUNCTIONS)
+        return self.known[name]
+
+    def explain(self, names: list[str]) -> str:
+        lines = []
+        for name in (name for name in (*self.op.steps, *names) if name in self.known):
+            text = self.op.formulas[name].text
+            filled = re.sub(r"(?<!')\b[A-Za-z_]\w*\b(?![('])", lambda word: self._shown(word[0]), text)
+            forms = [text, self._shown(name)] if " if " in text else [text, filled, self._shown(name)]
+            lines.append(" = ".join(dict.fromkeys([name, *forms])))
+        return "\n".join(lines)
+
+    def _shown(self, name: str) -> str:
+        value = self.known.get(name, name)
+        tensors = isinstance(value, list) and any(isinstance(item, values.Tensor) for item in value)
+        return name if tensors else shapes.spell(value)
+
+
+class OpLibrary:
+    def __init__(self, *extensions: Path) -> None:
+        self._entries: dict[str, dict[str, Any]] = {}
+        self.ops: dict[str, Op] = {}
+        self._by_spelling: dict[str, str] = {}
+        for path in (files.DATA / "ops.toml", *extensions):
+            self._load(path)
+
+    def _load(self, path: Path) -> None:
+        document = files.folded(files.read_toml(path))
+        entries = document.get("op", {} if "aten" in document else None)
+        if not isinstance(entries, dict):
+            raise InputError.at(path, None, "holds no ops; start each with a line such as [op.my_op]")
+        for name, entry in entries.items():
+            try:
+                self._add(name, files.folded(entry))
+            except KperfError as error:
+                raise InputError.at(path, None, f"[op.{name}]: {error}") from error
+            except (AttributeError, TypeError, ValueError) as error:
+                problem = "keys and aliases are lists of names; optional and let are tables of expressions"
+                raise InputError.at(path, None, f"[op.{name}]: {problem}") from error
+
+    def _add(self, name: str, entry: dict[str, Any]) -> None:
+        for field in entry.keys() - _FIELDS:
+            raise KperfError(f"unknown field {field!r}{suggest(field, _FIELDS)}")
+        like = entry.get("like")
+        if like is not None and like not in self._entries:
+            raise KperfError(f"like names no earlier op: {like!r}{suggest(like, self._entries)}")
+        base = self._entries.get(like or "", {})
+        merged = base | entry | {part: base.get(part, {}) | entry.get(part, {}) for part in ("optional", "let")}
+        texts = merged["optional"] | merged["let"] | {key: merged[key] for key in ("bytes", "flops") if key in merged}
+        formulas = {key: Expression(str(text), values.FUNCTIONS) for key, text in ({"flops": 0} | texts).items()}
+        keys = tuple(key.strip() for key in merged.get("keys", []) + list(merged["optional"]))
+        if "bytes" not in formulas and "no_floor" not in merged:
+            raise KperfError("give a formula for bytes")
+        for unknown in {used for formula in formulas.values() for used in formula.names} - {*keys, *formulas}:
+            raise KperfError(f"a formula uses {unknown!r}, which is not a key{suggest(unknown, keys)}")
+        self._entries[name] = merged
+        self.ops[name] = Op(
+            name, keys, formulas, tuple(merged["let"]), bool(merged.get("matrix")), merged.get("no_floor")
+        )
+        self._by_spelling |= {_spelling(word): name for word in [name] + entry.get("aliases", [])}  # noqa: RUF005
+
+    def find(self, name: str) -> Op:
+        if found := self._by_spelling.get(_spelling(name)):
+            return self.ops[found]
+        raise KperfError(f"unknown op {name!r}{suggest(name, self.ops)}; define it in a file for --ops")
+
+    def work(self, keys: Mapping[str, str]) -> Work:
+        """Raises KperfError, naming the key, where the declaration is faulty."""
+        rest = dict(keys)
+        stated = {key.lower(): rest.pop(key) for key in keys if key.lower() in ("op", *_OVERRIDES)}
+        counts = {key: _count(key, values.parse(key, stated[key])) for key in ("bytes", "flops") if key in stated}
+        peak_class = peak_class_named(stated["peak_class"]) if "peak_class" in stated else None
+        if "op" not in stated or ("bytes" in counts and _spelling(stated["op"]) not in self._by_spelling):
+            _spare(rest, _OVERRIDES, "a declaration")
+            return Work(stated.get("op"), counts.get("bytes"), counts.get("flops", 0), peak_class)
+        op = self.find(stated["op"])
+        if op.no_floor:
+            return Work(op.name, counts.get("bytes"), no_floor=op.no_floor)
+        spelt = {key.lower(): key for key in op.keys}
+        names = {key: key if key in op.keys else spelt[key.lower()] for key in rest if key.lower() in spelt}
+        given = {name: values.parse(name, rest.pop(key)) for key, name in names.items()}
+        unused = _spare(rest, (*(key for key in op.keys if key not in given), *_OVERRIDES), f"op {op.name}")
+        scope = _Scope(op, given)
+        computed = [key for key in ("bytes", "flops") if key not in counts]
+        try:
+            counts |= {key: _count(key, scope(key)) for key in computed}
+            peak_class = peak_class or (dtypes.DTYPES[scope("dtype")].peak_class if op.matrix else "fp32")
+        except KperfError as error:
+            raise KperfError(f"{error}; it has no key {unused[0]!r}" if unused else str(error)) from error
+        return Work(op.name, counts["bytes"], counts["flops"], peak_class, scope.explain(computed), unused=unused)
+
+
+def peak_class_named(text: str) -> str:
+    dtype = dtypes.find(text)
+    return dtypes.DTYPES[dtype].peak_class if dtype else text.strip().lower()
+
+
+def _spelling(name: str) -> str:
+    """`VarMeanFwdOp` and `var_mean` are one op."""
+    return re.sub(r"(?<=.)fwd(op)?$", "", re.sub(r"[\s_-]", "", name.lower()))
+
+
+def _spare(keys: Mapping[str, str], expected: tuple[str, ...], owner: str) -> tuple[str, ...]:
+    """A slip in an optional key would change the floor unseen, so a near miss is a fault."""
+    for key in keys:
+        if match := near(key, expected, cutoff=0.66 if len(key) < 3 else 0.75):
+            raise KperfError(f"{owner} has no key {key!r} (did you mean {match!r}?)")
+    return tuple(keys)
+
+
+def _count(name: str, value: Any) -> int:
+    if not 0 <= number(value) <= limits.COUNT:
+        raise KperfError(f"{name} comes to {value:g}, outside 0 to 2^63")
+    return int(round(value))
+
+
+@cache
+def bundled() -> OpLibrary:
+    return OpLibrary()
