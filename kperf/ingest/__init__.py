@@ -1,0 +1,1 @@
+"""One reader per format, from a file to plain records. `formats.read` picks the reader."""

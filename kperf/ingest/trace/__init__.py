@@ -1,0 +1,1 @@
+"""What the trace readers share: launches and ranges in, measurements out."""

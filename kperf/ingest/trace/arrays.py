@@ -1,0 +1,114 @@
+"""Vectorised grouping, joining and interval arithmetic on columns of integers."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+
+import numpy as np
+
+from kperf.ingest.trace.model import NONE, Bools, Ints
+
+
+def factorize(values: Ints) -> tuple[Ints, Ints]:
+    """Dense codes in the order of the values, and the distinct values."""
+    if not len(values):
+        return np.zeros(0, np.int32), values
+    low = int(values.min())
+    span = int(values.max()) - low + 1
+    if span <= 2 * len(values) + 1024:  # a table is several times faster than a sort
+        offsets = values - low
+        present = np.zeros(span, bool)
+        present[offsets] = True
+        return (np.cumsum(present, dtype=np.int32) - 1)[offsets], np.flatnonzero(present) + low
+    ordered = np.sort(values)
+    distinct = ordered[changes(ordered)]
+    return np.searchsorted(distinct, values).astype(np.int32), distinct
+
+
+def group(*keys: Ints) -> tuple[Ints, Ints]:
+    """Dense codes for the distinct rows of the columns, in sorted order, and the first row of each."""
+    codes, distinct = factorize(keys[0])
+    for key in keys[1:]:
+        if len(key) and key.min() != key.max():
+            inner, values = factorize(key)
+            codes, distinct = factorize(codes.astype(np.int64) * len(values) + inner)
+    first = np.full(len(distinct), len(codes))
+    np.minimum.at(first, codes, np.arange(len(codes)))
+    return codes, first
+
+
+def changes(values: Ints) -> Bools:
+    """True at the first element of each run of equal values."""
+    mask = np.ones(len(values), bool)
+    mask[1:] = values[1:] != values[:-1]
+    return mask
+
+
+def runs(values: Ints) -> Iterator[slice]:
+    return (slice(low, high) for low, high in pairwise([*np.flatnonzero(changes(values)).tolist(), len(values)]))
+
+
+def split(keys: Ints) -> dict[int, Ints]:
+    """The rows of each key, in order."""
+    order = np.argsort(keys, kind="stable")
+    return {int(keys[order[part.start]]): order[part] for part in runs(keys[order])}
+
+
+def lookup(keys: Ints, wanted: Ints) -> Ints:
+    """For each wanted value, the first row of `keys` that holds it, or NONE."""
+    if not len(keys):
+        return np.full(len(wanted), NONE)
+    order = np.argsort(keys, kind="stable")
+    rows = order[np.searchsorted(keys[order], wanted).clip(max=len(keys) - 1)]
+    rows[keys[rows] != wanted] = NONE
+    return rows
+
+
+def pick(values: Ints, rows: Ints, missing: int = NONE) -> Ints:
+    """`values[rows]`, with `missing` where a row is NONE."""
+    return np.concatenate([values, np.array([missing], values.dtype)])[rows]
+
+
+def totals(codes: Ints, values: Ints, size: int) -> Ints:
+    sums = np.zeros(size, np.int64)
+    np.add.at(sums, codes, values)
+    return sums
+
+
+def uncovered_start(start: Ints, end: Ints, groups: Ints | None = None) -> Ints:
+    """Where each interval emerges from the earlier ones of its group. Rows are sorted by group, then start.
+
+    The pieces from there to `end` are disjoint and make up the group's union.
+    """
+    if not len(start):
+        return start
+    shift: Ints | int = 0
+    if groups is not None:
+        # Laid end to end, the groups need only one running maximum.
+        first = np.flatnonzero(changes(groups))
+        spans = np.maximum.reduceat(end, first) - start[first]
+        shift = np.repeat(np.cumsum(spans) - spans - start[first], np.diff(first, append=len(start)))
+    reach = end + shift
+    np.maximum.accumulate(reach, out=reach)
+    reach[1:] = reach[:-1].copy()
+    reach -= shift
+    reach[0] = start[0]
+    return np.clip(reach, start, end, out=reach)
+
+
+class Coverage:
+    """The union of some intervals, sorted by start."""
+
+    def __init__(self, start: Ints, end: Ints) -> None:
+        emerges = uncovered_start(start, end)
+        visible = emerges < end
+        self._start, self._end = emerges[visible], end[visible]
+        self._through = np.cumsum(self._end - self._start)
+
+    def within(self, start: Ints, end: Ints) -> Ints:
+        return self._before(end) - self._before(start)
+
+    def _before(self, time: Ints) -> Ints:
+        if not len(self._start):
+            return np.zeros_like(time)
+        last = np.searchsorted(self._start, time, side="right") - 1
+        return np.where(last < 0, 0, self._through[last] - np.maximum(self._end[last] - time, 0))

@@ -1,0 +1,164 @@
+"""Learns site rules from an attributed trace, and writes them as TOML for people to review."""
+
+import json
+from collections import defaultdict
+from dataclasses import replace
+
+import numpy as np
+
+from kperf import names
+from kperf.ingest.trace.arrays import factorize, group, split, totals
+from kperf.ingest.trace.attribute import Attribution
+from kperf.ingest.trace.model import NONE, Ints, Symbol
+from kperf.ingest.trace.sites import Pattern, Rule, Sequence
+
+_REACH = 8  # the most neighbours that a rule may name
+# (before, after), fewest first; what came before is the better guide to what a launch is.
+_CONTEXTS = [(total - after, after) for total in range(_REACH + 1) for after in range(total + 1)]
+_HEADER = """\
+# Site rules for `kperf ingest --sites`. A rule matches consecutive launches on one stream.
+# In a kernel's name (full or short) and grid, * and ? are wildcards.
+"""
+
+
+class _Learner:
+    def __init__(self, found: Attribution) -> None:
+        self.found, self.symbols = found, found.trace.symbols
+        self.sequence = Sequence(found.trace, found.lane)
+        self.site = found.calls.site[self.sequence.launch]
+        self.regime = found.regimes.regime[self.sequence.launch]
+        self.annotated = np.array([site.kind == "op" for site in found.calls.sites])[self.site]
+        self.call, first = group(found.calls.leader[self.sequence.launch])
+        self.first, self.length = first, np.bincount(self.call)
+        last = np.zeros(len(first), np.int64)
+        np.maximum.at(last, self.call, np.arange(len(self.call)))
+        self.unbroken = (last - first + 1 == self.length) & (self.sequence.stream[first] == self.sequence.stream[last])
+        self.notes: list[str] = []
+
+    def rules(self) -> list[Rule]:
+        is_op = self.annotated[self.first]
+        for site in np.unique(self.site[self.first[is_op & ~self.unbroken]]).tolist():
+            label = self.found.calls.sites[site].label
+            self.notes.append(f"Some calls of {label} span streams or enclose other launches; no rule covers those.")
+        usable = np.flatnonzero(is_op & self.unbroken)
+        kinds = []
+        for length, rows in split(self.length[usable]).items():
+            places = self.first[usable[rows]]
+            kind, _ = group(self.site[places], *(self.sequence.symbol[places + offset] for offset in range(length)))
+            kinds += [(places[same], length) for same in split(kind).values()]
+        kinds.sort(key=lambda kind: kind[0][0])
+        return [rule for places, length in kinds for rule in self._rules_for(places, length)]
+
+    def _rules_for(self, places: Ints, length: int) -> list[Rule]:
+        """Rules that match these calls, which share a site and a sequence of launches, and no rival."""
+        site = self.found.calls.sites[self.site[places[0]]]
+        symbols = self.sequence.symbol[places[0] : places[0] + length].tolist()
+        rule = Rule(site.label, site.shape, self._patterns(symbols))
+        rivals = self.sequence.places(symbols[:1])
+        for offset, symbol in enumerate(symbols):
+            rivals = rivals[self.sequence.at(rivals, offset) == symbol]
+        call = self.call[rivals]
+        in_longer_call = (call == self.call[rivals + length - 1]) & (self.length[call] > length) & self.unbroken[call]
+        rivals = np.setdiff1d(rivals[~in_longer_call], places)
+        if not len(rivals):
+            return [rule]
+        # Unannotated launches that look the same in every way are taken for more calls of this op.
+        for others in (rivals, rivals[self.annotated[rivals]]):
+            if told := self._by_neighbours(rule, places, others):
+                return told
+        own, theirs = set(self.regime[places].tolist()), set(self.regime[rivals[self.annotated[rivals]]].tolist())
+        if not own & theirs:
+            return [replace(rule, regime=self.found.regimes.names[regime]) for regime in sorted(own)]
+        self.notes.append(f"No neighbour tells {site.label} ({site.shape}) from another op; both stay unassigned.")
+        return [rule]
+
+    def _by_neighbours(self, rule: Rule, places: Ints, rivals: Ints) -> list[Rule]:
+        length = len(rule.launches)
+        pending, others = self._windows(places, length), self._windows(rivals, length)
+        told: list[Rule] = []
+        while pending:
+            best: tuple[int, int, int, set[tuple[int, ...]]] = (0, 0, 0, set())
+            for before, after in _CONTEXTS:
+                part = slice(_REACH - before, _REACH + after)
+                free = {w[part] for w in pending if NONE not in w[part]} - {w[part] for w in others}
+                covered = sum(w[part] in free for w in pending)
+                if covered > best[0]:
+                    best = (covered, before, after, free)
+            covered, before, after, free = best
+            if not covered:
+                # A call at the very edge of the trace has too few neighbours to matter.
+                return told if all(NONE in w for w in pending) else []
+            told += [
+                replace(rule, preceded_by=self._patterns(w[:before]), followed_by=self._patterns(w[before:]))
+                for w in sorted(free)
+            ]
+            pending = {w for w in pending if w[_REACH - before : _REACH + after] not in free}
+        return told
+
+    def _windows(self, places: Ints, length: int) -> set[tuple[int, ...]]:
+        columns = [self.sequence.at(places, offset) for offset in (*range(-_REACH, 0), *range(length, length + _REACH))]
+        _, first = group(*columns)
+        return set(zip(*(column[first].tolist() for column in columns), strict=True))
+
+    def _patterns(self, symbols: list[int] | tuple[int, ...]) -> tuple[Pattern, ...]:
+        return tuple(_pattern(self.symbols[index]) for index in symbols)
+
+    def blanks(self) -> list[str]:
+        """An entry to fill in for each kernel and grid that has no op, largest share first."""
+        own = self.found.own[self.sequence.launch]
+        spent = totals(self.sequence.symbol[~self.annotated], own[~self.annotated], len(self.symbols))
+        order = [s for s in np.argsort(-spent, kind="stable").tolist() if spent[s] and self.symbols[s].kind == "kernel"]
+        entries = []
+        for symbol in order:
+            places = self.sequence.places([symbol])
+            places = places[~self.annotated[places]]
+            site = self.found.calls.sites[self.site[places[0]]]
+            if site.kind == "collective":
+                continue
+            before = factorize(self.sequence.at(places, -1))[1].tolist()
+            neighbours = sorted({names.short_name(self.symbols[s].name) for s in before if s != NONE})
+            comment = f"{100 * spent[symbol] / own.sum():.1f} % of the GPU time, {len(places):,} launches"
+            comment += f", after {', '.join(neighbours[:3])}{', …' * (len(neighbours) > 3)}" if neighbours else ""
+            entries.append(_comment(comment) + _toml(Rule(site.label, "op=", self._patterns([symbol]))))
+        return entries
+
+
+def _pattern(symbol: Symbol) -> Pattern:
+    return Pattern(symbol.name, symbol.grid or None, symbol.bytes)
+
+
+def _quoted(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
+def _comment(text: str) -> str:
+    return "# " + "".join(char if char.isprintable() else " " for char in text) + "\n"
+
+
+def _toml(rule: Rule) -> str:
+    key, shape = ("op", rule.shape[3:]) if rule.shape.startswith("op=") else ("shape", rule.shape)
+    lines = ["[[site]]", f"label = {_quoted(rule.label)}", f"{key} = {_quoted(shape)}"]
+    if rule.regime is not None:
+        lines.append(f"regime = {_quoted(rule.regime)}")
+    for name in ("preceded_by", "launches", "followed_by"):
+        tables = [
+            ", ".join(f"{field} = {_quoted(value)}" for field, value in pattern._asdict().items() if value is not None)
+            for pattern in getattr(rule, name)
+        ]
+        if tables:
+            lines += [f"{name} = [", *(f"    {{ {table} }}," for table in tables), "]"]
+    return "\n".join(lines) + "\n"
+
+
+def site_rules(found: Attribution) -> str:
+    learner = _Learner(found)
+    by_label = defaultdict(list)
+    for rule in learner.rules():
+        by_label[rule.label].append(_toml(rule))
+    parts = [_HEADER + "".join(map(_comment, learner.notes)), *(text for texts in by_label.values() for text in texts)]
+    if blanks := learner.blanks():
+        advice = (
+            'These kernels have no op. Fill one in (op = "gemm M=2 N=4096 K=4096 dtype=bf16"); the rest are ignored.'
+        )
+        parts += [_comment(advice), *blanks]
+    return "\n".join(parts)

@@ -1,0 +1,74 @@
+"""Which range was open on a thread at a given time."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from kperf import limits
+from kperf.errors import KperfError
+from kperf.ingest.trace.arrays import runs, split
+from kperf.ingest.trace.model import NONE, Bools, Ints, Ranges
+
+Search = Callable[[Ints, Ints, Ints], Ints]
+
+
+class Moments:
+    """Points in time, each on a thread."""
+
+    def __init__(self, thread: Ints, time: Ints) -> None:
+        self.time = time
+        self.rows = split(thread)
+        self.rows.pop(NONE, None)
+
+
+def open_at(search: Search, ranges: Ranges, chosen: Bools, moments: Moments) -> Ints:
+    """For each moment, the chosen range of its thread that `search` selects, or NONE."""
+    found = np.full(len(moments.time), NONE, np.int32)
+    index = in_order(ranges, chosen)
+    for part in runs(ranges.thread[index]):
+        own = index[part]
+        if (rows := moments.rows.get(int(ranges.thread[own[0]]))) is not None:
+            hit = search(ranges.start[own], ranges.end[own], moments.time[rows])
+            found[rows] = np.where(hit == NONE, NONE, own[hit])
+    return found
+
+
+def in_order(ranges: Ranges, chosen: Bools) -> Ints:
+    """The chosen ranges by thread and start, an enclosing one first."""
+    index = np.flatnonzero(chosen)
+    return index[np.lexsort((-ranges.end[index], ranges.start[index], ranges.thread[index]))]
+
+
+def outermost(start: Ints, end: Ints, time: Ints) -> Ints:
+    first = np.searchsorted(np.maximum.accumulate(end), time, side="right").clip(max=len(start) - 1)
+    return np.where((start[first] <= time) & (time < end[first]), first, NONE)
+
+
+def innermost(start: Ints, end: Ints, time: Ints) -> Ints:
+    """The range that started last among those open. Ranges need not nest properly."""
+    parent = np.arange(len(start)) - 1
+    _climb(parent, parent, end, end - 1)
+    found = np.searchsorted(start, time, side="right") - 1
+    _climb(found, parent, end, time)
+    return found
+
+
+def _climb(pointer: Ints, parent: Ints, end: Ints, time: Ints) -> None:
+    """Follows `parent` from each pointer until it reaches a range that ends after its time."""
+    moving = np.flatnonzero((pointer != NONE) & (end[pointer] <= time))
+    for _ in range(limits.RANGE_DEPTH):
+        if not len(moving):
+            return
+        reached = pointer[moving] = parent[pointer[moving]]
+        moving = moving[(reached != NONE) & (end[reached] <= time[moving])]
+    raise KperfError(f"its ranges nest deeper than the limit of {limits.RANGE_DEPTH}; is a pop missing?")
+
+
+def roots(ranges: Ranges, chosen: Bools) -> Bools:
+    """The chosen ranges that no other chosen range of their thread contains."""
+    is_root = np.zeros(len(chosen), bool)
+    index = in_order(ranges, chosen)
+    for part in runs(ranges.thread[index]):
+        reach = np.maximum.accumulate(ranges.end[index[part]])
+        is_root[index[part]] = np.append(True, reach[1:] > reach[:-1])
+    return is_root

@@ -1,0 +1,196 @@
+"""Site rules: a label and an op for sequences of launches, where a trace declares none."""
+
+import fnmatch
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+from itertools import groupby
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kperf import files, names, shapes
+from kperf.errors import InputError, KperfError, near
+from kperf.ingest.trace.arrays import group, split
+from kperf.ingest.trace.calls import Calls, Site
+from kperf.ingest.trace.model import NONE, Bools, Ints, Symbol, Trace
+from kperf.ingest.trace.regimes import Regimes
+
+_FIELDS = ("label", "launches", "preceded_by", "followed_by", "regime", "shape")
+
+
+class Pattern(NamedTuple):
+    kernel: str
+    grid: str | None = None
+    bytes: int | None = None
+
+
+@dataclass(frozen=True)
+class Rule:
+    label: str
+    shape: str
+    launches: tuple[Pattern, ...]
+    preceded_by: tuple[Pattern, ...] = ()
+    followed_by: tuple[Pattern, ...] = ()
+    regime: str | None = None
+
+    @property
+    def priority(self) -> tuple[int, bool]:
+        """A longer sequence wins, then a rule with a condition over one without."""
+        return len(self.launches), bool(self.preceded_by or self.followed_by or self.regime is not None)
+
+
+class Sequence:
+    """The launches in the order of each stream, which is the order that rules describe."""
+
+    def __init__(self, trace: Trace, lane: Ints) -> None:
+        stream, _ = group(lane, trace.launches.stream)
+        self.launch = np.argsort(stream, kind="stable")
+        self.stream, self.symbol = stream[self.launch], trace.launches.symbol[self.launch]
+        self._places = split(self.symbol)
+
+    def places(self, symbols: list[int]) -> Ints:
+        return np.sort(
+            np.concatenate([np.zeros(0, np.int64), *(self._places[s] for s in symbols if s in self._places)])
+        )
+
+    def at(self, places: Ints, offset: int) -> Ints:
+        """The symbol `offset` launches from each place; NONE past the end of its stream."""
+        there = (places + offset).clip(0, len(self.symbol) - 1)
+        return np.where(
+            (there == places + offset) & (self.stream[there] == self.stream[places]), self.symbol[there], NONE
+        )
+
+
+def read_rules(path: Path) -> list[Rule]:
+    entries = files.folded(files.read_toml(path)).get("site", None)
+    if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
+        raise InputError.at(path, None, "holds no site rules; each starts with [[site]], and `kperf sites` prints some")
+    rules, faults = [], []
+    headers = [n for n, line in enumerate(files.read_text(path).split("\n"), 1) if line.lstrip().startswith("[[")]
+    for index, entry in enumerate(entries):
+        try:
+            if files.folded(entry).get("op") != "":  # an entry that nobody has filled in
+                rules.append(_rule(entry))
+        except KperfError as error:
+            faults.append((headers[index] if len(headers) == len(entries) else 1, f"site {index + 1}: {error}"))
+    if faults:
+        raise InputError.listing(path, faults)
+    return rules
+
+
+def _rule(entry: dict[str, Any]) -> Rule:
+    fields = files.folded(entry)
+    keys = {key: value for key, value in entry.items() if key.lower() not in _FIELDS}
+    for key in keys:
+        if match := near(key, _FIELDS, cutoff=0.8):
+            raise KperfError(f"unknown key {key!r} (did you mean {match!r}?)")
+    if not isinstance(fields.get("label"), str) or not fields["label"].strip() or not fields.get("launches"):
+        raise KperfError('needs a label and launches, such as launches = [{ kernel = "gemm*", grid = "2x64x1" }]')
+    sequences = (_patterns(fields.get(name, [])) for name in ("launches", "preceded_by", "followed_by"))
+    shape = f"{fields.get('shape', '')} {shapes.render(keys)}".strip()
+    regime = str(fields["regime"]) if "regime" in fields else None
+    return Rule(fields["label"], shape, next(sequences), next(sequences), next(sequences), regime)
+
+
+def _patterns(items: Any) -> tuple[Pattern, ...]:
+    patterns = []
+    for item in items if isinstance(items, list) else [items]:
+        fields = files.folded(item) if isinstance(item, dict) else {"kernel": item}
+        kernel, grid, size = fields.pop("kernel", None), fields.pop("grid", None), fields.pop("bytes", None)
+        if fields or not isinstance(kernel, str) or not isinstance(size, int | None):
+            raise KperfError(f"a launch is a kernel name, or a table of kernel, grid and bytes, not {item!r}")
+        if grid is not None:
+            axes = re.findall(r"[\d*?]+", str(grid))
+            if not 1 <= len(axes) <= 3:
+                raise KperfError(f'a grid is written "2x64x1", not {grid!r}')
+            grid = "x".join(axes + ["*" if axes[-1] == "*" else "1"] * (3 - len(axes)))
+        patterns.append(Pattern(kernel, grid, size))
+    return tuple(patterns)
+
+
+def _glob(pattern: str, text: str) -> bool:
+    return fnmatch.fnmatchcase(text, pattern.replace("[", "[[]"))  # kernel names are full of brackets
+
+
+class _Matcher:
+    def __init__(self, symbols: list[Symbol], sequence: Sequence, placed: Regimes) -> None:
+        self._symbols, self._sequence, self._placed = symbols, sequence, placed
+        self._by_name = defaultdict(list)
+        for index, symbol in enumerate(symbols):
+            self._by_name[symbol.name].append(index)
+        self._named: dict[str, list[int]] = {}
+
+    def symbols(self, pattern: Pattern) -> list[int]:
+        if pattern.kernel not in self._named:
+            self._named[pattern.kernel] = [
+                index
+                for name, indices in self._by_name.items()
+                if _glob(pattern.kernel, name) or _glob(pattern.kernel, names.short_name(name))
+                for index in indices
+            ]
+        return [
+            index
+            for index in self._named[pattern.kernel]
+            if (pattern.grid is None or _glob(pattern.grid, self._symbols[index].grid))
+            and pattern.bytes in (None, self._symbols[index].bytes)
+        ]
+
+    def matches(self, rule: Rule) -> Ints:
+        """The places at which the rule's launches begin."""
+        places = self._sequence.places(self.symbols(rule.launches[0]))
+        window = (*rule.preceded_by, *rule.launches, *rule.followed_by)
+        for offset, pattern in enumerate(window, -len(rule.preceded_by)):
+            places = places[np.isin(self._sequence.at(places, offset), self.symbols(pattern))]
+        if rule.regime is not None:
+            wanted = np.array([_glob(rule.regime, name) for name in self._placed.names])
+            places = places[wanted[self._placed.regime[self._sequence.launch[places]]]]
+        return places
+
+
+def apply(rules: list[Rule], trace: Trace, lane: Ints, placed: Regimes, calls: Calls) -> None:
+    sequence = Sequence(trace, lane)
+    matcher = _Matcher(trace.symbols, sequence, placed)
+    taken = calls.site[sequence.launch] != NONE
+    idle = []
+    for (length, _), tier in groupby(sorted(rules, key=lambda rule: rule.priority, reverse=True), lambda r: r.priority):
+        by_site = defaultdict(list)
+        for rule in tier:
+            places = matcher.matches(rule)
+            by_site[calls.add(Site.declared(rule.label, rule.shape))].append(places)
+            if not len(places):
+                idle.append(f"{rule.label} ({rule.shape})" if rule.shape else rule.label)
+        claims = {site: _free(np.unique(np.concatenate(found)), length, taken) for site, found in by_site.items()}
+        wanted = np.bincount(np.concatenate([spans.ravel() for spans in claims.values()]), minlength=len(taken))
+        torn = []
+        for site, spans in claims.items():
+            clear = (wanted[spans] == 1).all(axis=1)
+            members = sequence.launch[spans[clear]]
+            calls.site[members], calls.leader[members] = site, members[:, :1]
+            if not clear.all():
+                torn.append(f"{calls.sites[site].label} ({calls.sites[site].shape})")
+        if torn:
+            trace.warnings.append(
+                f"{(wanted > 1).sum():,} launches are ambiguous and stay unassigned: they match the site rules of "
+                f"{_some(torn)}. Tell these apart with preceded_by, followed_by or regime."
+            )
+        taken |= wanted > 0
+    if idle:
+        trace.warnings.append(f"{len(idle)} of {len(rules)} site rules match nothing: {_some(idle)}.")
+
+
+def _free(places: Ints, length: int, taken: Bools) -> Ints:
+    """The matches that touch no taken launch, a row of places each. Of overlapping ones the first stays."""
+    places = places[~taken[places[:, None] + np.arange(length)].any(axis=1)]
+    if (np.diff(places) < length).any():
+        kept: list[int] = []
+        for place in places.tolist():
+            if not kept or place >= kept[-1] + length:
+                kept.append(place)
+        places = np.array(kept)
+    return places[:, None] + np.arange(length)
+
+
+def _some(items: list[str]) -> str:
+    return "; ".join(items[:20]) + (f"; and {len(items) - 20} more" if len(items) > 20 else "")
