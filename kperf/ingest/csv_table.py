@@ -1,0 +1,155 @@
+"""CSV as tools print it and spreadsheets save it: any separator, text above the header, either decimal mark."""
+
+import csv
+import io
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from decimal import Decimal
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+from kperf import limits
+from kperf.errors import InputError
+
+NS_PER_UNIT = {"ns": 1, "us": 10**3, "ms": 10**6, "s": 10**9}
+_UNIT_SPELLINGS = {
+    **dict.fromkeys(("ns", "nsec", "nsecond", "nanoseconds"), "ns"),
+    **dict.fromkeys(("us", "µs", "μs", "usec", "usecond", "microseconds"), "us"),
+    **dict.fromkeys(("ms", "msec", "msecond", "milliseconds"), "ms"),
+    **dict.fromkeys(("s", "sec", "second", "seconds"), "s"),
+}
+_ABSENT = {"", "none", "n/a", "na", "null", "-", "–", "—", "#n/a"}
+_SPACES = re.compile(r"[\s'\u2019]")
+_GROUPED = {mark: re.compile(rf"[-+]?[1-9]\d{{0,2}}(?:[{mark}]\d{{3}})+") for mark in ",."}
+_NUMBER = re.compile(r"[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d{1,3})?|nan|inf(?:inity)?)", re.I | re.A)
+
+csv.field_size_limit(limits.MIB * 16)  # C++ kernel names can pass the default of 128 KiB
+
+
+class Row(NamedTuple):
+    line: int
+    last_line: int
+    cells: dict[str, str]  # by column key
+
+
+def key(header: str) -> str:
+    """`Total Time (ns)` is `total_time_ns`."""
+    return re.sub(r"[\s()\[\]-]+", "_", header.strip().lower()).strip("_")
+
+
+def ns_per(unit: str) -> int | None:
+    return NS_PER_UNIT.get(_UNIT_SPELLINGS.get(unit.strip().lower(), ""))
+
+
+class Table:
+    def __init__(self, path: Path, lines: list[str], header: int, separator: str) -> None:
+        self.path, self.lines, self.separator, self.header_line = path, lines, separator, header + 1
+        self.titles = [title.strip() for title in _cells(lines[header], separator)]
+        self.columns = [key(title) for title in self.titles]
+        self._decimal_mark: str | None = None
+
+    @classmethod
+    def find(cls, path: Path, text: str, is_header: Callable[[set[str]], bool]) -> "Table | None":
+        lines = io.StringIO(text, newline="\n").readlines()
+        for index, line in enumerate(islice(lines, limits.LINES_ABOVE_HEADER)):
+            for separator in (mark for mark in ",;\t|" if mark in line and len(line) < limits.MIB):
+                if is_header({key(title) for title in _cells(line, separator)}):
+                    return cls(path, lines, index, separator)
+        return None
+
+    def rows(self, ragged: bool = False, notes: tuple[str, ...] = ("#",)) -> Iterator[Row]:
+        """Data rows, without empty ones, repeated headers, and lines that begin with one of `notes`."""
+        if twice := {column for column in self.columns if column and self.columns.count(column) > 1}:
+            raise self.fault(self.header_line, f"the column {min(twice)!r} appears twice; remove one")
+        width = max(index for index, column in enumerate(self.columns) if column) + 1
+        source = ("\n" if line.startswith(notes) else line for line in islice(self.lines, self.header_line, None))
+        reader = csv.reader(source, delimiter=self.separator, skipinitialspace=True)
+        last = self.header_line
+        for raw in self._guarded(reader):
+            first, last = last + 1, self.header_line + reader.line_num
+            cells = [cell.strip() for cell in raw]
+            if not any(cells) or cells == self.titles:
+                continue
+            if last == len(self.lines) and self.text(first, last).count('"') % 2:
+                raise self.fault(first, "a quote is never closed; the file may be truncated")
+            if any(cells[width:]) or (len(cells) < width and not ragged):
+                advice = "quote values that hold the separator" if len(cells) > width else "is the file truncated?"
+                raise self.fault(first, f"has {len(cells)} fields, but the header has {width}; {advice}")
+            yield Row(first, last, dict(zip(self.columns, cells + [""] * width, strict=False)))
+
+    def _guarded(self, reader: Iterator[list[str]]) -> Iterator[list[str]]:
+        try:
+            yield from reader
+        except csv.Error as error:
+            raise InputError.at(self.path, None, f"is not valid CSV: {error}") from error
+
+    def text(self, first: int, last: int) -> str:
+        return "".join(self.lines[first - 1 : last]).removesuffix("\n") + "\n"
+
+    def fault(self, line: int, problem: str) -> InputError:
+        return InputError.at(self.path, line, problem)
+
+    def timed(self, *stems: str) -> tuple[str, int] | None:
+        """The first column named by a stem and a unit of time, and the nanoseconds in that unit."""
+        for stem in stems:
+            for column in self.columns:
+                if column.startswith(f"{stem}_") and (scale := ns_per(column[len(stem) + 1 :])):
+                    return column, scale
+        return None
+
+    def learn_decimal_mark(self, values: Iterable[str], default: str | None = None) -> None:
+        """Looks for a value that can be read in only one way. Without one, `1,234` is refused."""
+        marks = {mark for value in values if ("," in value or "." in value) and (mark := _decimal_mark(value))}
+        self._decimal_mark = marks.pop() if len(marks) == 1 else None if marks else default
+
+    def number(self, row: Row, column: str | None) -> Decimal | None:
+        """None for an empty cell or a missing column."""
+        written = row.cells.get(column or "", "")
+        if written.isascii() and written.isdigit():
+            return Decimal(written)
+        if written.lower() in _ABSENT:
+            return None
+        text = _SPACES.sub("", written).replace("−", "-").removesuffix("%")
+        if "," in text or "." in text:
+            plain = "." if "," not in text and self.separator != ";" else None
+            if not (mark := _decimal_mark(text) or self._decimal_mark or plain):
+                problem = f"{column} is {written!r}, where the mark may be for decimals or for thousands"
+                raise self.fault(row.line, f"{problem}; write it as 1234, or as 1.2340")
+            whole, _, fraction = text.partition(mark)
+            other = "," if mark == "." else "."
+            text = whole.replace(other, "") if _GROUPED[other].fullmatch(whole) else whole
+            text += f".{fraction}" if fraction else ""
+        if not _NUMBER.fullmatch(text):
+            raise self.fault(row.line, f"{column} is {written!r}, which is not a number; write it as 1234.5")
+        return Decimal(text)
+
+    def count(self, row: Row, column: str | None) -> int | None:
+        value = self.number(row, column)
+        if value is not None and not (value.is_finite() and 0 <= value <= limits.COUNT):
+            raise self.fault(row.line, f"{column} is {row.cells[column or '']!r}; it must be from 0 to 2^63")
+        return None if value is None else round(value)
+
+    def microseconds(self, row: Row, timed: tuple[str, int] | None) -> float | None:
+        value = self.number(row, timed[0]) if timed else None
+        return None if value is None or timed is None else float(value * timed[1] / 1000)
+
+    def others(self, row: Row, used: Iterable[str | None]) -> Mapping[str, str]:
+        skip = {"", *used}
+        return {column: cell for column, cell in row.cells.items() if column not in skip and cell}
+
+
+def _cells(line: str, separator: str) -> list[str]:
+    return next(csv.reader([line.rstrip("\n")], delimiter=separator, skipinitialspace=True), [])
+
+
+def _decimal_mark(text: str) -> str | None:
+    """The decimal mark that this number alone proves."""
+    text = _SPACES.sub("", text)
+    last = max(",.", key=text.rfind)
+    other = "," if last == "." else "."
+    if other in text:
+        return last
+    if text.count(last) > 1:
+        return other if _GROUPED[last].fullmatch(text) else None
+    return None if _GROUPED[last].fullmatch(text) else last

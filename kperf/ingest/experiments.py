@@ -1,0 +1,195 @@
+"""A/B experiment records in JSON. They share no schema, so screens are found by what they hold."""
+
+import json
+import re
+import statistics
+from collections import defaultdict
+from collections.abc import Iterator
+from decimal import Decimal
+from pathlib import Path
+from typing import Any
+
+from kperf import files, shapes
+from kperf.errors import InputError, KperfError
+from kperf.records import Cell, EvidenceHash, Experiment, Reading, is_time
+
+_SHA256 = re.compile(r"\b[0-9a-f]{64}\b", re.I)
+_FIGURES = ("median_us", "geomean_change_pct", "repeats_faster", "paired_change_pct")
+_SCREEN_KEYS = ("processes", "table", "repeats", "cells", "columns")
+_ABOUT = ("change", "purpose", "question", "method")
+Node = dict[str, Any]
+
+
+def recognises(document: Any) -> bool:
+    if not isinstance(document, dict):
+        return False
+    return bool({"change", "decision"} & files.folded(document).keys()) or any(_screens(document))
+
+
+def _walk(node: Any, trail: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
+    yield trail, node
+    children = node.items() if isinstance(node, dict) else enumerate(node, 1) if isinstance(node, list) else ()
+    for key, child in children:
+        yield from _walk(child, (*trail, str(key)))
+
+
+def _screens(document: Node) -> Iterator[tuple[tuple[str, ...], Node]]:
+    for trail, node in _walk(document):
+        if isinstance(node, dict) and "processes" not in trail:
+            screen = files.folded(node)
+            if any(isinstance(screen.get(key), list) for key in _SCREEN_KEYS):
+                yield trail, screen
+
+
+def _prose(value: Any) -> str | None:
+    if isinstance(value, dict):
+        return "; ".join(f"{key}: {text}" for key, item in value.items() if "log" not in key and (text := _prose(item)))
+    if isinstance(value, list):
+        return ", ".join(filter(None, map(_prose, value)))
+    return None if value is None else value if isinstance(value, str) else json.dumps(value)
+
+
+def read(path: Path, text: str, document: Node) -> Reading:
+    top = files.folded(document)
+    experiment = Experiment(
+        text,
+        change=next((_prose(top[key]) for key in _ABOUT if key in top), None),
+        decision=_prose(top.get("decision")) or ("kept" if top.get("commit") or top.get("commits") else None),
+        date=_prose(top.get("date")),
+        commit_sha=_prose(top.get("commit") or top.get("commits")),
+        conclusion=_prose(top.get("conclusion")),
+        correctness=_prose(top.get("correctness")),
+        hashes=list(_hashes(document)),
+    )
+    reading = Reading("experiment", experiment=experiment)
+    for trail, node in _walk(document):
+        if trail and trail[-1].lower() == "arms" and isinstance(node, dict) and "processes" not in trail:
+            experiment.arms = {arm: _prose(about) or "" for arm, about in node.items()} | experiment.arms
+    used: set[str] = set()
+    for trail, screen in _screens(document):
+        name = _screen_name(trail, screen)
+        name = f"{name} ({'/'.join(trail)})" if name in used else name
+        used.add(name)
+        try:
+            cells = _cells(name, screen)
+        except KperfError as error:
+            raise InputError.at(path, None, f"screen {name!r}: {error}") from error
+        if not cells:
+            reading.warnings.append(f"Screen {name!r} has no times in a layout that kperf knows; its text is kept.")
+        experiment.cells += cells
+    if not experiment.cells and not experiment.change and not experiment.decision:
+        raise InputError.at(path, None, "names no change and holds no times in a layout that kperf knows")
+    return reading
+
+
+def _screen_name(trail: tuple[str, ...], screen: Node) -> str:
+    if isinstance(screen.get("name"), str):
+        return str(screen["name"])
+    keyed = [part for part in trail if part.lower() not in ("screen", "screens") and not part.isdigit()]
+    settings = shapes.render({key: value for key, value in screen.items() if files.is_number(value)})
+    return (
+        "/".join(keyed) or (settings if trail else "") or f"screen {trail[-1] if trail and trail[-1].isdigit() else 1}"
+    )
+
+
+def _hashes(document: Node) -> Iterator[EvidenceHash]:
+    for trail, node in _walk(document):
+        place = "/".join(trail).lower()
+        if isinstance(node, dict) and _SHA256.fullmatch(str(digest := files.folded(node).get("log_sha256"))):
+            name = "/".join(str(node[key]) for key in ("pod", "log") if key in node) or place
+            yield EvidenceHash("log", name, str(digest).lower())
+        elif isinstance(node, str) and not place.endswith("log_sha256") and ("log" in place or "sha256" in place):
+            for line in node.splitlines():
+                if match := _SHA256.match(line.strip()):
+                    name = line.strip()[match.end() :].strip(" *") or "/".join(trail)
+                    is_log = "log" in place or name.endswith(".log")
+                    yield EvidenceHash("log" if is_log else "source", name, match[0].lower())
+
+
+def _time(value: Any, where: str) -> float:
+    """A time, or the median of a process's blocks."""
+    if isinstance(value, dict):
+        value = value.get("median_us", value.get("blocks_us"))
+    if isinstance(value, list) and value:
+        return statistics.median(_time(block, where) for block in value)
+    if not files.is_number(value) or not is_time(value):
+        raise KperfError(f"{where} is {value!r:.40}; a time must be a positive, finite number of µs, without quotes")
+    return float(value)
+
+
+def _tables(screen: Node, key: str) -> list[Node]:
+    items = screen.get(key)
+    return [item for item in items if isinstance(item, dict)] if isinstance(items, list) else []
+
+
+def _cells(name: str, screen: Node) -> list[Cell]:
+    processes = [files.folded(process) for process in _tables(screen, "processes")]
+    table = _tables(screen, "table")
+    axis = next((key for row in table for key, value in row.items() if not isinstance(value, dict | list)), "tokens")
+    times: dict[tuple[str, str], dict[int, float]] = defaultdict(dict)  # by setting and arm, then process
+    for number, process in enumerate(processes, 1):
+        by_arm = next((process[key] for key in ("median_us", "blocks_us", "cells") if key in process), {})
+        for arm, by_setting in by_arm.items() if isinstance(by_arm, dict) else ():
+            for setting, value in by_setting.items() if isinstance(by_setting, dict) else [("", by_setting)]:
+                if value is not None:
+                    where = f"the time of {arm} at {setting} in process {number}"
+                    times[f"{axis}={setting}" if setting else "", arm][number] = _time(value, where)
+    for row in _tables(screen, "repeats"):
+        for key, values in row.items():
+            if key.endswith("_us") and isinstance(values, list):
+                times[_setting(row), key[:-3]] = {number: _time(value, key) for number, value in enumerate(values)}
+
+    stated = {
+        (_setting(row), arm): {key: value for key, value in files.folded(figures).items() if key in _FIGURES}
+        for row in table
+        for arm, figures in row.items()
+        if isinstance(figures, dict) and "median_us" in files.folded(figures)
+    }
+    if isinstance(screen.get("summary"), dict) and isinstance(screen.get("columns"), list):
+        arms = [re.sub(r"[ _]median.*|[ _]us$", "", str(title)) for title in screen["columns"]]
+        for setting, values in screen["summary"].items():
+            for arm, value in zip(arms, values if isinstance(values, list) else [], strict=False):
+                stated[f"{axis}={setting}", arm] = {"median_us": value}
+    # A table may name more of the setting than the processes do.
+    short = {(setting.split(" ")[0], arm): (setting, arm) for setting, arm in stated}
+    if len(short) == len(stated):
+        times = {short.get(key, key): found for key, found in times.items()}
+
+    reference = _reference(processes, stated, [arm for _, arm in (*times, *stated)])
+    tolerance = _tolerances(stated)
+    cells = []
+    for setting, arm in dict.fromkeys([*stated, *times]):
+        own, theirs = times.get((setting, arm), {}), times.get((setting, reference or ""), {})
+        paired = [theirs[number] for number in own] if own.keys() <= theirs.keys() else []
+        figures = stated.get((setting, arm), {})
+        cells.append(Cell(name, arm, reference, setting, list(own.values()), paired, figures, tolerance))
+    return cells
+
+
+def _setting(row: Node) -> str:
+    return shapes.render({key: value for key, value in row.items() if not isinstance(value, dict | list)})
+
+
+def _reference(processes: list[Node], stated: dict[tuple[str, str], Node], arms: list[str]) -> str | None:
+    """The first arm of the first process. Without processes: the arm whose stated change is always 0, or the control."""
+    order = processes[0].get("order") if processes else None
+    if isinstance(order, list) and order:
+        return str(order[0])
+    changed = {arm for (_, arm), figures in stated.items() if figures.get("geomean_change_pct") != 0}
+    unchanged = [arm for _, arm in stated if arm not in changed]
+    return next(iter(unchanged or [arm for arm in arms if arm == "control"] or (arms if processes else [])), None)
+
+
+def _tolerances(stated: dict[tuple[str, str], Node]) -> dict[str, float]:
+    """Half the last digit. JSON drops trailing zeros, so the longest value of a column shows its rounding."""
+    digits: dict[str, int] = {}
+    for (setting, arm), figures in stated.items():
+        _time(figures["median_us"], f"the stated median of {arm} at {setting}")
+        for key, value in figures.items():
+            for item in value if key == "paired_change_pct" and isinstance(value, list) else [value]:
+                if not files.is_number(item) or abs(item) > 1e12 or (key == "repeats_faster" and not 0 <= item < 1e6):
+                    raise KperfError(
+                        f"{key} of {arm} at {setting} is {item!r:.40}; it must be a number, without quotes"
+                    )
+                digits[key] = max(digits.get(key, 0), -int(Decimal(repr(item)).as_tuple().exponent))
+    return {key: 0.5 * 10**-count + 1e-9 for key, count in digits.items()}

@@ -1,0 +1,110 @@
+"""Tells a file's format from its content, and calls its reader."""
+
+import re
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from kperf import files, limits
+from kperf.errors import InputError, KperfError, UnknownFormat
+from kperf.ingest import (
+    experiments,
+    junit,
+    kineto,
+    measurements_toml,
+    ncu,
+    nsys,
+    nsys_report,
+    nsys_stats,
+    nvbench,
+    rocprof,
+    timing_table,
+)
+from kperf.ingest.csv_table import Table
+from kperf.ingest.trace.attribute import Attribution, attribute
+from kperf.ingest.trace.model import Trace
+from kperf.ingest.trace.summarize import summarize
+from kperf.records import Reading, ReadOptions
+
+SUFFIXES = (".sqlite", ".sqlite3", ".db", ".toml", ".json", ".gz", ".csv", ".tsv", ".xml", *nsys_report.SUFFIXES)
+_CSV_READERS: list[tuple[Callable[[set[str]], bool], Callable[[Table], Reading | Trace]]] = [
+    (ncu.is_header, ncu.read),
+    (rocprof.is_kernel_trace, rocprof.read),
+    (rocprof.is_api_trace, rocprof.refuse_api_trace),
+    (nsys_stats.is_launch_list, nsys_stats.read_launch_list),
+    (nsys_stats.is_summary, nsys_stats.read_summary),
+    (timing_table.is_header, timing_table.read),
+]
+_TOML_TABLE = re.compile(r"""^[ \t]*\[\[?[ \t]*["']?(m|hardware|site|op|budget)["']?[ \t]*[\].]""", re.M | re.I)
+_KNOWN = (
+    "is in no format that kperf reads: an nsys SQLite export, measurements.toml, a PyTorch trace, CSV from ncu, "
+    "nsys stats or rocprofv3, a timing table (columns op, impl, time_ms), NVBench or experiment JSON, or JUnit XML"
+)
+
+companions = rocprof.companions
+
+
+def read(path: Path, options: ReadOptions) -> Reading:
+    with _naming(path):
+        found = _parse(path)
+        reading = summarize(attribute(found, options)) if isinstance(found, Trace) else found
+        if len(reading.measurements) > limits.MEASUREMENTS:
+            raise KperfError(f"has more measurements than the limit of {limits.MEASUREMENTS:,}; split it")
+    return reading
+
+
+def attributed(path: Path, options: ReadOptions) -> Attribution:
+    with _naming(path):
+        found = _parse(path)
+        if not isinstance(found, Trace):
+            raise KperfError("is not a trace: it holds no single launches")
+        return attribute(found, options)
+
+
+@contextmanager
+def _naming(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except KperfError as error:
+        raise InputError.at(path, None, str(error)) from error
+
+
+def _parse(path: Path) -> Reading | Trace:
+    head = next(files.blocks(path, limits.MIB, limits.COUNT), b"")
+    if head.startswith(b"SQLite format 3\0"):
+        if path.suffix == ".gz":
+            raise KperfError("is a compressed SQLite file; decompress it first")
+        return nsys.read(path)
+    if head.startswith(nsys_report.MAGIC) or path.suffix in nsys_report.SUFFIXES:
+        with tempfile.TemporaryDirectory(prefix="kperf-") as folder:
+            return nsys.read(nsys_report.export(path, Path(folder) / "export.sqlite"))
+    start = head.removeprefix(b"\xef\xbb\xbf").lstrip()
+    if not start:
+        raise KperfError("is empty")
+    if start.startswith(b"{") and b'"traceEvents"' in head:
+        return kineto.read(path)
+    if b"\0" in head and not head.startswith((b"\xff\xfe", b"\xfe\xff")):
+        raise UnknownFormat.at(path, None, f"is binary, and {_KNOWN}")
+    return _parse_text(path, files.read_text(path))
+
+
+def _parse_text(path: Path, text: str) -> Reading | Trace:
+    first = text.lstrip()[:1]
+    if first == "{":
+        document = files.read_json(path, text)
+        if isinstance(document, dict) and "traceEvents" in document:
+            return kineto.read(path)
+        if nvbench.recognises(document):
+            return nvbench.read(path, document)
+        if experiments.recognises(document):
+            return experiments.read(path, text, document)
+    elif first == "<":
+        return junit.read(path, text)
+    elif _TOML_TABLE.search(text) or path.suffix.lower() == ".toml":
+        return measurements_toml.read(path, text)
+    elif table := Table.find(path, text, lambda columns: any(knows(columns) for knows, _ in _CSV_READERS)):
+        return next(reader for knows, reader in _CSV_READERS if knows(set(table.columns)))(table)
+    raise UnknownFormat.at(path, None, _KNOWN)

@@ -1,0 +1,88 @@
+"""Streams the events of a Chrome trace, a few megabytes at a time, at the speed of msgspec."""
+
+import re
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from kperf import files, limits
+from kperf.errors import InputError, UnknownFormat
+
+_BLOCK = 4 * limits.MIB
+_EVENTS_OPEN = re.compile(rb'"traceEvents"\s*:\s*\[')
+_SEAM = re.compile(rb"\}\s*,(?=\s*\{)")
+_REOPEN = b'{"traceEvents":['
+
+
+class EventStream:
+    """`events` yields lists of events; after it ends, `header` holds the keys from before and after them."""
+
+    def __init__(self, path: Path, event_type: type) -> None:
+        self.path = path
+        self.header: dict[str, msgspec.Raw] = {}
+        self._batch: msgspec.json.Decoder[Any] = msgspec.json.Decoder(list[event_type])  # type: ignore[valid-type]
+        self._offset = 0  # of the buffer, in the file
+
+    def events(self) -> Iterator[list[Any]]:
+        buffer, opened = b"", False
+        for block in files.blocks(self.path, _BLOCK, limits.TRACE_JSON_BYTES):
+            buffer += block
+            if not opened and (match := _EVENTS_OPEN.search(buffer)):
+                head = buffer[: match.end()]
+                text = head.removeprefix(b"\xef\xbb\xbf")
+                self.header |= self._decode(text + b"]}", len(head) - len(text))
+                buffer, self._offset, opened = buffer[match.end() :], match.end(), True
+            if opened and (cut := self._whole_events(buffer)):
+                yield cut[0]
+                buffer, self._offset = buffer[cut[1] :], self._offset + cut[1]
+            if len(buffer) > limits.EVENT_BYTES:
+                if opened:
+                    self._decode(_REOPEN + buffer, self._offset - len(_REOPEN), may_continue=True)
+                limit = limits.EVENT_BYTES // limits.MIB
+                raise InputError.at(self.path, None, f"one event, or what surrounds the events, is over {limit} MiB")
+        if not opened:
+            raise UnknownFormat.at(self.path, None, "has no list of traceEvents")
+        self.header |= self._decode(_REOPEN + buffer, self._offset - len(_REOPEN))
+        yield self._typed(self.header.pop("traceEvents"))
+
+    def _whole_events(self, buffer: bytes) -> tuple[list[Any], int] | None:
+        """Cuts at a `},{` near the end. Only one between two events leaves valid JSON, so a wrong cut is seen."""
+        start = max(len(buffer) - 65536, 0)
+        seams = list(_SEAM.finditer(buffer, start)) or list(_SEAM.finditer(buffer))
+        for seam in islice(reversed(seams), 16):
+            try:
+                return self._typed(b"[" + buffer[: seam.start() + 1] + b"]"), seam.end()
+            except msgspec.DecodeError:
+                continue
+        return None
+
+    def _typed(self, events: bytes | msgspec.Raw) -> list[Any]:
+        try:
+            return list(self._batch.decode(events))
+        except (msgspec.ValidationError, UnicodeDecodeError, RecursionError) as error:
+            raise InputError.at(
+                self.path, None, f"an event after byte {self._offset:,} is malformed: {error}"
+            ) from error
+
+    def _decode(self, data: bytes, offset: int, may_continue: bool = False) -> dict[str, msgspec.Raw]:
+        try:
+            return msgspec.json.decode(data, type=dict[str, msgspec.Raw])
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+            if match := re.search(r"(.*) \(byte (\d+)\)", str(error)):
+                position = offset + int(match[2])
+                problem = f"not valid JSON at byte {position}: {match[1]}. Mend it there, or export it again"
+                raise InputError.at(self.path, self._line(position), problem) from error
+            if may_continue:
+                return {}
+            raise InputError.at(self.path, None, f"is not complete JSON ({error}); export it again") from error
+
+    def _line(self, position: int) -> int:
+        line = 1
+        for block in files.blocks(self.path, _BLOCK, limits.TRACE_JSON_BYTES):
+            line += block.count(b"\n", 0, position)
+            if (position := position - len(block)) <= 0:
+                break
+        return line

@@ -1,0 +1,177 @@
+"""`measurements.toml`: one `[[m]]` table per record."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from kperf import files, limits, names, shapes
+from kperf.errors import InputError, UnknownFormat, near
+from kperf.ingest.toml_layout import array_tables, line_of
+from kperf.records import KINDS, TIMINGS, KernelUse, Measurement, Reading, ReportedGpu, Timeline, is_time
+
+SHAPE_MARK = " · "
+Check = tuple[Callable[[Any], bool], str]
+
+
+def _within(low: float, high: float) -> Callable[[Any], bool]:
+    return lambda value: files.is_number(value) and low <= value <= high
+
+
+def _whole(low: int, high: int) -> Check:
+    return lambda value: _within(low, high)(value) and value == int(value), f"a whole number from {low}, without quotes"
+
+
+def _is_kernel(item: Any) -> bool:
+    fields = {"name": item} if isinstance(item, str) else item
+    return isinstance(fields, dict) and "name" in fields and not any(_faults(fields, _KERNEL, strict=True))
+
+
+_TEXT: Check = (lambda value: isinstance(value, str), "text in quotes")
+_TIME: Check = (lambda v: files.is_number(v) and is_time(v), "a positive, finite number of µs, without quotes")
+_SPAN: Check = (_within(0, 1e15), "a number of µs from 0, without quotes")
+_AMOUNT: Check = (_within(0, limits.COUNT), "a number from 0 to 2^63, without quotes")
+_COUNT, _INDEX = _whole(1, limits.COUNT), _whole(0, 2**31 - 1)
+_KERNEL = {"name": _TEXT, "launches": _COUNT, "total_us": _SPAN}
+_REGIME = {"name": _TEXT, "process": _INDEX, "device": _INDEX, "steps": _COUNT}
+_REGIME |= dict.fromkeys(("busy_us", "span_us", "other_us"), _SPAN)
+_GPU = {"name": _TEXT, "bandwidth_gbs": _AMOUNT, "l2_bytes": _COUNT}
+# Keys that are a measurement's fields of the same name.
+FIELDS: dict[str, Check] = {
+    **dict.fromkeys(("label", "shape", "phase", "model", "impl", "workload", "peak_class", "no_floor"), _TEXT),
+    **dict.fromkeys(("time_us", "p10_us", "p90_us"), _TIME),
+    **dict.fromkeys(("own_us", "total_own_us", "comm_us", "idle_before_us", "uncounted_us"), _SPAN),
+    **dict.fromkeys(("bytes", "flops", "counted_bytes", "counted_flops"), _AMOUNT),
+    **{"calls": _COUNT, "launches": _COUNT, "process": _INDEX, "device": _INDEX},
+    "traced_share_pct": (_within(0, 100.001), "a percentage from 0 to 100"),
+    "comparable": (lambda value: isinstance(value, bool), "true or false"),
+}
+KEYS: dict[str, Check] = {
+    **FIELDS,
+    **dict.fromkeys(("kernel", "file", "hardware", "regime", "regime_name", "notes", "op"), _TEXT),
+    **dict.fromkeys(("floor_us", "pct_of_floor"), (_within(0, 1e15), "a number from 0, without quotes")),
+    "kernels": (lambda value: isinstance(value, list) and all(map(_is_kernel, value)), "a list of kernel names"),
+}
+_INTEGERS = ("bytes", "flops", "counted_bytes", "counted_flops", "calls", "launches", "process", "device")
+_CONSUMED = {*FIELDS, "hardware", "regime", "regime_name", "kernels", "kind", "timing"}
+
+_CALLS = re.compile(
+    r"n ?= ?(\d+|\d{1,3}(?:[,_ ]\d{3})+) calls?\b(?:.*?(?<![\d.,])(\d+(?:[.,]\d+)?) ?% of regime)?", re.I
+)
+_PEAK = re.compile(r"peak class[:= ]+(\w+)", re.I)
+_SOLO = re.compile(r"median solo[:= ]+(\d+(?:\.\d+|,\d\d?)?) ?(ns|us|µs|μs|ms)\b", re.I)
+
+
+def read(path: Path, text: str) -> Reading:
+    document = files.read_toml(path, text)
+    tables = {name: iter(value) for name, value in document.items() if isinstance(value, list)}
+    lines = text.split("\n")
+    reading = Reading("records", subject=str(document["subject"]) if "subject" in document else None)
+    faults: list[tuple[int, str]] = []
+    spare: dict[str, int] = {}
+    for span in array_tables(text):
+        checks = {"m": KEYS, "regime": _REGIME, "gpu": _GPU}.get(span.name.lower())
+        if checks is None:
+            reading.warnings.append(f"line {span.first}: [[{span.name}]] is not read; a record starts with [[m]].")
+            continue
+        entry = next(tables[span.name])
+        fields = {key.lower() if key.lower() in checks else key: value for key, value in entry.items()}
+        found = _faults(fields, checks) + _missing(fields, span.name.lower())
+        found += [("", "gives a key twice, in different letter case")] if len(fields) < len(entry) else []
+        faults += [(line_of(key, lines, span), problem) for key, problem in found]
+        if found:
+            continue
+        if checks is _REGIME:
+            reading.timelines.append(Timeline(fields.pop("name"), **{k: fields[k] for k in checks if k in fields}))
+        elif checks is _GPU:
+            reading.gpus.append(ReportedGpu(**{key: fields[key] for key in checks if key in fields}))
+        else:
+            row = _measurement(fields, lambda note: reading.warnings.append(f"line {span.first}: {note}"))  # noqa: B023
+            row.raw_text = "\n".join(lines[span.first - 1 : span.last]) + "\n"
+            row.line_start, row.line_end = span.first, span.last
+            reading.measurements.append(row)
+            spare |= {key: span.first for key in row.keys if key not in spare and key not in KEYS}
+    if faults:
+        raise InputError.listing(path, faults)
+    if not reading.measurements:
+        raise UnknownFormat.at(path, None, f"holds no records; each starts with a line [[m]]{_other_use(document)}")
+    for key, line in spare.items():
+        if match := near(key, KEYS, cutoff=0.85):
+            reading.warnings.append(f"line {line}: the key {key!r} is kept but not used (did you mean {match!r}?).")
+    return reading
+
+
+def _other_use(document: dict[str, Any]) -> str:
+    uses = {"hardware": "kperf hardware add", "site": "--sites", "op": "--ops", "budget": "kperf check --budgets"}
+    return "".join(f". This looks like a file for `{use}`" for key, use in uses.items() if key in document)
+
+
+def _faults(fields: dict[str, Any], checks: dict[str, Check], strict: bool = False) -> list[tuple[str, str]]:
+    return [
+        (key, f"{key} must be {checks[key][1]}, not {value!r:.60}" if key in checks else f"unknown key {key!r}")
+        for key, value in fields.items()
+        if (not checks[key][0](value) if key in checks else strict)
+    ]
+
+
+def _missing(fields: dict[str, Any], table: str) -> list[tuple[str, str]]:
+    problems = []
+    for key in {"m": ("time_us",), "regime": ("name", "busy_us"), "gpu": ("name",)}[table]:
+        if key not in fields:
+            slip = near(key, fields.keys() - KEYS.keys())
+            problems.append(f"[[{table}]] has no {key}; add it" + (f" (it has {slip!r})" if slip else ""))
+    if table == "m" and not any(str(fields.get(key, "")).strip() for key in ("kernel", "label")):
+        problems.append('[[m]] has no name; add kernel = "…" or label = "…"')
+    return [("", problem) for problem in problems]
+
+
+def _measurement(fields: dict[str, Any], warn: Callable[[str], None]) -> Measurement:
+    regime, _, shape = fields.get("regime", "").partition(SHAPE_MARK)
+    kernel = fields.get("kernel", "").strip()
+    stem = PurePosixPath(fields.get("file", "").replace("\\", "/")).stem
+    values = {"label": "::".join(filter(None, (stem, names.short_name(kernel)))), "shape": shape.strip()}
+    values |= _clauses(fields.get("notes", ""), warn) | {key: value for key, value in fields.items() if key in FIELDS}
+    row = Measurement(**{key: round(value) if key in _INTEGERS else value for key, value in values.items()})  # type: ignore[call-overload]
+    row.regime, row.gpu = fields.get("regime_name", regime.strip()), fields.get("hardware") or None
+    row.stated_floor_us, row.stated_pct = fields.get("floor_us"), fields.get("pct_of_floor")
+    listed = fields.get("kernels", [kernel] if kernel else [])
+    row.kernels = [KernelUse(item) if isinstance(item, str) else KernelUse(**item) for item in listed]
+    row.keys = {key: value for key, value in fields.items() if key not in _CONSUMED}
+    for key, choices in (("kind", KINDS), ("timing", TIMINGS)):  # common words, which may mean something else
+        if fields.get(key) in choices:
+            setattr(row, key, fields[key])
+        elif key in fields:
+            row.keys[key] = fields[key]
+    if row.impl and isinstance(fields.get("dtype"), str):
+        row.dtype = fields["dtype"]
+    if "op" in fields:
+        row.work = shapes.parse(f"op={fields['op']}")
+    elif row.bytes is not None:
+        row.flops = row.flops or 0
+        row.op = shapes.parse(row.shape).get("op")
+    elif row.no_floor is None and "op" in (keys := shapes.parse(row.shape)):
+        row.work = keys
+    return row
+
+
+def _clauses(notes: str, warn: Callable[[str], None]) -> dict[str, Any]:
+    """Only clauses that begin with the agreed words: elsewhere, the same words quote other kernels."""
+    values: dict[str, Any] = {}
+    for clause in (part.strip() for part in notes.split(";")):
+        if match := _CALLS.match(clause):
+            found = {"calls": float(re.sub(r"\D", "", match[1]))}
+            found |= {"traced_share_pct": float(match[2].replace(",", "."))} if match[2] else {}
+        elif match := _PEAK.match(clause):
+            values.setdefault("peak_class", match[1])
+            continue
+        elif match := _SOLO.match(clause):
+            found = {"own_us": float(match[1].replace(",", ".")) * {"ns": 1e-3, "ms": 1e3}.get(match[2].lower(), 1)}
+        elif clause.lower().startswith(("median solo", "peak class")):
+            found = {"own_us": -1}
+        else:
+            continue
+        if _faults(found, FIELDS):
+            warn(f"cannot read the clause {clause[:40]!r} of notes, so it is ignored.")
+        else:
+            values = found | values
+    return values

@@ -1,0 +1,195 @@
+"""Nsight Systems SQLite exports, schema 2.9 (2022) and later."""
+
+import re
+import sqlite3
+from dataclasses import fields
+from pathlib import Path
+
+import numpy as np
+
+from kperf import limits
+from kperf.errors import InputError, UnknownFormat
+from kperf.ingest.nsys_tables import Export, Texts
+from kperf.ingest.trace.arrays import factorize, group, lookup, pick
+from kperf.ingest.trace.model import (
+    NEVER,
+    NONE,
+    THREAD_BITS,
+    Captures,
+    FrameworkOp,
+    Interned,
+    Ints,
+    Launches,
+    Ranges,
+    Symbol,
+    Trace,
+)
+from kperf.records import ReportedGpu
+
+_PREFIX = "CUPTI_ACTIVITY_KIND_"
+_KINDS = {"KERNEL": "kernel", "MEMSET": "memset", "MEMCPY": "memcpy", "GRAPH_TRACE": "graph"}
+# ENUM_CUDA_MEMCPY_OPER, which old exports lack. 11 to 13 are migrations of unified memory.
+_COPIES = ["?", "HtoD", "DtoH", "HtoA", "AtoH", "AtoA", "AtoD", "DtoA", "DtoD", "HtoH", "PtoP", "HtoD", "DtoH", "PtoP"]
+_RANGE_TYPES = "59, 60, 70, 71"  # push/pop and start/end, live and imported; the rest are marks and names
+# Half of a typical trace's API calls are such queries, which launch nothing.
+_LAUNCHES_NOTHING = r"cu(da)?(Kernel|Func|Get|Peek|Occupancy|Pointer|Event|StreamIsCapturing|StreamGet|DeviceGet)"
+# emit_nvtx numbers every range; without the numbers, equal calls have equal texts.
+_EMIT_COUNTERS = re.compile(r", (?:stashed )?seq = \d+|(?<=, op_id) = \d+|, input_op_ids = \[[^\]\x1f]*\]")
+_EMIT = re.compile(r"(.*?)(?:, op_id(?:, sizes = (\[.*\]))?|, sizes = (\[.*\]))", re.S)
+_PID = (1 << 24) - 1
+
+
+def read(path: Path) -> Trace:
+    try:
+        export = Export(path)
+        if "StringIds" not in export.tables:
+            raise UnknownFormat.at(path, None, "is an SQLite file, but not an export of Nsight Systems")
+        if (count := sum(export.last_row(_PREFIX + table) for table in _KINDS)) > limits.LAUNCHES:
+            raise InputError.at(path, None, f"has {count:,} launches, past the limit of {limits.LAUNCHES:,}")
+        return _trace(export)
+    except (sqlite3.Error, ValueError) as error:
+        problem = f"is truncated or damaged ({error}); make it again with `nsys export -t sqlite`"
+        raise InputError.at(path, None, problem) from error
+
+
+def _trace(export: Export) -> Trace:
+    symbols = Interned()
+    parts = [_launches(export, table, symbols) for table in _KINDS]
+    launches = Launches(*(np.concatenate([part.pop(f.name) for part in parts]) for f in fields(Launches)))
+    _tie_to_api_calls(export, launches)
+    captures = _captures(export, launches)
+    ranges, texts = _ranges(export)
+    trace = Trace("nsys", launches, list(symbols), ranges, texts, captures)
+    _name_gpus(export, trace)
+    return trace
+
+
+def _launches(export: Export, name: str, symbols: Interned) -> dict[str, Ints]:
+    """The columns of one table. For now `replay` holds the correlation id and `node` the graph node's id."""
+    table, kind = _PREFIX + name, _KINDS[name]
+    present = export.columns(table)
+    what = {
+        "kernel": ("demangledName", "(gridX << 32) | (gridY << 16) | gridZ"),
+        "memcpy": ("copyKind", "bytes"),
+        "memset": ("0", "bytes"),
+        "graph": ("0", "graphId"),
+    }[kind]
+    node = "ifnull(graphNodeId, 0)" if "graphNodeId" in present else "0"
+    row, start, duration, process, device, stream, correlation, node_id, first, second = export.fetch(
+        table,
+        *("rowid", "start", '"end" - start', "ifnull(globalPid, 0) >> 24", "deviceId", "ifnull(streamId, 0)"),
+        *("ifnull(correlationId, 0)", node, *what),
+    )
+    codes, rows = group(first, second)
+    names = export.strings(first[rows]) if kind == "kernel" else {}
+    found = [
+        _symbol(kind, table, names, a, b) for a, b in zip(first[rows].tolist(), second[rows].tolist(), strict=True)
+    ]
+    return {
+        "start": start,
+        "end": start + duration,
+        "process": process,
+        "device": device.astype(np.int32),
+        "stream": stream.astype(np.int32),
+        "symbol": np.array([symbols[symbol] for symbol in found], np.int32)[codes],
+        "row": row,
+        "thread": np.zeros(0, np.int64),
+        "issued": np.zeros(0, np.int64),
+        "replay": correlation,
+        "node": np.ones_like(node_id) if kind == "graph" else node_id,
+    }
+
+
+def _symbol(kind: str, table: str, names: dict[int, str], first: int, second: int) -> Symbol:
+    where = f"{table} rowid"
+    if kind == "kernel":
+        grid = f"{second >> 32}x{second >> 16 & 0xFFFF}x{second & 0xFFFF}"
+        return Symbol(kind, str(names.get(first) or f"kernel_{first}"), grid, table=where)
+    if kind == "graph":
+        return Symbol(kind, "[graph]", table=where, graph=second)
+    name = "[memset]" if kind == "memset" else f"[memcpy {_COPIES[first if 0 < first < len(_COPIES) else 0]}]"
+    return Symbol(kind, name, bytes=second, table=where)
+
+
+def _tie_to_api_calls(export: Export, launches: Launches) -> None:
+    """By process and correlation id. Where a launch has two rows (2022), either one will do."""
+    table = _PREFIX + "RUNTIME"
+    names = export.rows("select id, value from StringIds where value glob 'cu*' and length(value) < 64")
+    queries = ",".join(str(id_) for id_, name in names if re.match(_LAUNCHES_NOTHING, str(name)))
+    where = f"nameId not in ({queries}) and correlationId > 0 and globalTid is not null"
+    start, thread, correlation = export.fetch(table, "start", "globalTid", "correlationId", where=where)
+    processes = factorize(launches.process)[1]
+    correlation |= lookup(processes, thread >> THREAD_BITS) << 32
+    call = lookup(correlation, lookup(processes, launches.process) << 32 | launches.replay)
+    launches.thread, launches.issued = pick(thread, call), pick(start, call, 0)
+    launches.replay[launches.node == 0] = NONE
+
+
+def _captures(export: Export, launches: Launches) -> Captures | None:
+    """Follows each launched node back through its clones to the event that created it."""
+    table, node_ids = "CUDA_GRAPH_NODE_EVENTS", launches.node
+    launches.node = np.full(len(launches), NONE, np.int32)
+    if table not in export.tables:
+        return None
+    created: dict[tuple[int, int], tuple[int, int]] = {}
+    original: dict[tuple[int, int], tuple[int, int]] = {}
+    columns = ("start", "ifnull(globalTid, 0)", "graphNodeId", "ifnull(originalGraphNodeId, 0)")
+    for time, thread, node, source in sorted(zip(*(c.tolist() for c in export.fetch(table, *columns)), strict=True)):
+        created.setdefault((thread >> THREAD_BITS, node), (thread, time))
+        if source:
+            original[thread >> THREAD_BITS, node] = (thread >> THREAD_BITS, source)
+
+    rows = np.flatnonzero(node_ids)
+    launches.node[rows], first = group(launches.process[rows], node_ids[rows])
+    events = []
+    for key in zip(launches.process[rows[first]].tolist(), node_ids[rows[first]].tolist(), strict=True):
+        seen = set()
+        while key in original and key not in seen:
+            seen.add(key)
+            key = original[key]
+        events.append(created.get(key, (NONE, 0)))
+    return Captures(*np.array(events, np.int64).reshape(-1, 2).T)
+
+
+def _ranges(export: Export) -> tuple[Ranges, list[str | FrameworkOp]]:
+    table = "NVTX_EVENTS"
+    present = export.columns(table)
+    registered = "(select value from StringIds where id = textId)" if "textId" in present else "null"
+    texts = Texts(f"coalesce(text, {registered}, '')", _without_counters)
+    domain = "ifnull(domainId, 0)" if "domainId" in present else "0"
+    where = f'eventType in ({_RANGE_TYPES}) and globalTid is not null and ifnull("end", start) >= start'
+    start, duration, thread, domains, text = export.fetch(
+        table, "start", 'ifnull("end" - start, -1)', "globalTid", domain, where=where, text=texts
+    )
+    end = np.where(duration < 0, NEVER, start + duration)
+    return Ranges(start, end, thread, text, domains), [_meaning(each) for each in texts.distinct]
+
+
+def _without_counters(texts: str) -> str:
+    return _EMIT_COUNTERS.sub("", texts) if ", op_id = " in texts or ", seq = " in texts else texts
+
+
+def _meaning(text: str) -> str | FrameworkOp:
+    if match := _EMIT.fullmatch(text):
+        return FrameworkOp(match[1], (match[2] or match[3] or "").encode())
+    return FrameworkOp(text) if text.startswith("aten::") and "=" not in text else text
+
+
+def _name_gpus(export: Export, trace: Trace) -> None:
+    """A launch's device is a CUDA ordinal, which need not be the `id` of TARGET_INFO_GPU."""
+    present = export.columns("TARGET_INFO_GPU")
+    wanted = [c if c in present else "null" for c in ("id", "cuDevice", "name", "memoryBandwidth", "l2CacheSize")]
+    rows = export.rows(f"select {', '.join(wanted)} from TARGET_INFO_GPU") if present else []
+    gpus = {id_: ReportedGpu(str(name), float(rate or 0) / 1e9, l2) for id_, _, name, rate, l2 in rows if name}
+    by_ordinal = {id_ if ordinal is None else ordinal: id_ for id_, ordinal, *_ in rows}
+    by_process = {}
+    if {"pid", "cudaId", "gpuId"} <= export.columns("TARGET_INFO_CUDA_DEVICE"):
+        by_process = {(p, c): g for p, c, g in export.rows("select pid, cudaId, gpuId from TARGET_INFO_CUDA_DEVICE")}
+    launches = trace.launches
+    _, first = group(launches.process, launches.device)
+    for process, device in zip(launches.process[first].tolist(), launches.device[first].tolist(), strict=True):
+        board = by_process.get((process & _PID, device))
+        if (board := by_ordinal.get(device) if board is None else board) in gpus:
+            trace.boards[process, device], trace.gpus[process, device] = board, gpus[board]
+        elif len(set(gpus.values())) == 1:
+            trace.gpus[process, device] = next(iter(gpus.values()))

@@ -1,0 +1,25 @@
+"""`.nsys-rep` files, which only nsys itself can read."""
+
+import shlex
+import shutil
+import subprocess
+from pathlib import Path
+
+from kperf.errors import InputError
+
+MAGIC = b"NVIDIA Tegra Profiler Report"
+SUFFIXES = (".nsys-rep", ".qdrep")
+
+
+def export(report: Path, target: Path, nsys: str | None = None) -> Path:
+    program = nsys or shutil.which("nsys")
+    if program is None:
+        command = shlex.join(["nsys", "export", "-t", "sqlite", "-o", str(report.with_suffix(".sqlite")), str(report)])
+        raise InputError.at(
+            report, None, f"needs nsys, which is not on the PATH. Run this, and ingest the result: {command}"
+        )
+    command_line = [program, "export", "--type", "sqlite", "--output", str(target.absolute()), str(report.absolute())]
+    done = subprocess.run(command_line, capture_output=True, text=True, errors="replace", check=False)
+    if done.returncode or not target.exists():
+        raise InputError.at(report, None, f"`nsys export` failed: {(done.stderr + done.stdout).strip()[-600:]}")
+    return target

@@ -1,0 +1,131 @@
+"""CSV from `nsys stats`: kernel summaries, and the per-launch `cuda_gpu_trace`."""
+
+import re
+from decimal import Decimal
+
+from kperf import names
+from kperf.errors import InputError
+from kperf.ingest.csv_table import Row, Table
+from kperf.ingest.rejects import Rejects
+from kperf.ingest.trace.attribute import bare_site
+from kperf.ingest.trace.model import Interned, Symbol, Trace, TraceBuilder
+from kperf.records import KernelUse, Measurement, Reading, ReportedGpu, Timeline
+
+_MEMORY_OP = re.compile(r"\[CUDA (?:Unified Memory )?(memcpy|memset)\s*(.*)\]")
+_BYTES = {"b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "kib": 2**10, "mib": 2**20, "gib": 2**30}
+_NOT_OF_THE_GPU = {"num_calls", "range", "nvtx_range", "style"}
+
+
+def is_summary(columns: set[str]) -> bool:
+    counted = columns & {"instances", "count", "num_calls", "operations", "kern_inst"}
+    return bool(counted) and any(column.startswith("total_time") for column in columns)
+
+
+def is_launch_list(columns: set[str]) -> bool:
+    return {"grdx", "name"} <= columns
+
+
+def _symbol(name: str, grid: list[str], size: int | None = None) -> Symbol:
+    if not (match := _MEMORY_OP.fullmatch(name)):
+        return Symbol("kernel", name, "x".join(grid), table="line")
+    direction = re.sub(r"(\w)\w*-to-(\w)\w*", r"\1to\2", match[2])
+    return Symbol(match[1], "[memset]" if match[1] == "memset" else f"[memcpy {direction}]", bytes=size, table="line")
+
+
+def _rows(table: Table) -> list[Row]:
+    rows = list(table.rows(notes=("Processing [", "SKIPPED", "NOTICE", "#")))
+    figures = [column for column in table.columns if table.timed(column.rpartition("_")[0]) or "%" in column]
+    table.learn_decimal_mark(row.cells[column] for row in rows for column in figures)
+    return rows
+
+
+def read_summary(table: Table) -> Reading:
+    columns = set(table.columns)
+    name_column = next((c for c in ("name", "operation", "kernel_name") if c in columns), None)
+    total, middle = table.timed("total_time"), table.timed("med", "median", "avg", "average")
+    if columns & _NOT_OF_THE_GPU or not name_column:
+        problem = (
+            "this report holds times of API calls or ranges, not of kernels; use `nsys stats -r cuda_gpu_kern_sum`"
+        )
+        raise table.fault(table.header_line, problem)
+    if not total or not middle:
+        raise table.fault(
+            table.header_line, "the time columns name no unit; write them as `Total Time (ns)`, `Avg (ns)`"
+        )
+    count_column = next((c for c in ("instances", "count", "operations") if c in columns), None)
+    rows = [row for row in _rows(table) if row.cells.get("category", "").upper() != "CUDA_API"]
+    labels = names.labels(row.cells[name_column] for row in rows)
+    reading, rejects = Reading("nsys-stats"), Rejects()
+    for row in rows:
+        time_us = rejects.sound(table.microseconds(row, middle), f"line {row.line}")
+        total_us = time_us and rejects.sound(table.microseconds(row, total), f"line {row.line}")
+        if not time_us or not total_us:
+            continue
+        symbol = _symbol(row.cells[name_column], re.findall(r"\d+", row.cells.get("gridxyz", "")))
+        is_kernel = symbol.kind == "kernel"
+        label = labels[symbol.name] if is_kernel else symbol.name
+        site = bare_site(symbol, label or "(unnamed)", is_kernel and names.is_collective(symbol.name))
+        calls, share = table.count(row, count_column) or None, table.number(row, "time_%")
+        reading.measurements.append(
+            Measurement(
+                site.label,
+                time_us,
+                site.shape,
+                kind=site.kind,
+                timing="trace",
+                no_floor=site.no_floor,
+                calls=calls,
+                launches=calls,
+                total_own_us=total_us,
+                traced_share_pct=float(share)
+                if share is not None and share.is_finite() and 0 <= share <= 100
+                else None,
+                kernels=[KernelUse(symbol.name, calls, total_us)] if is_kernel else [],
+                keys=dict(table.others(row, (name_column, count_column, total[0], middle[0], "time_%", "gridxyz"))),
+                raw_text=table.text(row.line, row.last_line),
+                line_start=row.line,
+                line_end=row.last_line,
+            )
+        )
+    rejects.close(table.path, reading)
+    reading.warnings.append(
+        "A summary has no timeline: overlap is not subtracted from its times, and idle time is unknown."
+    )
+    _allow_for_missing_rows(reading)
+    return reading
+
+
+def _allow_for_missing_rows(reading: Reading) -> None:
+    shares = [row.traced_share_pct for row in reading.measurements if row.traced_share_pct is not None]
+    # Each share is rounded to a tenth.
+    if len(shares) == len(reading.measurements) and 0 < sum(shares) < 99.9 - 0.05 * len(shares):
+        listed_us = sum(row.total_own_us or 0 for row in reading.measurements)
+        reading.timelines.append(Timeline("", 100 * listed_us / sum(shares)))
+        reading.warnings.append(f"Its rows cover {sum(shares):.1f} % of the time; shares are of the whole.")
+
+
+def read_launch_list(table: Table) -> Trace:
+    start, duration = table.timed("start"), table.timed("duration")
+    if not start or not duration:
+        raise InputError.at(table.path, table.header_line, "needs the columns `Start (ns)` and `Duration (ns)`")
+    size_column = next((c for c in table.columns if c.startswith("bytes_") and c[6:] in _BYTES), None)
+    builder, streams, gpus = TraceBuilder(), Interned(), {}
+    for row in _rows(table):
+        begin, length = (_ns(table.number(row, column), scale) for column, scale in (start, duration))
+        grid = [str(axis) for column in ("grdx", "grdy", "grdz") if (axis := table.count(row, column)) is not None]
+        size = table.number(row, size_column)
+        # Sizes are printed to three decimals of the unit; below 100 of those, the rounding would show in the floor.
+        known = size is not None and size.is_finite() and (size >= Decimal("0.1") or size_column == "bytes_b")
+        symbol = _symbol(row.cells["name"], grid, _ns(size, _BYTES[size_column[6:]]) if known and size_column else None)
+        named = re.fullmatch(r"(.*?)\s*\(([0-9]{1,6})\)", row.cells.get("device", ""))
+        device = int(named[2]) if named else 0
+        if named:
+            gpus[0, device] = ReportedGpu(named[1])
+        builder.launch(symbol, begin, begin + length, row.line, device=device, stream=streams[row.cells.get("strm")])
+    trace = builder.build("nsys-stats")
+    trace.gpus = gpus
+    return trace
+
+
+def _ns(value: Decimal | None, scale: int) -> int:
+    return round(value * scale) if value is not None and value.is_finite() else 0

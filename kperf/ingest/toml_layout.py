@@ -1,0 +1,42 @@
+"""Where the tables and keys of a TOML file stand. tomli gives values, but no lines."""
+
+import re
+from typing import NamedTuple
+
+_STRING_OR_COMMENT = re.compile(
+    r'"""(?:[^"\\]++|\\.|""?(?!"))*+"{3,5}' r"|'''.*?'{3,5}" r'|"(?:[^"\\\n]++|\\.)*+"' r"|'[^'\n]*'|#[^\n]*", re.S
+)
+_HEADER = re.compile(r"""\s*(\[\[?)\s*["']?([^\]."'\s]*)["']?\s*(\.?)""")
+
+
+class Span(NamedTuple):
+    name: str
+    first: int  # the header's line, from 1
+    last: int  # the last line of its last key
+
+
+def _masked(match: re.Match[str]) -> str:
+    return "" if match[0].startswith("#") else "\n".join("~" * (match[0].count("\n") + 1))
+
+
+def array_tables(text: str) -> list[Span]:
+    """Each `[[name]]` of valid TOML with its sub-tables, without the comments and blank lines after it."""
+    spans: list[Span] = []
+    depth, name, first, last = 0, "", 0, 0
+    masked = _STRING_OR_COMMENT.sub(_masked, text).split("\n")
+    for number, (line, bare) in enumerate(zip(text.split("\n"), masked, strict=True), 1):
+        if not depth and bare.lstrip().startswith("[") and (header := _HEADER.match(line)):
+            if not (header[3] and header[2] == name):
+                spans += [Span(name, first, last)] if first else []
+                name, first = header[2], number if header[1] == "[[" and not header[3] else 0
+        elif "[" in bare or "]" in bare or "{" in bare or "}" in bare:
+            depth += bare.count("[") + bare.count("{") - bare.count("]") - bare.count("}")
+        if bare.strip():
+            last = number
+    return spans + ([Span(name, first, last)] if first else [])
+
+
+def line_of(key: str, lines: list[str], span: Span) -> int:
+    """The line of a key; the header's where the table lacks it."""
+    start = re.compile(rf"""\s*["']?{re.escape(key)}["']?\s*[=.]""", re.I)
+    return next((n for n in range(span.first, span.last + 1) if start.match(lines[n - 1])), span.first)
