@@ -1,0 +1,1 @@
+"""The schema, connections and writes."""

@@ -1,0 +1,38 @@
+"""Copies all rows between two databases of one schema revision, whatever their engines."""
+
+from sqlalchemy import Connection, MetaData, Table, select, text
+
+
+def clone(source: Connection, target: Connection) -> None:
+    """The tables are reflected, so that an older database can be backed up before it is migrated."""
+    theirs, ours = MetaData(), MetaData()
+    ours.reflect(target)
+    theirs.reflect(source, only=list(ours.tables))
+    for table in ours.sorted_tables:
+        if table.name == "alembic_version":
+            continue
+        rows = source.execute(select(theirs.tables[table.name]), execution_options={"yield_per": 5000})
+        for batch in rows.mappings().partitions():
+            target.execute(table.insert(), [dict(row) for row in batch])
+        if "id" in table.c and (last := _last_id(source, table)):
+            _set_last_id(target, table, last)
+
+
+def _last_id(connection: Connection, table: Table) -> int | None:
+    """The highest id ever given out, which may belong to a deleted row."""
+    if connection.dialect.name == "sqlite":
+        query = "SELECT seq FROM sqlite_sequence WHERE name = :name"
+    else:
+        query = "SELECT pg_sequence_last_value(CAST(pg_get_serial_sequence(:name, 'id') AS regclass))"
+    return connection.scalar(text(query), {"name": table.name})  # type: ignore[no-any-return]
+
+
+def _set_last_id(connection: Connection, table: Table, last: int) -> None:
+    queries = ["SELECT setval(pg_get_serial_sequence(:name, 'id'), :last)"]
+    if connection.dialect.name == "sqlite":
+        queries = [
+            "DELETE FROM sqlite_sequence WHERE name = :name",
+            "INSERT INTO sqlite_sequence VALUES (:name, :last)",
+        ]
+    for query in queries:
+        connection.execute(text(query), {"name": table.name, "last": last})

@@ -1,0 +1,23 @@
+"""Stores and removes plans."""
+
+from sqlalchemy import Connection, select
+
+from kperf import names
+from kperf.db import rows, schema
+from kperf.errors import KperfError, suggest
+from kperf.records import Plan
+
+
+def store(connection: Connection, name: str, plan: Plan, source: str, sha256: str | None) -> bool:
+    """Returns whether it replaced a plan of that name."""
+    replaced = connection.execute(schema.plan.delete().where(schema.plan.c.name == name)).rowcount
+    scope = {"full_names": plan.full_names, "hardware": plan.hardware, "model": plan.model}
+    owner = rows.insert_one(connection, schema.plan, name=name, source=source, source_sha256=sha256, **scope)
+    entries = ({"name": kernel, "short_name": names.short_name(kernel)} for kernel in plan.kernels)
+    rows.insert_list(connection, schema.plan_entry, owner, entries)
+    return bool(replaced)
+
+
+def remove(connection: Connection, name: str) -> None:
+    if not connection.execute(schema.plan.delete().where(schema.plan.c.name == name)).rowcount:
+        raise KperfError(f"there is no plan {name!r}{suggest(name, connection.scalars(select(schema.plan.c.name)))}")

@@ -1,0 +1,151 @@
+"""Which run a file is: a new one, a new version of one, or one that is already stored."""
+
+import hashlib
+import json
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
+from itertools import count
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from sqlalchemy import Connection, Row, select
+
+from kperf.db import contents, rows
+from kperf.db.schema import run, run_file, run_tag
+from kperf.records import Reading
+
+# Documents that people edit. Every other file is a capture, and never replaces another.
+VERSIONED = ("records", "experiment")
+
+
+class Companion(NamedTuple):
+    role: str
+    path: str
+    sha256: str
+
+
+@dataclass
+class Source:
+    """A file, and what the user said about it."""
+
+    path: str
+    sha256: str
+    name: str | None = None
+    options: dict[str, str] = field(default_factory=dict)
+    companions: list[Companion] = field(default_factory=list)
+    commit_sha: str | None = None
+    committed_at: datetime | None = None
+    tags: tuple[str, ...] = ()
+    source_url: str | None = None
+
+    @property
+    def options_sha256(self) -> str:
+        identity = [self.options, [(each.role, each.sha256) for each in self.companions]]
+        return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
+
+    @property
+    def stem(self) -> str:
+        return Path(Path(self.path).name.removesuffix(".gz")).stem
+
+
+class Stored(NamedTuple):
+    id: int
+    name: str
+    outcome: str  # new, renamed (new, under a suffix), version, reread or unchanged
+
+
+def _document(connection: Connection, source: Source) -> Row[Any] | None:
+    """The edited document that this file is a version of."""
+    same = run.c.name == source.name if source.name else run.c.source_path == source.path
+    newest = select(run).where(same, run.c.format.in_(VERSIONED)).order_by(run.c.is_current.desc(), run.c.id.desc())
+    return connection.execute(newest).first()
+
+
+def _same_bytes(connection: Connection, source: Source) -> Row[Any] | None:
+    document = _document(connection, source)
+    name = document.name if document else source.name
+    found = connection.execute(select(run).where(run.c.source_sha256 == source.sha256).order_by(run.c.id)).all()
+    if name is not None:
+        # A capture whose name clashed is stored under that name and a number.
+        found = [row for row in found if row.name == name or (not document and _is_suffixed(connection, row, name))]
+    return min(found, key=lambda row: row.options_sha256 != source.options_sha256, default=None)
+
+
+def _is_suffixed(connection: Connection, row: Row[Any], name: str) -> bool:
+    stem, _, number = row.name.rpartition("-")
+    return stem == name and number.isdigit() and is_taken(connection, name)
+
+
+def is_taken(connection: Connection, name: str) -> bool:
+    return connection.scalar(select(run.c.id).where(run.c.name == name).limit(1)) is not None
+
+
+def is_stored(connection: Connection, source: Source) -> bool:
+    found = _same_bytes(connection, source)
+    return found is not None and found.options_sha256 == source.options_sha256
+
+
+def store(connection: Connection, source: Source, reading: Reading | None) -> Stored | None:
+    """Without a reading it can only confirm a stored run, and returns None if there is none."""
+    old = _same_bytes(connection, source)
+    if old is not None and old.options_sha256 == source.options_sha256:
+        _describe(connection, old.id, old.name, source)
+        return Stored(old.id, old.name, "unchanged")
+    if reading is None:
+        return None
+    kept: dict[str, Any] = {"ingested_at": datetime.now(UTC).replace(tzinfo=None, microsecond=0)}
+    tags = source.tags
+    if old is not None:
+        name, outcome = old.name, "reread"
+        kept = {key: getattr(old, key) for key in ("ingested_at", "commit_sha", "committed_at", "source_url")}
+        tags += tuple(connection.scalars(select(run_tag.c.tag).where(run_tag.c.run_id == old.id)))
+        connection.execute(run.delete().where(run.c.id == old.id))
+    elif (document := _document(connection, source)) is not None and document.format == reading.format:
+        name, outcome = document.name, "version"
+    else:
+        wanted = rows.storable(source.name or source.stem)
+        candidates = (f"{wanted}-{number}" if number > 1 else wanted for number in count(1))
+        name = next(candidate for candidate in candidates if not is_taken(connection, candidate))
+        outcome = "new" if name == wanted else "renamed"
+    run_id = rows.insert_one(
+        connection,
+        run,
+        **kept,
+        name=name,
+        format=reading.format,
+        subject=reading.subject,
+        is_current=False,
+        source_file=Path(source.path).name,
+        source_path=source.path,
+        source_sha256=source.sha256,
+        options=json.dumps(source.options),
+        options_sha256=source.options_sha256,
+    )
+    rows.insert_list(connection, run_file, run_id, (each._asdict() for each in source.companions))
+    contents.write(connection, run_id, reading)
+    _describe(connection, run_id, name, replace(source, tags=tags))
+    return Stored(run_id, name, outcome)
+
+
+def _describe(connection: Connection, run_id: int, name: str, source: Source) -> None:
+    """Makes the run current and adds what the user said, writing nothing that is already so."""
+    row = connection.execute(select(run).where(run.c.id == run_id)).one()
+    wanted: dict[str, Any] = {"is_current": True}
+    if source.commit_sha:
+        wanted |= {"commit_sha": source.commit_sha, "committed_at": source.committed_at}
+    if source.source_url:
+        wanted["source_url"] = source.source_url
+    if changed := {key: value for key, value in wanted.items() if getattr(row, key) != value}:
+        connection.execute(run.update().where(run.c.name == name, run.c.is_current).values(is_current=False))
+        connection.execute(run.update().where(run.c.id == run_id).values(changed | {"is_current": True}))
+    known = set(connection.scalars(select(run_tag.c.tag).where(run_tag.c.run_id == run_id)))
+    rows.insert(connection, run_tag, ({"run_id": run_id, "tag": tag} for tag in sorted(set(source.tags) - known)))
+
+
+def relocate(connection: Connection, run_id: int, path: str) -> None:
+    connection.execute(run.update().where(run.c.id == run_id).values(source_path=rows.storable(path)))
+
+
+def remove(connection: Connection, names: list[str]) -> int:
+    """Removes the runs with all their versions."""
+    return connection.execute(run.delete().where(run.c.name.in_(names))).rowcount

@@ -1,0 +1,222 @@
+"""Today's tables. Only migrations create them; a test keeps the two in step."""
+
+from typing import Any
+
+from sqlalchemy import (
+    BigInteger,
+    Boolean,
+    CheckConstraint,
+    Column,
+    DateTime,
+    Double,
+    ForeignKey,
+    Index,
+    Integer,
+    MetaData,
+    Table,
+    Text,
+    UniqueConstraint,
+    text,
+)
+
+metadata = MetaData(
+    naming_convention={
+        "pk": "pk_%(table_name)s",
+        "fk": "fk_%(table_name)s_%(column_0_name)s",
+        "uq": "uq_%(table_name)s_%(column_0_N_name)s",
+        "ix": "ix_%(table_name)s_%(column_0_N_name)s",
+        "ck": "ck_%(table_name)s_%(constraint_name)s",
+    }
+)
+
+
+def _id() -> Column[int]:
+    return Column("id", Integer, primary_key=True)
+
+
+def _owner(table: str, **options: Any) -> Column[int]:
+    return Column(f"{table}_id", ForeignKey(f"{table}.id", ondelete="CASCADE"), nullable=False, **options)
+
+
+def _position() -> Column[int]:
+    return Column("position", Integer, primary_key=True)
+
+
+def _required(kind: Any, names: str) -> list[Column[Any]]:
+    return [Column(name, kind, nullable=False) for name in names.split()]
+
+
+def _optional(kind: Any, names: str) -> list[Column[Any]]:
+    return [Column(name, kind) for name in names.split()]
+
+
+run = Table(
+    "run",
+    metadata,
+    _id(),
+    *_required(Text, "name format source_file source_path source_sha256"),
+    *_required(Text, "options options_sha256"),  # JSON, and a hash that also covers the companion files
+    *_required(Boolean, "is_current"),
+    *_required(DateTime, "ingested_at"),  # UTC
+    *_optional(Text, "commit_sha source_url subject"),
+    *_optional(DateTime, "committed_at"),
+    CheckConstraint("name <> ''", name="named"),
+    CheckConstraint("length(source_sha256) = 64", name="sha256"),
+    UniqueConstraint("name", "source_sha256"),
+    Index("ix_run_current", "name", unique=True, sqlite_where=text("is_current"), postgresql_where=text("is_current")),
+    Index(None, "source_sha256"),
+    sqlite_autoincrement=True,
+)
+run_tag = Table("run_tag", metadata, _owner("run", primary_key=True), Column("tag", Text, primary_key=True))
+run_file = Table(
+    "run_file", metadata, _owner("run", primary_key=True), _position(), *_required(Text, "role path sha256")
+)
+run_warning = Table("run_warning", metadata, _owner("run", primary_key=True), _position(), *_required(Text, "warning"))
+
+timeline = Table(
+    "timeline",
+    metadata,
+    _owner("run", primary_key=True),
+    _position(),
+    *_required(Text, "regime"),
+    *_optional(Integer, "process device"),
+    *_optional(BigInteger, "steps"),
+    *_required(Double, "busy_us"),
+    *_optional(Double, "span_us other_us"),
+    CheckConstraint("steps > 0 AND busy_us >= 0 AND span_us >= 0 AND other_us >= 0", name="amounts"),
+)
+
+# As it was read. What depends on a hardware profile is in `measurement_floor`.
+measurement = Table(
+    "measurement",
+    metadata,
+    _id(),
+    _owner("run"),
+    *_required(Integer, "position"),
+    *_required(Text, "label shape regime phase kind timing"),
+    *_optional(Text, "gpu model impl workload dtype"),
+    *_optional(Integer, "process device"),
+    *_optional(Integer, "contest"),  # shared by the implementations of one workload
+    *_required(Boolean, "comparable"),
+    *_optional(BigInteger, "calls launches steps"),
+    *_required(Double, "time_us"),
+    *_optional(Double, "p10_us p90_us own_us total_own_us regime_own_us traced_share_pct"),
+    *_optional(Double, "comm_us idle_before_us uncounted_us stated_floor_us stated_pct"),
+    *_optional(BigInteger, "bytes flops counted_bytes counted_flops"),
+    *_optional(Text, "op peak_class formula no_floor"),
+    *_required(Text, "raw_text record_hash"),
+    *_optional(Integer, "line_start line_end"),
+    *_optional(Text, "source_rows"),
+    CheckConstraint("time_us > 0 AND own_us >= 0 AND total_own_us >= 0", name="times"),
+    CheckConstraint("bytes >= 0 AND flops >= 0 AND calls > 0 AND launches > 0", name="amounts"),
+    CheckConstraint("line_start >= 1 AND line_end >= line_start", name="lines"),
+    CheckConstraint("length(record_hash) = 12", name="hash"),
+    UniqueConstraint("run_id", "position"),
+    Index(None, "run_id", "contest"),
+    Index(None, "run_id", "gpu", "model"),
+    Index(None, "label", postgresql_using="hash"),  # a B-tree there refuses long values
+    sqlite_autoincrement=True,
+)
+measurement_floor = Table(
+    "measurement_floor",
+    metadata,
+    _owner("measurement", primary_key=True),
+    *_optional(Text, "hardware"),
+    *_optional(Double, "memory_floor_us compute_floor_us latency_floor_us floor_us sol_pct"),
+    *_optional(Double, "recoverable_us recoverable_pct recoverable_step_us"),
+    *_optional(Text, "roof bound floor_note"),
+    *_required(Text, "flags"),
+    CheckConstraint("floor_us >= 0 AND recoverable_us >= 0", name="times"),
+    CheckConstraint("roof IN ('memory', 'compute') AND bound IN ('memory', 'compute', 'latency')", name="bound"),
+    CheckConstraint("floor_us IS NOT NULL OR floor_note IS NOT NULL", name="reason"),
+)
+measurement_kernel = Table(
+    "measurement_kernel",
+    metadata,
+    _owner("measurement", primary_key=True),
+    _position(),
+    *_required(Text, "name short_name"),
+    *_optional(BigInteger, "launches"),
+    *_optional(Double, "total_us"),
+)
+measurement_key = Table(
+    "measurement_key",
+    metadata,
+    _owner("measurement", primary_key=True),
+    _position(),
+    *_required(Text, "key value"),
+    *_required(Boolean, "is_json"),  # false where the value is plain text
+    *_optional(Double, "number"),
+)
+
+profile = Table(
+    "profile",
+    metadata,
+    _id(),
+    *_required(Text, "name source reported_names"),
+    *_optional(BigInteger, "l2_bytes"),
+    *_required(Double, "latency_max_floor_us latency_max_time_us"),
+    UniqueConstraint("name"),
+    sqlite_autoincrement=True,
+)
+profile_ceiling = Table(
+    "profile_ceiling",
+    metadata,
+    _owner("profile", primary_key=True),
+    Column("name", Text, primary_key=True),
+    *_required(Double, "value"),
+    *_required(Text, "origin note"),
+    *_optional(Double, "datasheet"),
+    CheckConstraint("value > 0", name="positive"),
+)
+
+plan = Table(
+    "plan",
+    metadata,
+    _id(),
+    *_required(Text, "name source"),
+    *_required(Boolean, "full_names"),
+    *_optional(Text, "source_sha256 hardware model"),
+    UniqueConstraint("name"),
+    sqlite_autoincrement=True,
+)
+plan_entry = Table(
+    "plan_entry",
+    metadata,
+    _owner("plan", primary_key=True),
+    _position(),
+    *_required(Text, "name short_name"),
+    Index(None, "short_name", postgresql_using="hash"),
+)
+
+experiment = Table(
+    "experiment",
+    metadata,
+    _id(),
+    _owner("run", unique=True),
+    *_optional(Text, "change decision date commit_sha conclusion correctness"),
+    *_required(Text, "arms raw_text record_hash"),
+    sqlite_autoincrement=True,
+)
+experiment_cell = Table(
+    "experiment_cell",
+    metadata,
+    _owner("experiment", primary_key=True),
+    _position(),
+    *_required(Text, "screen arm params"),
+    *_optional(Text, "reference note"),
+    *_required(Double, "median_us"),
+    *_optional(Double, "geomean_change_pct"),
+    *_optional(Integer, "repeats_faster repeats"),
+    *_optional(Boolean, "agrees"),  # NULL where it cannot be checked
+    *_required(Text, "times_us reference_us"),  # JSON lists, a time per process
+    CheckConstraint("median_us > 0", name="time"),
+)
+experiment_hash = Table(
+    "experiment_hash",
+    metadata,
+    _owner("experiment", primary_key=True),
+    _position(),
+    *_required(Text, "kind name sha256"),
+    *_required(Boolean, "is_empty"),
+)

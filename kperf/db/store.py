@@ -1,0 +1,162 @@
+"""A database, named by a path or a URL, and its transactions."""
+
+import os
+import re
+import sqlite3
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from datetime import UTC, datetime
+from pathlib import Path
+from urllib.parse import quote
+
+from sqlalchemy import URL, Connection, Engine, NullPool, create_engine, make_url, text
+from sqlalchemy.exc import ArgumentError, DBAPIError
+
+from kperf.db import migrate
+from kperf.db.clone import clone
+from kperf.errors import DatabaseError, NoDatabase, without_passwords
+
+__all__ = ["Connection", "Store"]
+
+_LOCK_WAIT_S = 600  # writers queue; none should see a lock error
+_ADVISORY_LOCK = 0x6B70657266
+
+
+class Store:
+    def __init__(self, target: str | Path | None = None, notify: Callable[[str], None] = lambda message: None) -> None:
+        """Connects only when used. `notify` hears of a migration."""
+        self._url = _parse(str(target or os.environ.get("KPERF_DB") or "kperf.db"))
+        self.path = Path(self._url.database or "").expanduser().absolute() if self.is_sqlite else None
+        where = self._url.database if self.is_sqlite else self._url.set(query={}).render_as_string()
+        self.name = str(where).replace("+psycopg", "")
+        self.may_write = True
+        self._notify = notify
+        self._engine = self._create_engine()
+
+    @property
+    def is_sqlite(self) -> bool:
+        return self._url.drivername == "sqlite"
+
+    def _create_engine(self) -> Engine:
+        if self.is_sqlite:
+            return create_engine("sqlite://", creator=self._connect_sqlite, poolclass=NullPool)
+        try:
+            return create_engine(self._url, poolclass=NullPool, connect_args={"connect_timeout": 15})
+        except ImportError as error:
+            raise DatabaseError("PostgreSQL needs a driver: pip install 'psycopg[binary]'") from error
+        except (ArgumentError, ValueError) as error:
+            raise DatabaseError(f"{self.name} has options that are not valid") from error
+
+    def _connect_sqlite(self) -> sqlite3.Connection:
+        # Not mode=ro for readers: they must be able to roll back what a killed writer left.
+        uri = f"file:{quote(os.fsencode(self.path or ''))}?mode=rwc"
+        return sqlite3.connect(uri, uri=True, timeout=_LOCK_WAIT_S, isolation_level=None)
+
+    @contextmanager
+    def _transaction(self, write: bool) -> Iterator[Connection]:
+        if write and not self.may_write:
+            raise DatabaseError(f"{self.name} is open for reading only")
+        if self.is_sqlite:
+            opening = ["PRAGMA foreign_keys = ON", "BEGIN IMMEDIATE"] if write else ["PRAGMA query_only = ON", "BEGIN"]
+        elif write:
+            opening = [f"SELECT pg_advisory_xact_lock({_ADVISORY_LOCK})"]
+        else:
+            opening = ["SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY", "SET LOCAL jit = off"]
+        try:
+            with self._engine.connect() as connection:
+                for statement in opening:
+                    connection.execute(text(statement))
+                yield connection
+                if write:
+                    connection.commit()
+        except (DBAPIError, sqlite3.Error) as error:
+            raise DatabaseError(self._describe(getattr(error, "orig", error), write)) from None
+
+    def _describe(self, error: BaseException, write: bool) -> str:
+        cause = " ".join(str(error).split())
+        for secret in filter(None, (self._url.password, self._url.query.get("password"))):
+            cause = cause.replace(str(secret), "***")
+        if "not a database" in cause:
+            return f"{self.name} is not a kperf database, and was left untouched; give --db a new or empty one"
+        if "unable to open" in cause:
+            cause += "; check that its folder exists and can be written"
+        elif "disk" in cause and "malformed" not in cause:
+            cause += "; free some disk space and run the command again"
+        return without_passwords(f"{self.name}: {cause}" + (". Nothing was changed" if write else ""))
+
+    @contextmanager
+    def reading(self) -> Iterator[Connection]:
+        """One consistent, read-only view of the database."""
+        absent = NoDatabase(f"there is no database at {self.name}; run `kperf ingest FILE` first, or pass --db")
+        if self.path and not self.path.exists():
+            raise absent
+        with self._transaction(write=False) as connection:
+            revision = migrate.revision_of(connection, self.name)
+            if revision == migrate.revisions()[-1]:
+                yield connection
+                return
+        if revision is None:
+            raise absent
+        self.prepare()
+        with self._transaction(write=False) as connection:
+            yield connection
+
+    @contextmanager
+    def writing(self) -> Iterator[Connection]:
+        """All or nothing, one writer at a time."""
+        self.prepare()
+        with self._transaction(write=True) as connection:
+            yield connection
+
+    def prepare(self) -> None:
+        """Creates the database, or backs up and migrates an older one."""
+        with self._transaction(write=False) as connection:
+            if migrate.revision_of(connection, self.name) == migrate.revisions()[-1]:
+                return
+        with self._transaction(write=True) as connection:
+            revision = migrate.revision_of(connection, self.name)  # another process may have been first
+            if revision == migrate.revisions()[-1]:
+                return
+            backup = self._back_up(connection, revision) if revision else None
+            migrate.upgrade(connection)
+        if backup:
+            self._notify(f"Migrated {self.name} to this kperf's schema. The backup is {backup}.")
+
+    def _back_up(self, connection: Connection, revision: str) -> Path:
+        stem = self.path or Path(re.sub(r"\W", "_", self._url.database or "kperf"))
+        backup = Path(f"{stem}.{revision}.{datetime.now(UTC):%Y%m%dT%H%M%S}.bak")
+        if self.is_sqlite:
+            with closing(self._connect_sqlite()) as source, closing(sqlite3.connect(backup)) as target:
+                source.backup(target)
+        else:
+            with Store(backup)._transaction(write=True) as copy:
+                migrate.upgrade(copy, revision)
+                clone(connection, copy)
+        return backup
+
+    def stored_path(self, path: Path) -> str:
+        """Relative where the file is in the database's folder, so that the two can move together."""
+        path = path.resolve()
+        folder = self.path.parent.resolve() if self.path else None
+        return str(path.relative_to(folder) if folder and path.is_relative_to(folder) else path)
+
+    def located(self, stored: str) -> Path:
+        return self.path.parent / stored if self.path else Path(stored)
+
+
+def _parse(target: str) -> URL:
+    if "://" not in target and "password=" not in target:
+        return URL.create("sqlite", database=target)
+    invalid = DatabaseError(
+        "--db takes a path, or a URL such as postgresql://user@host/db (write @ in a password as %40)"
+    )
+    try:
+        url = make_url(target)
+    except (ArgumentError, ValueError):
+        raise invalid from None
+    backend = url.get_backend_name()
+    if backend == "sqlite" and url.database:
+        return URL.create("sqlite", database=url.database)
+    if backend not in ("postgresql", "postgres") or "@" in f"{url.host}{url.database}":
+        raise invalid
+    return url.set(drivername="postgresql+psycopg")

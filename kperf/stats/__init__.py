@@ -1,0 +1,1 @@
+"""Statistics on runs: paired cells, verdicts on a difference, and change points."""

@@ -1,0 +1,45 @@
+"""Where a series of times stepped: binary segmentation, with each split judged as a comparison."""
+
+from collections.abc import Sequence
+from itertools import chain
+
+import numpy as np
+
+from kperf.stats.difference import LEAST_RUNS, Difference, Rules, judge
+
+
+def change_points(points: Sequence[Sequence[float]], rules: Rules) -> dict[int, Difference]:
+    """`points` holds each commit's times. The keys are the commits at which a new level begins."""
+    cuts: list[int] = []
+    pending = [(0, len(points))]
+    while pending:
+        low, high = pending.pop()
+        if (cut := _best_cut(points[low:high])) is not None:
+            cuts.append(low + cut)
+            pending += [(low, low + cut), (low + cut, high)]
+    # Cutting first and pruning after finds a step that was later undone, which no single split shows.
+    cuts.sort()
+    tests = max(len(points) - 1, 1)
+    known: dict[tuple[int, int, int], Difference] = {}
+    while True:
+        edges = [0, *cuts, len(points)]
+        around = list(zip(edges, cuts, edges[2:], strict=False))
+        for low, cut, high in (triple for triple in around if triple not in known):
+            known[low, cut, high] = judge([*chain(*points[low:cut])], [*chain(*points[cut:high])], rules, tests)
+        found = {triple[1]: known[triple] for triple in around}
+        doubtful = [cut for cut, change in found.items() if change.verdict not in ("faster", "slower")]
+        if not doubtful:
+            return found
+        cuts.remove(min(doubtful, key=lambda cut: abs(found[cut].change_pct)))
+
+
+def _best_cut(points: Sequence[Sequence[float]]) -> int | None:
+    """The split that explains the most variance, with enough runs on both sides."""
+    counts = np.cumsum([len(times) for times in points])
+    sums = np.cumsum([np.log(times).sum() for times in points])
+    if len(points) < 2:
+        return None
+    left, right = counts[:-1], counts[-1] - counts[:-1]
+    gain = left * right * (sums[:-1] / left - (sums[-1] - sums[:-1]) / right) ** 2
+    gain[(left < LEAST_RUNS) | (right < LEAST_RUNS)] = 0
+    return int(gain.argmax()) + 1 if gain.max() > 1e-12 else None
