@@ -1,0 +1,1 @@
+"""Questions to the database, answered as DataFrames. Each function takes an open connection."""

@@ -1,0 +1,170 @@
+"""Runs against runs: a change, an interval and a verdict per measurement, and for the step."""
+
+import glob
+import re
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import pandas as pd
+from sqlalchemy import Connection, Row
+
+from kperf.errors import KperfError
+from kperf.queries import matching
+from kperf.queries.frames import Record, frame, id_list, query, records
+from kperf.queries.provenance import kernel_names
+from kperf.queries.selection import Filter, current_runs, narrowed
+from kperf.stats.difference import LEAST_RUNS, Difference, Rules, judge
+from kperf.stats.paired import paired_figures
+
+Runs = list[Row[Any]]
+_JUDGED = [*Difference._fields, "base_runs", "new_runs", "geomean_change_pct", "repeats_faster", "note"]
+_NAMES = ["label", "regime", "shape", "phase", "impl", "workload"]
+
+
+@dataclass(frozen=True)
+class Terms:
+    rules: Rules = field(default_factory=Rules)
+    regime: str | None = None
+    allow_hardware: bool = False
+    allow_timing: bool = False
+
+
+@dataclass
+class Comparison:
+    base: Runs
+    new: Runs
+    terms: Terms
+    rows: pd.DataFrame  # the largest effect on the step first
+    steps: pd.DataFrame  # per regime, its wall time and its GPU time
+    notes: list[str]
+
+    @property
+    def has_enough_runs(self) -> bool:
+        return min(len(self.base), len(self.new)) >= LEAST_RUNS
+
+
+def by_name(connection: Connection, base: str, new: str, terms: Terms) -> Comparison:
+    return compare(connection, current_runs(connection, base), current_runs(connection, new), terms)
+
+
+def likely_sides(connection: Connection) -> tuple[str, str]:
+    """Globs for the two newest sets of numbered repeats, such as `base-*` and `slow-*`; else empty."""
+    numbered = (re.fullmatch(r"(.+[-_.])\d+", run.name) for run in current_runs(connection))
+    sets = [f"{glob.escape(stem)}*" for stem, n in Counter(m[1] for m in numbered if m).items() if 2 <= n <= 20]
+    return (sets[-2], sets[-1]) if len(sets) >= 2 else ("", "")
+
+
+def compare(connection: Connection, base: Runs, new: Runs, terms: Terms) -> Comparison:
+    if both := {run.id for run in base} & {run.id for run in new}:
+        names = ", ".join(run.name for run in base if run.id in both)
+        raise KperfError(f"a run cannot be on both sides: {names}")
+    notes: list[str] = []
+    base, new = _distinct(base, notes), _distinct(new, notes)
+    if terms.rules.paired and len(base) != len(new):
+        raise KperfError(f"--paired needs as many runs on each side, not {len(base)} and {len(new)}")
+    sides = [run.id for run in base], [run.id for run in new]
+    ids = id_list(sides[0] + sides[1])
+    table = query(connection, f"SELECT {matching.COLUMNS} FROM all_kernels WHERE run_id IN ({ids}) ORDER BY id")
+    table = narrowed(table, Filter(regime=terms.regime), "regime")
+    _refuse_unlike(table, terms, notes)
+    series = matching.match(table, kernel_names(connection, sides[0] + sides[1]))
+    comparison = Comparison(
+        base, new, terms, _rows(series, sides, terms.rules), _steps(connection, table, sides, terms.rules), notes
+    )
+    if not comparison.has_enough_runs:
+        notes.append(
+            f"A verdict needs at least {LEAST_RUNS} runs on each side, and there are {len(base)} and {len(new)}: "
+            "the noise between processes cannot be seen in fewer. Capture more with `kperf profile --repeat 5`."
+        )
+    return comparison
+
+
+def _distinct(runs: Runs, notes: list[str]) -> Runs:
+    first: dict[str, Row[Any]] = {}
+    for run in runs:
+        if (twin := first.setdefault(run.source_sha256, run)) is not run:
+            notes.append(f"{run.name} is the same file as {twin.name}, so it counts once.")
+    return list(first.values())
+
+
+def _refuse_unlike(table: pd.DataFrame, terms: Terms, notes: list[str]) -> None:
+    hardware = {tuple(sorted(set(gpus.fillna("unknown")))) for _, gpus in table.groupby("run_id")["hardware"]}
+    timings = set(table["timing"])
+    for differs, allowed, flag, problem in (
+        (len(hardware) > 1, terms.allow_hardware, "--allow-different-hardware",
+         f"the runs are from different hardware: {', '.join(sorted('+'.join(gpus) for gpus in hardware))}"),
+        ("ncu" in timings and len(timings) > 1, terms.allow_timing, "--allow-mixed-timing",
+         "some times are from ncu, which runs kernels alone with flushed caches, and some are not"),
+    ):  # fmt: skip
+        if differs and not allowed:
+            raise KperfError(f"{problem}; pass {flag} to compare them all the same")
+        if differs:
+            notes.append(f"Note that {problem}.")
+    if table["model"].nunique() > 1 and table.groupby("run_id")["model"].nunique().max() == 1:
+        notes.append(f"Note that the runs are of different models: {', '.join(sorted(set(table['model'].dropna())))}.")
+
+
+def _judged(base: list[float], new: list[float], rules: Rules, rows: int, complete: bool) -> Record:
+    row: Record = {"base_runs": len(base), "new_runs": len(new), "base_times": base, "new_times": new}
+    if not base or not new:
+        mean = judge(base or new, base or new, rules).base_us
+        return row | ({"verdict": "removed", "base_us": mean} if base else {"verdict": "added", "new_us": mean})
+    paired = rules.paired and complete
+    row |= judge(base, new, replace(rules, paired=paired), rows)._asdict()
+    if row["verdict"] == "unknown":
+        enough = min(len(base), len(new)) >= LEAST_RUNS
+        row["note"] = "more runs would narrow the interval" if enough else f"needs {LEAST_RUNS} runs on each side"
+    return row | (paired_figures(new, base) if paired else {})
+
+
+def _rows(series: list[matching.Series], sides: tuple[list[int], list[int]], rules: Rules) -> pd.DataFrame:
+    on_both = sum(all(each.times(side) for side in sides) for each in series)
+    rows = []
+    for each in series:
+        base, new = (each.times(side) for side in sides)
+        row = {name: each.example[name] for name in (*_NAMES, "id")}
+        row |= _judged(base, new, rules, on_both, len(each.rows) == len(sides[0]) + len(sides[1]))
+        before, after = (each.mean("own_step_us", side) if each.times(side) else 0.0 for side in sides)
+        row["step_effect_us"] = None if before is None or after is None else after - before
+        calls = each.mean("calls", sides[0] + sides[1]) if each.example["timing"] != "benchmark" else None
+        row["_effect"] = abs(row.get("new_us", 0) - row.get("base_us", 0)) * (calls or 1)
+        remarks = [row.get("note"), *(_remarks(each, sides) if base and new else ())]
+        rows.append(row | {"note": "; ".join(filter(None, remarks))})
+    rows.sort(key=lambda row: (-abs(row["step_effect_us"] or 0), -row["_effect"]))
+    return frame(rows, [*_NAMES, *_JUDGED, "step_effect_us", "id", "base_times", "new_times"])
+
+
+def _remarks(series: matching.Series, sides: tuple[list[int], list[int]]) -> list[str]:
+    remarks = []
+    if series.values("kernels", sides[0]) != series.values("kernels", sides[1]):
+        remarks.append("other kernels")
+    if any("overlapped" in flags for flags in series.values("flags", sides[0] + sides[1])):
+        remarks.append("overlapped: its time includes waiting")
+    calls, steps = ([series.mean(column, side) for side in sides] for column in ("calls", "steps"))
+    per_step = [count / among for count, among in zip(calls, steps, strict=True) if count and among]
+    if len(per_step) == 2 and abs(per_step[1] / per_step[0] - 1) > 0.01:
+        remarks.append(f"{per_step[0]:.3g} → {per_step[1]:.3g} calls per step")
+    return remarks
+
+
+def _steps(
+    connection: Connection, table: pd.DataFrame, sides: tuple[list[int], list[int]], rules: Rules
+) -> pd.DataFrame:
+    """A step takes as long as its slowest rank."""
+    lines = query(
+        connection,
+        "SELECT run_id, regime, max(span_us / steps) AS wall_us, max(busy_us / steps) AS busy_us FROM timeline "
+        f"WHERE run_id IN ({id_list(sides[0] + sides[1])}) AND steps > 0 AND span_us > 0 AND busy_us > 0 "
+        "GROUP BY run_id, regime ORDER BY regime",
+    )
+    times: dict[tuple[str, str], dict[int, float]] = defaultdict(dict)
+    for line in records(lines[lines["regime"].isin(table["regime"])]):
+        times[line["regime"], "step (wall time)"][line["run_id"]] = line["wall_us"]
+        times[line["regime"], "step (GPU busy)"][line["run_id"]] = line["busy_us"]
+    rows = []
+    for (regime, label), by_run in times.items():
+        base, new = ([by_run[run] for run in side if run in by_run] for side in sides)
+        complete = len(by_run) == len(sides[0]) + len(sides[1])
+        rows.append({"label": label, "regime": regime, "shape": ""} | _judged(base, new, rules, len(times), complete))
+    return frame(rows, ["label", "regime", "shape", *_JUDGED, "base_times", "new_times"])

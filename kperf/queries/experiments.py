@@ -1,0 +1,70 @@
+"""Stored A/B experiments: a searchable list, and one in full."""
+
+import json
+from dataclasses import dataclass
+
+import pandas as pd
+from sqlalchemy import Connection
+
+from kperf.errors import KperfError
+from kperf.queries.frames import Record, query, records
+from kperf.queries.selection import choose
+
+_CELLS = "SELECT count(*) FROM experiment_cell WHERE experiment_id = e.id"
+_LOGS = "SELECT count(*) FROM experiment_hash WHERE experiment_id = e.id AND kind = 'log'"
+_LIST = f"""
+    SELECT r.name AS experiment, e.date, e.decision, e.change, e.conclusion, e.correctness, e.commit_sha,
+        ({_CELLS}) AS cells, ({_CELLS} AND NOT agrees) AS disagree, ({_CELLS} AND agrees IS NULL) AS unchecked,
+        ({_LOGS}) AS logs, ({_LOGS} AND is_empty) AS empty_logs, r.source_file, r.source_sha256,
+        e.id, e.arms, e.raw_text
+    FROM experiment e JOIN run r ON r.id = e.run_id WHERE r.is_current ORDER BY e.id"""
+
+
+@dataclass
+class Detail:
+    about: Record
+    arms: dict[str, str]
+    cells: pd.DataFrame  # with the lists times and reference_times, in µs per process
+    hashes: pd.DataFrame
+
+
+def search(connection: Connection, words: str = "") -> pd.DataFrame:
+    """The experiments whose name or record holds every word."""
+    table = query(connection, _LIST)
+    texts = [
+        f"{row['experiment']} {row['decision']} {row['change']} {row['conclusion']} {row['raw_text']}".casefold()
+        for row in records(table)
+    ]
+    found = [all(word in text for word in words.casefold().split()) for text in texts]
+    return table.loc[pd.Series(found, table.index, bool)].drop(columns=["id", "arms", "raw_text"])
+
+
+def detail(connection: Connection, name: str) -> Detail:
+    listed = {row["experiment"]: row for row in records(query(connection, _LIST))}
+    found = [] if name in listed else [each for each in listed if name in each]
+    found = found or choose("experiment", name, listed)
+    if len(found) > 1:
+        raise KperfError(f"{name!r} matches several experiments: {', '.join(found)}")
+    about = listed[found[0]]
+    own = "WHERE experiment_id = :id ORDER BY position"
+    cells = query(
+        connection,
+        "SELECT screen, arm, reference, params, median_us, geomean_change_pct, repeats_faster, repeats, agrees, note, "
+        f"times_us AS times, reference_us AS reference_times FROM experiment_cell {own}",
+        id=about["id"],
+    )
+    cells.insert(0, "experiment", about["experiment"])
+    cells = cells.assign(**{name: [json.loads(text) for text in cells[name]] for name in ("times", "reference_times")})
+    hashes = query(connection, f"SELECT kind, name, sha256, is_empty FROM experiment_hash {own}", id=about["id"])
+    return Detail(about, json.loads(about["arms"]), cells, hashes)
+
+
+def paired_changes(cells: pd.DataFrame) -> pd.DataFrame:
+    """A row per cell and process: its change against the reference in that process."""
+    rows = [
+        (cell["screen"], cell["arm"], cell["params"], process, own, theirs, 100 * (own / theirs - 1))
+        for cell in records(cells)
+        for process, (own, theirs) in enumerate(zip(cell["times"], cell["reference_times"], strict=False), 1)
+        if cell["arm"] != cell["reference"]
+    ]
+    return pd.DataFrame(rows, columns=["screen", "arm", "params", "process", "time_us", "reference_us", "change_pct"])

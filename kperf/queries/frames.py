@@ -1,0 +1,45 @@
+"""Between SQL results, DataFrames and plain rows."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import pandas as pd
+from sqlalchemy import Connection, text
+
+Record = dict[str, Any]
+
+# pandas holds whole numbers with gaps as floats, and SQLite has no booleans.
+_INTEGERS = {
+    *("id", "process", "device", "calls", "launches", "steps", "bytes", "flops", "counted_bytes", "counted_flops"),
+    *("line_start", "line_end", "repeats", "repeats_faster", "rank", "base_runs", "new_runs"),
+}
+_BOOLEANS = {"is_current", "agrees", "is_empty", "full_names", "comparable"}
+_QUANTITIES = ("_us", "_pct", "_gbs", "ratio", "tflops")
+
+
+def query(connection: Connection, sql: str, **parameters: Any) -> pd.DataFrame:
+    result = connection.execute(text(sql), parameters)
+    return frame(map(tuple, result), list(result.keys()))
+
+
+def frame(rows: Iterable[Any], columns: list[str]) -> pd.DataFrame:
+    """A column of numbers is numeric even if all of it is unknown."""
+    table = pd.DataFrame(list(rows), columns=columns)
+    numeric = [name for name in columns if name in _INTEGERS or name.endswith(_QUANTITIES)]
+    return table.astype({name: float for name in numeric if table[name].dtype == object})
+
+
+def records(table: pd.DataFrame) -> list[Record]:
+    """Plain Python values, with None for unknown."""
+    columns = []
+    for name, column in table.items():
+        kind = int if name in _INTEGERS else bool if name in _BOOLEANS else None
+        pairs = zip(column.tolist(), column.isna().tolist(), strict=True)
+        columns.append([None if absent else kind(value) if kind else value for value, absent in pairs])
+    names = [str(name) for name in table.columns]
+    return [dict(zip(names, values, strict=True)) for values in zip(*columns, strict=True)]
+
+
+def id_list(ids: Iterable[int]) -> str:
+    """For `IN (…)`. Whole numbers are safe to write out, and need no limit on parameters."""
+    return ",".join(str(int(id_)) for id_ in ids) or "NULL"

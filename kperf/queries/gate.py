@@ -1,0 +1,173 @@
+"""The CI gate: a commit's runs against a baseline or the recent history, and against budgets."""
+
+import fnmatch
+import statistics
+from dataclasses import dataclass, field
+from typing import Any
+
+import pandas as pd
+from sqlalchemy import Connection, Row
+
+from kperf import shapes
+from kperf.errors import KperfError
+from kperf.ingest.budgets import Budget
+from kperf.queries import history, matching
+from kperf.queries.compare import Comparison, Runs, Terms, compare
+from kperf.queries.frames import frame, id_list, query, records
+from kperf.queries.provenance import kernel_names
+from kperf.queries.selection import NoMatch, current_runs
+
+PASS, REGRESSION, NO_EVIDENCE = 0, 1, 3
+_ENOUGH_HISTORY = 8  # runs; older commits are used only to reach this many
+_BUDGETS = ["label", "regime", "shape", "budget", "limit", "value", "verdict"]
+
+
+@dataclass(frozen=True)
+class Candidates:
+    """The new runs are those of `commit` that match `new`; with neither, those of the newest commit."""
+
+    commit: str | None = None
+    new: str | None = None
+    base: str | None = None
+    base_commit: str | None = None
+    window: int = 5
+
+
+@dataclass
+class Gate:
+    comparison: Comparison | None = None
+    budgets: pd.DataFrame = field(default_factory=lambda: frame([], _BUDGETS))
+    failures: list[str] = field(default_factory=list)
+    doubts: list[str] = field(default_factory=list)
+
+    @property
+    def status(self) -> int:
+        return REGRESSION if self.failures else NO_EVIDENCE if self.doubts else PASS
+
+    def rows(self) -> pd.DataFrame:
+        """Everything that was judged: measurements, steps and budgets."""
+        judged = [self.comparison.rows, self.comparison.steps] if self.comparison else []
+        tables = [table for table in (*judged, self.budgets) if len(table)]
+        return pd.concat(tables, ignore_index=True) if tables else self.budgets
+
+
+def check(connection: Connection, wanted: Candidates, terms: Terms, budgets: list[Budget]) -> Gate:
+    gate = Gate()
+    groups = history.commits(connection)
+    try:
+        newest = next((group[0].commit_sha for group in reversed(groups) if group[0].commit_sha), None)
+        new = _runs(connection, groups, wanted.new, wanted.commit or (None if wanted.new else newest))
+        if budgets:
+            _judge_budgets(connection, gate, new, budgets)
+        if wanted.base or wanted.base_commit:
+            base = _runs(connection, groups, wanted.base, wanted.base_commit)
+        else:
+            base = _recent(connection, groups, new, wanted.window)
+        if base:
+            gate.comparison = compare(connection, base, new, terms)
+            _judge_comparison(gate, gate.comparison)
+        elif not budgets:
+            gate.doubts.append("No earlier commit has comparable runs. Ingest a baseline, or name one with --base.")
+    except NoMatch as error:
+        gate.doubts.append(f"Nothing to judge: {error}.")
+    return gate
+
+
+def _runs(connection: Connection, groups: list[Runs], pattern: str | None, commit: str | None) -> Runs:
+    if commit is None:
+        if pattern is None:
+            raise NoMatch("no run has a commit; ingest with --commit, or name the runs with --new")
+        return current_runs(connection, pattern)
+    known = {group[0].commit_sha: group for group in groups if group[0].commit_sha}
+    found = (
+        [commit]
+        if commit in known
+        else [sha for sha in known if _abbreviates(commit, sha) or _abbreviates(sha, commit)]
+    )
+    if len(found) > 1:
+        raise KperfError(f"the commit {commit!r} is ambiguous: {', '.join(found)}")
+    runs = [run for sha in found for run in known[sha] if pattern is None or fnmatch.fnmatchcase(run.name, pattern)]
+    if not runs:
+        raise NoMatch(f"no run{f' that matches {pattern!r}' if pattern else ''} has the commit {commit!r}")
+    return runs
+
+
+def _abbreviates(short: str, full: str) -> bool:
+    return len(short) >= 4 and full.startswith(short) and not full.endswith("-dirty")
+
+
+def _recent(connection: Connection, groups: list[Runs], new: Runs, window: int) -> Runs:
+    """Runs of the commits just before the new ones, from the same hardware, model and kind of timing."""
+    ids = {run.id for run in new}
+    position = next(index for index, group in enumerate(groups) if any(run.id in ids for run in group))
+    wanted = {_conditions(connection, run) for run in new}
+    base: Runs = []
+    for group in reversed(groups[:position]):
+        alike = [run for run in group if run.commit_sha and _conditions(connection, run) in wanted]
+        base, window = base + alike, window - bool(alike)
+        if len(base) >= _ENOUGH_HISTORY or not window:
+            break
+    return base
+
+
+def _conditions(connection: Connection, run: Row[Any]) -> frozenset[tuple[Any, ...]]:
+    found = query(connection, "SELECT DISTINCT hardware, model, timing FROM all_kernels WHERE run_id = :id", id=run.id)
+    return frozenset(tuple(row.values()) for row in records(found))
+
+
+def _judge_comparison(gate: Gate, comparison: Comparison) -> None:
+    rows = records(comparison.rows)
+    for row in rows + records(comparison.steps):
+        name = row["label"] + (f" in {row['regime']}" if row["regime"] else "")
+        if row["verdict"] == "slower":
+            gate.failures.append(f"{name} is {row['change_pct']:.1f} % slower.")
+        elif row["verdict"] == "unknown" and comparison.has_enough_runs and _looks_slower(row):
+            gate.doubts.append(
+                f"{name} may be slower ({row['change_pct']:+.1f} %), but the runs are too few or noisy to tell."
+            )
+    if not comparison.has_enough_runs:
+        gate.doubts.append(comparison.notes[-1])
+    elif all(row["verdict"] in ("added", "removed") for row in rows):
+        gate.doubts.append("No measurement is on both sides, so nothing was compared.")
+    elif not any(row["verdict"] in ("same", "faster", "slower") for row in rows):
+        gate.doubts.append("No measurement could be judged: the runs are too few or too noisy.")
+
+
+def _looks_slower(row: dict[str, Any]) -> bool:
+    """Wall time is too noisy for its estimate alone to mean anything."""
+    return bool(row["label"] != "step (wall time)" and row["change_pct"] > 2.5 * row["threshold_pct"])
+
+
+def _judge_budgets(connection: Connection, gate: Gate, new: Runs, budgets: list[Budget]) -> None:
+    ids = [run.id for run in new]
+    table = query(
+        connection, f"SELECT {matching.COLUMNS} FROM all_kernels WHERE run_id IN ({id_list(ids)}) ORDER BY id"
+    )
+    found = matching.match(table, kernel_names(connection, ids), also=("hardware", "timing"))
+    rows = []
+    for budget in budgets:
+        covered = [series for series in found if _covers(budget, series.example)]
+        if not covered:
+            gate.doubts.append(f"The budget for {budget.label} matches no measurement.")
+        for series in covered:
+            for key, column, sign in (("max_time_us", "time_us", 1), ("min_sol_pct", "sol_pct", -1)):
+                if (limit := getattr(budget, key)) is None:
+                    continue
+                values = [value for run in series.rows if (value := series.mean(column, [run])) is not None]
+                value = statistics.median(values) if values else None
+                verdict = "unknown" if value is None else "broken" if sign * (value - limit) > 0 else "kept"
+                label = series.example["label"]
+                rows.append((label, series.example["regime"], series.example["shape"], key, limit, value, verdict))
+                if verdict == "broken":
+                    gate.failures.append(f"{label} breaks its budget: {column} is {value:.4g}, against {limit:g}.")
+                elif verdict == "unknown":
+                    gate.doubts.append(f"{label} has no floor, so its budget cannot be checked.")
+    gate.budgets = frame(rows, _BUDGETS)
+
+
+def _covers(budget: Budget, row: dict[str, Any]) -> bool:
+    def fits(pattern: str | None, text: str) -> bool:
+        return pattern is None or pattern == text or fnmatch.fnmatchcase(text, pattern)
+
+    named = fits(budget.label, row["label"]) and fits(budget.regime, row["regime"])
+    return named and shapes.includes(row["shape"], budget.shape or "")

@@ -1,0 +1,106 @@
+"""A measurement over commits, and where it stepped."""
+
+import statistics
+from collections import defaultdict
+from typing import Any
+
+import pandas as pd
+from sqlalchemy import Connection, Row, select
+
+from kperf import shapes
+from kperf.db import schema
+from kperf.queries import matching
+from kperf.queries.frames import Record, frame, query
+from kperf.queries.selection import Filter, choose, narrowed
+from kperf.stats.difference import Rules
+from kperf.stats.steps import change_points
+
+SERIES = ["label", "regime", "phase", "shape", "impl", "hardware", "model", "timing"]
+_POINT = ["commit_sha", "run", "runs", "time_us", "min_us", "max_us", "step", "change_pct", "low_pct", "high_pct", "id"]
+
+
+def commits(connection: Connection) -> list[list[Row[Any]]]:
+    """All versions of all runs, grouped by commit, oldest first. A run without a commit stands alone.
+
+    The order is that of git's commit times where all are known, else that of ingestion.
+    """
+    groups: dict[str | int, list[Row[Any]]] = defaultdict(list)
+    for run in connection.execute(select(schema.run).order_by(schema.run.c.ingested_at, schema.run.c.id)):
+        groups[run.commit_sha or run.id].append(run)
+    ordered = list(groups.values())
+    dated = [max((run.committed_at for run in group if run.committed_at), default=None) for group in ordered]
+    if all(when or not group[0].commit_sha for when, group in zip(dated, ordered, strict=True)):
+        ordered = [
+            group for _, group in sorted(zip(dated, ordered, strict=True), key=lambda p: p[0] or p[1][0].ingested_at)
+        ]
+    return ordered
+
+
+def labels(connection: Connection) -> list[str]:
+    return list(connection.scalars(select(schema.measurement.c.label).distinct().order_by("label")))
+
+
+def history(connection: Connection, label: str, where: Filter, rules: Rules, shape: str | None = None) -> pd.DataFrame:
+    """A row per series and commit. Other GPUs, models and kinds of timing are other series."""
+    known = labels(connection)
+    by_kernel = [each for each in known if each.endswith(f"::{label}") or each.startswith(f"{label}[")]
+    chosen = [label] if label in known else by_kernel or choose("label", label, known)
+    sql = f"SELECT {matching.COLUMNS} FROM all_kernels WHERE label = :label ORDER BY id"
+    table = pd.concat([query(connection, sql, label=each) for each in chosen], ignore_index=True)
+    table = narrowed(table, where, "run", "hardware", "model", "regime")
+    if shape is not None:
+        table = table.loc[[shapes.includes(each, shape) for each in table["shape"]]]
+    groups = commits(connection)
+    rows = []
+    found = matching.match(table, _kernels(connection, chosen), also=("hardware", "model", "timing"))
+    for number, series in enumerate(sorted(found, key=lambda each: -len(each.rows)), 1):
+        seen = [[run for run in group if run.id in series.rows] for group in groups]
+        seen = [list({run.source_sha256: run for run in group}.values()) for group in seen if group]
+        times = [series.times([run.id for run in group]) for group in seen]
+        steps = change_points(times, rules)
+        for index, (group, values) in enumerate(zip(seen, times, strict=True)):
+            step = steps.get(index)
+            change = (step.verdict, step.change_pct, step.low_pct, step.high_pct) if step else (None,) * 4
+            point = (
+                group[0].commit_sha,
+                group[0].name,
+                len(group),
+                statistics.median(values),
+                min(values),
+                max(values),
+            )
+            names = [series.example[name] for name in SERIES]
+            rows.append((number, *names, *point, *change, series.rows[group[-1].id][0]["id"]))
+    return frame(rows, ["series", *SERIES, *_POINT])
+
+
+def of_measurement(connection: Connection, row: Record) -> pd.DataFrame:
+    """The one series that a row of `all_kernels` belongs to."""
+    table = history(connection, row["label"], Filter(regime=row["regime"]), Rules(), row["shape"])
+    for name in ("hardware", "model", "impl", "timing"):
+        table = table[table[name].isna() if row[name] is None else table[name] == row[name]]
+    table = table.loc[[shapes.match_key(shape) == shapes.match_key(row["shape"]) for shape in table["shape"]]]
+    if table["series"].nunique() > 1:
+        table = table[table["phase"] == row["phase"]]
+    return table if table["series"].nunique() == 1 else table.iloc[:0]
+
+
+def likely_label(connection: Connection) -> str:
+    """A label to open on: of the newest run that has a commit, the row with the most to recover."""
+    found = query(
+        connection,
+        "SELECT label FROM all_kernels WHERE run_id = (SELECT id FROM run WHERE EXISTS "
+        "(SELECT 1 FROM measurement WHERE run_id = run.id) ORDER BY commit_sha IS NULL, id DESC LIMIT 1) "
+        "ORDER BY coalesce(recoverable_pct, 0) DESC LIMIT 1",
+    )
+    return str(found["label"].iloc[0])
+
+
+def _kernels(connection: Connection, chosen: list[str]) -> dict[int, list[str]]:
+    m, kernel = schema.measurement.c, schema.measurement_kernel.c
+    names = defaultdict(list)
+    for id_, name in connection.execute(
+        select(m.id, kernel.name).where(kernel.measurement_id == m.id, m.label.in_(chosen))
+    ):
+        names[id_].append(name)
+    return names

@@ -1,0 +1,118 @@
+"""What a database holds: runs, plans, hardware profiles and views."""
+
+from collections.abc import Iterable
+
+import pandas as pd
+from sqlalchemy import Connection, inspect
+
+from kperf.db import profiles
+from kperf.db.store import Store
+from kperf.errors import NoDatabase
+from kperf.queries.frames import frame, query
+from kperf.queries.selection import Filter, choose, narrowed
+from kperf.roofline.hardware import UNITS, Catalog, Profile
+
+
+def runs(connection: Connection) -> pd.DataFrame:
+    table = query(connection, "SELECT * FROM runs ORDER BY run_id")
+    return table.assign(ingested_at=[str(moment)[:19] for moment in table["ingested_at"].tolist()])
+
+
+def run_warnings(connection: Connection) -> pd.DataFrame:
+    return query(
+        connection,
+        "SELECT r.name AS run, w.warning FROM run_warning w JOIN run r ON r.id = w.run_id "
+        "WHERE r.is_current ORDER BY r.id DESC, w.position",
+    )
+
+
+def run_facets(connection: Connection) -> pd.DataFrame:
+    """Current runs that have measurements, newest first: a row per run, GPU and model."""
+    table = query(
+        connection,
+        "SELECT r.id, r.name AS run, m.gpu, m.model FROM run r "
+        "JOIN (SELECT DISTINCT run_id, gpu, model FROM measurement) m ON m.run_id = r.id "
+        "WHERE r.is_current ORDER BY r.id DESC",
+    )
+    catalog = profiles.catalog(connection)
+    return table.assign(hardware=table["gpu"].map({gpu: catalog.name_of(gpu) for gpu in set(table["gpu"].dropna())}))
+
+
+def regimes(connection: Connection, where: Filter) -> list[str]:
+    """One run's regimes, the largest first, and what is outside all of them last."""
+    found = query(
+        connection,
+        "SELECT regime, hardware, model, sum(coalesce(total_own_us, time_us * coalesce(calls, 1))) AS total_us "
+        "FROM kernels WHERE run = :run GROUP BY regime, hardware, model ORDER BY regime = '', total_us DESC",
+        run=where.run,
+    )
+    return list(dict.fromkeys(narrowed(found, where, "hardware", "model")["regime"]))
+
+
+def profiles_of(connection: Connection, rows: pd.DataFrame) -> list[Profile]:
+    known = profiles.catalog(connection).profiles
+    return [known[name] for name in rows["hardware"].dropna().unique() if name in known]
+
+
+def plans(connection: Connection) -> pd.DataFrame:
+    return query(
+        connection,
+        "SELECT name AS plan, (SELECT count(*) FROM plan_entry WHERE plan_id = p.id) AS kernels, hardware, model, "
+        'full_names, source, source_sha256 FROM "plan" p ORDER BY id',
+    )
+
+
+def plan_entries(connection: Connection, name: str) -> pd.DataFrame:
+    """Each kernel of the plan, with the number of current measurements that have it."""
+    return query(
+        connection,
+        """SELECT e.name, e.short_name, count(k.id) AS measurements
+        FROM "plan" p JOIN plan_entry e ON e.plan_id = p.id
+        LEFT JOIN measurement_kernels u ON u.short_name = e.short_name AND (NOT p.full_names OR u.name = e.name)
+        LEFT JOIN kernels k ON k.id = u.id
+            AND (p.hardware IS NULL OR p.hardware = k.hardware) AND (p.model IS NULL OR p.model = k.model)
+        WHERE p.name = :name GROUP BY e.position, e.name, e.short_name ORDER BY e.position""",
+        name=choose("plan", name, set(plans(connection)["plan"]))[0],
+    )
+
+
+def catalog(store: Store) -> Catalog:
+    """Without a database, the bundled profiles."""
+    try:
+        with store.reading() as connection:
+            return profiles.catalog(connection)
+    except NoDatabase:
+        return Catalog()
+
+
+def hardware(entries: Iterable[Profile]) -> pd.DataFrame:
+    """A row per profile."""
+    keys = {"bandwidth_gbs": "bandwidth"} | {f"{c}_tflops": c for c in ("fp32", "tf32", "bf16", "fp8", "fp4")}
+    keys["latency_us"] = "latency"
+    rows = []
+    for entry in entries:
+        values = [ceiling.value if (ceiling := entry.ceiling(name)) else None for name in keys.values()]
+        origins: dict[str, list[str]] = {}
+        for name, ceiling in sorted(entry.ceilings.items()):
+            origins.setdefault(ceiling.origin, []).append(name)
+        origin = "; ".join(kind if len(origins) == 1 else f"{kind}: {' '.join(of)}" for kind, of in origins.items())
+        l2_mib = entry.l2_bytes and entry.l2_bytes / 2**20
+        rows.append((entry.name, ", ".join(entry.reported_names), *values, l2_mib, origin, entry.source))
+    return frame(rows, ["hardware", "reported_names", *keys, "l2_mib", "origin", "source"])
+
+
+def ceilings(entries: Iterable[Profile]) -> pd.DataFrame:
+    """A row per ceiling."""
+    rows = [
+        (entry.name, name, ceiling.value, UNITS[name], ceiling.origin, ceiling.datasheet, ceiling.note)
+        for entry in entries
+        for name in UNITS
+        if (ceiling := entry.ceilings.get(name))
+    ]
+    return frame(rows, ["hardware", "ceiling", "value", "unit", "origin", "datasheet", "note"])
+
+
+def views(connection: Connection) -> dict[str, list[str]]:
+    inspector = inspect(connection)
+    names = sorted(inspector.get_view_names(), key=lambda name: (name != "kernels", name))
+    return {name: [column["name"] for column in inspector.get_columns(name)] for name in names}

@@ -1,0 +1,123 @@
+"""Measurements under a filter, with their section of a plan, and folded by label or phase."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import pandas as pd
+from sqlalchemy import Connection, Row, func, select
+
+from kperf.db import profiles, schema
+from kperf.errors import KperfError
+from kperf.queries.frames import id_list, query
+from kperf.queries.selection import NO_PLAN, Filter, choose, current_runs, narrowed
+
+RANK = ["process", "device"]
+
+
+@dataclass
+class Selection:
+    rows: pd.DataFrame  # `plan`, `section`, and the columns of the view `kernels`
+    plan: str | None = None
+    unmeasured: list[str] = field(default_factory=list)  # the plan's kernels that no row has
+    notes: list[str] = field(default_factory=list)
+
+
+def measurements(connection: Connection, where: Filter) -> Selection:
+    runs = id_list(run.id for run in current_runs(connection, where.run))
+    rows = query(connection, f"SELECT * FROM kernels WHERE run_id IN ({runs}) ORDER BY id")
+    profile = profiles.catalog(connection).find(where.hardware) if where.hardware else None
+    rows = narrowed(rows, replace(where, hardware=profile.name) if profile else where, "hardware", "model", "regime")
+    selection = Selection(rows)
+    sections: pd.Series[Any] = pd.Series(dtype=object)
+    runs = id_list(rows["run_id"].unique())
+    plans = _plans(connection, where.plan)
+    for plan in plans:
+        found = query(
+            connection,
+            f"SELECT id, section FROM plan_kernels WHERE plan = :plan AND run_id IN ({runs})",
+            plan=plan.name,
+        )
+        found = found[found["id"].isin(rows["id"])]
+        if where.plan or (len(found) and (len(plans) == 1 or _fits(connection, plan, runs))):
+            selection.plan, sections = plan.name, found.set_index("id")["section"]
+            if left_out := len(rows) - len(found):
+                scope = " on ".join(filter(None, (plan.model, plan.hardware)))
+                selection.notes.append(f"Plan {plan.name} is for {scope}; {left_out} other measurements are left out.")
+            rows = rows[rows["id"].isin(found["id"])]
+            selection.unmeasured = _unmeasured(connection, plan, rows)
+            break
+    ordered = rows.assign(plan=selection.plan, section=rows["id"].map(sections))[["plan", "section", *rows.columns]]
+    selection.rows = _by_size(ordered)
+    return selection
+
+
+def _plans(connection: Connection, name: str | None) -> list[Row[Any]]:
+    if name == NO_PLAN:
+        return []
+    plans = {row.name: row for row in connection.execute(select(schema.plan).order_by(schema.plan.c.id.desc()))}
+    return list(plans.values()) if name is None else [plans[choose("plan", name, plans)[0]]]
+
+
+def _fits(connection: Connection, plan: Row[Any], runs: str) -> bool:
+    """Any two programs share a few library kernels; a quarter of the plan means more."""
+    ids = query(connection, f"SELECT id, run_id FROM measurement WHERE run_id IN ({runs})")
+    size = connection.scalars(select(func.count()).where(schema.plan_entry.c.plan_id == plan.id)).one()
+    return len(_unmeasured(connection, plan, ids)) <= 0.75 * size
+
+
+def _unmeasured(connection: Connection, plan: Row[Any], rows: pd.DataFrame) -> list[str]:
+    key = "name" if plan.full_names else "short_name"
+    used = query(
+        connection,
+        f"SELECT m.id, k.{key} FROM measurement_kernel k JOIN measurement m ON m.id = k.measurement_id "
+        f"WHERE m.run_id IN ({id_list(rows['run_id'].unique())})",
+    )
+    entries = query(connection, "SELECT * FROM plan_entry WHERE plan_id = :id ORDER BY position", id=plan.id)
+    return list(entries.loc[~entries[key].isin(used.loc[used["id"].isin(rows["id"]), key]), "name"])
+
+
+def call_weight(rows: pd.DataFrame) -> "pd.Series[float]":
+    """How often each row counts. A benchmark's number of samples is no weight."""
+    return rows["calls"].where(rows["timing"] != "benchmark").fillna(1)
+
+
+def weight_us(rows: pd.DataFrame) -> "pd.Series[float]":
+    """All of a row's time, as well as it is known."""
+    return rows["total_own_us"].fillna(call_weight(rows) * rows["time_us"])
+
+
+def _by_size(rows: pd.DataFrame) -> pd.DataFrame:
+    """The plan first; then by run, the largest regime, and the largest row."""
+    keyed = rows.assign(_size=weight_us(rows), _outside=rows["section"] != "plan")
+    keyed["_regime"] = keyed.groupby(["run_id", "regime"])["_size"].transform("sum")
+    order = keyed.sort_values(
+        ["_outside", "run_id", "_regime", "_size"], ascending=[True, True, False, False], kind="stable"
+    )
+    return order[rows.columns].reset_index(drop=True)
+
+
+def fold(rows: pd.DataFrame, by: str) -> pd.DataFrame:
+    """Shapes and ranks together. Times per step and shares are means over the ranks."""
+    if by not in ("label", "phase"):
+        raise KperfError(f"rows can be folded by label or phase, not by {by!r}")
+    regime = ["run", "hardware", "model", "regime"]
+    known = rows["floor_us"].notna()
+    calls = call_weight(rows)
+    place = rows.groupby(RANK, dropna=False).ngroup()
+    ranks = place.groupby([rows[key] for key in regime], dropna=False).transform("nunique")
+    means = ["own_step_us", "share_pct", "traced_share_pct", "recoverable_pct", "recoverable_step_us"]
+    parts = rows[["calls", "launches", "total_own_us"]].assign(
+        **{name: rows[name] / ranks for name in means},
+        measurements=1,
+        _floor=calls * rows["floor_us"],
+        _time=(calls * rows["time_us"]).where(known),
+        _covered=weight_us(rows).where(known, 0),
+        _all=weight_us(rows),
+    )
+    keys = ["plan", "section", *regime, by, "impl"]
+    folded = parts.groupby([rows[key] for key in keys], dropna=False, sort=False).sum(min_count=1).reset_index()
+    folded["sol_pct"] = 100 * folded["_floor"] / folded["_time"]
+    folded["with_floor_pct"] = 100 * folded["_covered"] / folded["_all"]
+    folded["_group"] = folded.groupby(["section", *regime], dropna=False, sort=False).ngroup()
+    folded = folded.sort_values(["_group", "_all"], ascending=[True, False], kind="stable")
+    return folded[[name for name in folded.columns if not name.startswith("_")]].reset_index(drop=True)

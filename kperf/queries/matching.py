@@ -1,0 +1,72 @@
+"""Which measurements of different runs are the same thing, and each run's one figure for it."""
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass, field
+from statistics import fmean, geometric_mean
+from typing import Any
+
+import pandas as pd
+
+from kperf import shapes
+from kperf.queries.frames import Record, records
+
+COLUMNS = (
+    "id, run, run_id, hardware, model, process, device, regime, phase, label, shape, impl, workload, kind, timing, "
+    "calls, steps, time_us, own_us, own_step_us, sol_pct, flags"
+)
+Key = tuple[Any, ...]
+
+
+@dataclass
+class Series:
+    """One measurement across runs."""
+
+    rows: dict[int, list[Record]] = field(default_factory=lambda: defaultdict(list))  # by run: a row per rank
+    example: Record = field(default_factory=dict)
+
+    def times(self, run_ids: list[int]) -> list[float]:
+        """The run is the unit of evidence, so its ranks give one time."""
+        return [geometric_mean(row["time_us"] for row in self.rows[run]) for run in run_ids if run in self.rows]
+
+    def mean(self, column: str, run_ids: list[int]) -> float | None:
+        values = [row[column] for run in run_ids for row in self.rows.get(run, ())]
+        return None if not values or None in values else fmean(values)
+
+    def values(self, column: str, run_ids: list[int]) -> set[Any]:
+        return {row[column] for run in run_ids for row in self.rows.get(run, ())}
+
+
+def bare_label(row: Record) -> str:
+    """The functor in a kernel's label depends on what else its trace holds."""
+    return re.sub(r"(?<=.)\[.*\]$", "", row["label"]) if row["kind"] in ("kernel", "collective") else str(row["label"])
+
+
+def match(table: pd.DataFrame, kernels: dict[int, list[str]], also: tuple[str, ...] = ()) -> list[Series]:
+    """By regime, label and shape; then by phase, kernel names or model, where one run has several such rows."""
+    groups: dict[Key, list[Record]] = defaultdict(list)
+    for row in records(table):
+        row["kernels"] = tuple(sorted(kernels.get(row["id"], ())))
+        key = (row["regime"], bare_label(row), shapes.match_key(row["shape"]), row["impl"], row["workload"])
+        groups[(*key, *(row[name] for name in also))].append(row)
+    for column in ("phase", "kernels", "model", "hardware"):
+        finer: dict[Key, list[Record]] = defaultdict(list)
+        for key, rows in groups.items():
+            needed = _varies_within_a_run(rows, column)
+            for row in rows:
+                finer[(*key, row[column] if needed else None)].append(row)
+        groups = finer
+    result = []
+    for rows in groups.values():
+        series = Series(example=rows[-1])
+        for row in rows:
+            series.rows[row["run_id"]].append(row)
+        result.append(series)
+    return result
+
+
+def _varies_within_a_run(rows: list[Record], column: str) -> bool:
+    # Ranks may use different kernels for one op; they are never different GPUs or models by accident.
+    place = ("run_id", "process", "device") if column in ("phase", "kernels") else ("run_id",)
+    seen: dict[Key, Any] = {}
+    return any(seen.setdefault(tuple(row[name] for name in place), row[column]) != row[column] for row in rows)

@@ -1,0 +1,77 @@
+"""One measurement in full: its figures, kernels, ceilings and source."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from urllib.parse import quote
+
+import pandas as pd
+from sqlalchemy import Connection
+
+from kperf.db import profiles
+from kperf.errors import KperfError
+from kperf.queries.frames import Record, id_list, query, records
+from kperf.roofline.hardware import Profile
+
+
+@dataclass
+class Explanation:
+    row: Record  # the columns of `all_kernels`, with formula, raw_text, stated figures and source_url
+    profile: Profile | None
+    kernels: pd.DataFrame
+    keys: pd.DataFrame
+
+
+def explain(connection: Connection, id_: int) -> Explanation:
+    found = query(
+        connection,
+        "SELECT k.*, m.formula, m.raw_text, m.stated_floor_us, m.stated_pct, m.uncounted_us "
+        "FROM all_kernels k JOIN measurement m ON m.id = k.id WHERE k.id = :id",
+        id=id_ if 0 < id_ < 2**31 else 0,
+    )
+    if found.empty:
+        raise KperfError(f"there is no measurement {id_}; `kperf table` lists the ids")
+    row = records(with_links(connection, found))[0]
+    own = "WHERE measurement_id = :id ORDER BY position"
+    return Explanation(
+        row,
+        profiles.catalog(connection).profiles.get(row["hardware"]),
+        query(connection, f"SELECT name, short_name, launches, total_us FROM measurement_kernel {own}", id=id_),
+        query(connection, f"SELECT key, value FROM measurement_key {own}", id=id_),
+    )
+
+
+def with_links(connection: Connection, rows: pd.DataFrame) -> pd.DataFrame:
+    """Adds `source_url`, from each run's template."""
+    runs = query(
+        connection, f"SELECT id, source_url, commit_sha FROM run WHERE id IN ({id_list(rows['run_id'].unique())})"
+    )
+    by_id = {run["id"]: run for run in records(runs)}
+    links = [
+        _link(by_id[row["run_id"]], row) for row in records(rows[["run_id", "source_file", "line_start", "line_end"]])
+    ]
+    return rows.assign(source_url=pd.Series(links, rows.index, object))
+
+
+def _link(run: Record, row: Record) -> str | None:
+    url: str | None = run["source_url"]
+    if not url or not url.startswith(("https://", "http://")):
+        return None
+    url = url if row["line_start"] else url.partition("#")[0]
+    for name, value in (row | {"file": row["source_file"], "commit": run["commit_sha"]}).items():
+        if value is None and f"{{{name}}}" in url:
+            return None
+        url = url.replace(f"{{{name}}}", quote(str(value)))
+    return url
+
+
+def kernel_names(connection: Connection, run_ids: Iterable[int]) -> dict[int, list[str]]:
+    """The full names of each measurement's kernels."""
+    found = query(
+        connection,
+        "SELECT m.id, k.name FROM measurement_kernel k JOIN measurement m ON m.id = k.measurement_id "
+        f"WHERE m.run_id IN ({id_list(run_ids)}) ORDER BY m.id, k.position",
+    )
+    names: dict[int, list[str]] = {}
+    for id_, name in zip(found["id"].tolist(), found["name"].tolist(), strict=True):
+        names.setdefault(id_, []).append(name)
+    return names

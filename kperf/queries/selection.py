@@ -1,0 +1,73 @@
+"""Turns what a user typed (a name or a glob) into the runs, regimes and models that exist."""
+
+import fnmatch
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from typing import Any
+
+import pandas as pd
+from sqlalchemy import Connection, Row, select
+
+from kperf.db import schema
+from kperf.errors import KperfError, suggest
+from kperf.names import natural
+
+NO_PLAN = "none"
+
+
+class NoMatch(KperfError):
+    """Nothing in the database has that name."""
+
+
+@dataclass(frozen=True)
+class Filter:
+    """None selects everything. Without a plan's name, the newest plan that fits is used."""
+
+    run: str | None = None
+    model: str | None = None
+    hardware: str | None = None
+    regime: str | None = None
+    plan: str | None = None
+
+    def for_folding(self, by: str | None) -> "Filter":
+        """A phase's time is one figure, unless a plan is asked for by name."""
+        return replace(self, plan=self.plan or NO_PLAN) if by == "phase" else self
+
+
+def choose(noun: str, pattern: str, choices: Collection[str]) -> list[str]:
+    """The choice of that name, else those that the glob matches. `decode` also finds the regime `decode C=1`."""
+    if pattern in choices:
+        return [pattern]
+    found = [choice for choice in choices if fnmatch.fnmatchcase(choice, pattern)]
+    if not found and noun != "run":
+        folded = pattern.casefold()
+        found = [choice for choice in choices if choice.casefold() == folded]
+        found = found or [
+            choice for choice in choices if noun == "regime" and choice.casefold().startswith(f"{folded} ")
+        ]
+    if found:
+        return sorted(found, key=natural)
+    listed = ", ".join(map(repr, sorted(choices, key=natural)[:12])) + (", …" if len(choices) > 12 else "")
+    exist = f"there are {listed}" if choices else "there is none"
+    raise NoMatch(f"no {noun} matches {pattern!r}{suggest(pattern, choices)}; {exist}")
+
+
+def narrowed(rows: pd.DataFrame, where: Filter, *columns: str) -> pd.DataFrame:
+    for column in columns:
+        if (pattern := getattr(where, column)) is not None:
+            rows = rows[rows[column].isin(choose(column, pattern, set(rows[column].dropna())))]
+    return rows
+
+
+def current_runs(connection: Connection, pattern: str | None = None) -> list[Row[Any]]:
+    runs = {
+        row.name: row for row in connection.execute(select(schema.run).where(schema.run.c.is_current).order_by("id"))
+    }
+    return list(runs.values()) if pattern is None else [runs[name] for name in choose("run", pattern, runs)]
+
+
+def one_run(connection: Connection, name: str) -> Row[Any]:
+    found = current_runs(connection, name)
+    if len(found) > 1:
+        raise KperfError(f"{name!r} matches {len(found)} runs; name one")
+    return found[0]

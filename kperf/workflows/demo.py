@@ -1,0 +1,21 @@
+"""Loads the bundled demo data."""
+
+from kperf import files
+from kperf.db.store import Store
+from kperf.records import ReadOptions
+from kperf.workflows.ingest import Request, ingest
+from kperf.workflows.plans import add_plan
+
+FOLDER = files.DATA / "demo"
+
+
+def load(store: Store) -> None:
+    manifest = files.read_toml(FOLDER / "demo.toml")
+    for step in manifest["ingest"]:
+        options = ReadOptions(**step.get("options", {}), sites=FOLDER / step["sites"] if "sites" in step else None)
+        paths = [path for pattern in step["paths"] for path in sorted(FOLDER.glob(pattern))]
+        for outcome in ingest(store, paths, Request(options, commit=step.get("commit"), tags=("demo",))):
+            if outcome.error:
+                raise outcome.error
+    for name, plan in manifest["plans"].items():
+        add_plan(store, name, FOLDER / plan.pop("file") if "file" in plan else None, **plan)

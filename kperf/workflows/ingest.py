@@ -1,0 +1,158 @@
+"""Ingests files: each is stored whole or not at all, and a bad one does not stop the others."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+
+from sqlalchemy import Connection, select
+
+from kperf import dtypes, files, vcs
+from kperf.db import profiles, runs, schema
+from kperf.db.runs import Companion, Source, Stored
+from kperf.db.store import Store
+from kperf.errors import InputError, KperfError, UnknownFormat, suggest
+from kperf.ingest import formats, nsys_report
+from kperf.ingest.trace import aten, regimes, sites
+from kperf.names import natural
+from kperf.records import Reading, ReadOptions
+from kperf.roofline.ops import OpLibrary
+from kperf.workflows import reading as readers
+from kperf.workflows.summary import Summary, summarize
+
+LINK_FIELDS = ("file", "commit", "line_start", "line_end")
+
+
+@dataclass(frozen=True)
+class Request:
+    options: ReadOptions = field(default_factory=ReadOptions)
+    run: str | None = None
+    commit: str | None = None
+    tags: tuple[str, ...] = ()
+    source_url: str | None = None
+    jobs: int = 1
+
+
+@dataclass
+class Outcome:
+    path: Path
+    summary: Summary | None = None
+    error: KperfError | None = None
+    skipped: bool = False  # found in a folder, and in no known format
+
+
+def ingest(
+    store: Store, paths: Iterable[Path], request: Request, progress: Callable[[str], None] = lambda message: None
+) -> Iterator[Outcome]:
+    options = prepare(store, request)
+    found = _expand(store, list(paths))
+    sources: dict[Path, Source] = {}
+    committed_at = vcs.commit_time(request.commit) if request.commit else None
+    for path in found:
+        try:
+            sources[path] = replace(_source(store, path, request, options), committed_at=committed_at)
+        except KperfError as error:
+            yield Outcome(path, error=error)
+    with store.reading() as connection:
+        unread = {path: None for path, source in sources.items() if not runs.is_stored(connection, source)}
+    readings = readers.read_all(list(unread), options, request.jobs)
+    usable = len(sources) < len(found)
+    for number, (path, source) in enumerate(sources.items(), 1):
+        if path in unread:
+            count = f"[{number}/{len(sources)}] " if len(sources) > 1 else ""
+            progress(f"{count}Reading {path} ({path.stat().st_size / 1e6:,.1f} MB)")
+        result = next(readings) if path in unread else None
+        if isinstance(result, KperfError):
+            outcome = Outcome(path, error=result, skipped=isinstance(result, UnknownFormat) and not found[path])
+        else:
+            outcome = _store(store, path, source, result)
+        usable |= not outcome.skipped
+        yield outcome
+    if not usable:
+        raise KperfError("found no file that kperf can read; docs/formats.md lists the formats")
+
+
+def prepare(store: Store, request: Request) -> ReadOptions:
+    """Finds faults in the options and the database before any file is read. Returns the options, spelt one way."""
+    _check(request)
+    options = replace(request.options, dtype=request.options.dtype and dtypes.canonical(request.options.dtype))
+    store.prepare()
+    if not options.hardware:
+        return options
+    with store.reading() as connection:
+        return replace(options, hardware=profiles.catalog(connection).require(options.hardware).name)
+
+
+def _check(request: Request) -> None:
+    options = request.options
+    if options.sites:
+        sites.read_rules(options.sites)
+    if options.ops:
+        OpLibrary(options.ops)
+        aten.AtenTable(options.ops)
+    if options.regime_pattern:
+        regimes.compile_pattern(options.regime_pattern)
+    for name in (request.run, request.commit, *request.tags):
+        if name is not None and not (name.strip() and name.isprintable() and len(name) <= 250):
+            raise KperfError(f"{name!r:.60} cannot be a run's name, commit or tag; give 1 to 250 printable characters")
+    if url := request.source_url:
+        if not re.match(r"https?://[^/@\s]+(/|$)", url):
+            raise KperfError("--source-url must begin with https:// or http://, and hold no credentials")
+        for name in set(re.findall(r"\{(\w*)\}", url)) - set(LINK_FIELDS):
+            raise KperfError(f"--source-url has the field {{{name}}}{suggest(name, LINK_FIELDS)}; use {LINK_FIELDS}")
+
+
+def _expand(store: Store, paths: list[Path]) -> dict[Path, bool]:
+    """The files to read, and whether the user named each."""
+    found: dict[Path, bool] = {}
+    for path in paths:
+        if not path.is_dir():
+            found[path] = True
+            continue
+        for each in sorted(path.rglob("*"), key=lambda each: natural(str(each))):
+            hidden = any(part.startswith(".") for part in each.relative_to(path).parts)
+            exported = each.suffix in nsys_report.SUFFIXES and each.with_suffix(".sqlite").exists()
+            wanted = each.suffix.lower() in formats.SUFFIXES and each.is_file() and not hidden and not exported
+            if wanted and not _is_the_database(store, each):
+                found.setdefault(each, False)
+    companions = {companion for path in found for companion in formats.companions(path)}
+    return {path: named for path, named in found.items() if path not in companions}
+
+
+def _is_the_database(store: Store, path: Path) -> bool:
+    return store.path is not None and path.resolve() == store.path.resolve()
+
+
+def _source(store: Store, path: Path, request: Request, options: ReadOptions) -> Source:
+    if not path.is_file() or _is_the_database(store, path):
+        raise InputError.at(path, None, "is not a file that can be ingested" if path.exists() else "no such file")
+    given = {name: value for name, value in asdict(options).items() if value is not None}
+    beside = [(name, value) for name, value in given.items() if isinstance(value, Path)]
+    beside += [("capture", each) for each in formats.companions(path)]
+    return Source(
+        store.stored_path(path),
+        files.sha256(path),
+        request.run,
+        {name: value for name, value in given.items() if isinstance(value, str)},
+        [Companion(role, store.stored_path(each), files.sha256(each)) for role, each in beside],
+        request.commit,
+        tags=request.tags,
+        source_url=request.source_url,
+    )
+
+
+def _store(store: Store, path: Path, source: Source, reading: Reading | None) -> Outcome:
+    if reading and not source.source_url and any(row.line_start for row in reading.measurements[:1]):
+        source.source_url = vcs.link_template(path)
+    with store.writing() as connection:
+        stored = runs.store(connection, source, reading)
+        if stored is None:
+            return Outcome(path, error=InputError.at(path, None, "its run changed meanwhile; ingest it again"))
+        _follow_move(store, connection, stored, source)
+        return Outcome(path, summarize(connection, stored))
+
+
+def _follow_move(store: Store, connection: Connection, stored: Stored, source: Source) -> None:
+    known = connection.scalars(select(schema.run.c.source_path).where(schema.run.c.id == stored.id)).one()
+    if known != source.path and not store.located(known).exists():
+        runs.relocate(connection, stored.id, source.path)

@@ -1,0 +1,58 @@
+"""Declares a plan from a file or from a run."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from sqlalchemy import select
+
+from kperf import files
+from kperf.db import plans, profiles, schema
+from kperf.db.store import Store
+from kperf.errors import KperfError
+from kperf.ingest.plans import read_plan
+from kperf.queries.selection import choose, one_run
+from kperf.records import Plan
+
+
+class Declared(NamedTuple):
+    kernels: int
+    replaced: bool
+
+
+def add_plan(
+    store: Store,
+    name: str,
+    file: Path | None = None,
+    *,
+    from_run: str | None = None,
+    regime: str | None = None,
+    hardware: str | None = None,
+    model: str | None = None,
+) -> Declared:
+    if (file is None) == (from_run is None) or (regime is not None and file):
+        raise KperfError("give either a FILE of kernel names or --from-run RUN; --regime goes with --from-run")
+    if not name.strip() or len(name) > 250 or name == "none":
+        raise KperfError("a plan's name has 1 to 250 characters, and is not `none`")
+    if file:
+        plan, source, sha256 = read_plan(file), file.name, files.sha256(file)
+    else:
+        plan, source, sha256 = _from_run(store, from_run or "", regime)
+    with store.writing() as connection:
+        scope = hardware and profiles.catalog(connection).require(hardware).name
+        replaced = plans.store(connection, name, plan._replace(hardware=scope, model=model), source, sha256)
+    return Declared(len(plan.kernels), replaced)
+
+
+def _from_run(store: Store, name: str, regime: str | None) -> tuple[Plan, str, str]:
+    m, kernel = schema.measurement.c, schema.measurement_kernel.c
+    with store.reading() as connection:
+        run = one_run(connection, name)
+        query = select(kernel.name, m.regime, m.timing).where(m.run_id == run.id, kernel.measurement_id == m.id)
+        found = connection.execute(query.order_by(m.id, kernel.position)).all()
+    if regime is not None:
+        wanted = choose("regime", regime, {row.regime for row in found})
+        found = [row for row in found if row.regime in wanted]
+    if not found:
+        raise KperfError(f"run {run.name!r} names no kernels")
+    traced = all(row.timing != "record" for row in found)
+    return Plan(list(dict.fromkeys(row.name for row in found)), traced), f"run {run.name}", run.source_sha256

@@ -1,0 +1,50 @@
+"""Removing runs, changing hardware profiles, and copying a database."""
+
+from pathlib import Path
+
+from sqlalchemy import func, select
+
+from kperf.db import profiles, runs, schema
+from kperf.db.clone import clone
+from kperf.db.store import Store
+from kperf.errors import KperfError
+from kperf.queries.selection import choose
+from kperf.roofline.hardware import Profile, read_profiles
+
+
+def remove_runs(store: Store, patterns: tuple[str, ...]) -> list[str]:
+    """If any pattern matches nothing, nothing is removed."""
+    with store.reading() as connection:
+        known = set(connection.scalars(select(schema.run.c.name)))
+    names = list(dict.fromkeys(name for pattern in patterns for name in choose("run", pattern, known)))
+    with store.writing() as connection:
+        runs.remove(connection, names)
+    return names
+
+
+def add_profiles(store: Store, path: Path) -> tuple[list[Profile], int]:
+    """Returns the profiles, and how many measurements got new floors."""
+    with store.writing() as connection:
+        added = read_profiles(path, profiles.catalog(connection).profiles)
+        return added, profiles.change(connection, added)
+
+
+def remove_profile(store: Store, name: str) -> int:
+    with store.writing() as connection:
+        return profiles.change(connection, remove=name)
+
+
+def copy(source: Store, target: Store) -> int:
+    """Copies one consistent state, ids included, into an empty database. Returns the number of runs."""
+    occupied = KperfError(f"{target.name} already holds data; copy into a new or empty database")
+    if source.path and target.path and source.path.resolve() == target.path.resolve():
+        raise occupied
+    with source.reading() as theirs, target.writing() as ours:
+        if any(ours.execute(select(table).limit(1)).first() for table in (schema.run, schema.plan, schema.profile)):
+            raise occupied
+        clone(theirs, ours)
+        for column in (schema.run.c.source_path, schema.run_file.c.path):  # relative ones were to the other folder
+            paths = {path: target.stored_path(source.located(path)) for path in ours.scalars(select(column))}
+            for old, new in ((old, new) for old, new in paths.items() if old != new):
+                ours.execute(column.table.update().where(column == old).values({column: new}))
+        return ours.scalars(select(func.count()).select_from(schema.run)).one()
