@@ -1,0 +1,1 @@
+"""The Dash app and the report: pages and figures over `kperf.queries`."""

@@ -1,0 +1,45 @@
+"""A subject's ratio to the best alternative: a mark per workload, by op."""
+
+from kperf.dashboard.figures import style
+from kperf.queries.frames import Record
+
+_BANDS = {"ahead": "faster", "level": "same", "behind": "slower", "not rated": "unknown"}
+
+
+def figure(rows: list[Record]) -> style.Figure:
+    ops = {op: place for place, op in enumerate(dict.fromkeys(row["op"] for row in rows))}
+    traces = []
+    for band, like in _BANDS.items():
+        colour, symbol = (
+            style.VERDICTS[like][0],
+            {"ahead": "triangle-up", "behind": "triangle-down"}.get(band, style.VERDICTS[like][1]),
+        )
+        if own := [row for row in rows if row["ratio_band"] == band and row["ratio"]]:
+            traces.append(
+                {
+                    "type": "scatter",
+                    "mode": "markers",
+                    "name": band,
+                    "x": [ops[row["op"]] for row in own],
+                    "y": [row["ratio"] for row in own],
+                    "marker": {"color": colour, "symbol": symbol, "size": 9, "opacity": 0.75},
+                    "customdata": [row["id"] for row in own],
+                    "hovertext": [
+                        style.lines(r["op"], f"{r['workload']} {r['dtype']}", f"{r['ratio']:.2f} × {r['best_other']}")
+                        for r in own
+                    ],
+                    **style.HOVER,
+                }
+            )
+    return style.figure(
+        traces,
+        340,
+        xaxis=style.axis(
+            tickvals=list(ops.values()), ticktext=[style.text(op, 24) for op in ops], range=[-0.6, len(ops) - 0.4]
+        ),
+        yaxis=style.axis(
+            "ratio (above 1, the subject is faster)", type="log", tickvals=[2.0**n for n in range(-6, 11)]
+        ),
+        shapes=[style.rule("y", 1)],
+        showlegend=True,
+    )

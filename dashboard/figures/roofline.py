@@ -1,0 +1,138 @@
+"""The roofline, and time against bytes."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import pandas as pd
+
+from kperf.dashboard.figures import style
+from kperf.present.columns import compact_shape, duration
+from kperf.queries.frames import Record, records
+from kperf.roofline.hardware import PEAK_CLASSES, Profile
+
+Point = Callable[[Record], tuple[float, float]]
+_SECTIONS = {"plan": "in the plan", "outside": "outside the plan", None: "measurements"}
+_LOG = {"type": "log", "dtick": 1, "exponentformat": "SI"}
+
+
+def plots(table: pd.DataFrame, profiles: list[Profile]) -> Iterator[tuple[str, style.Figure, str]]:
+    """A title, a figure and a caption for each plot that has points."""
+    for profile in profiles:
+        own = table[(table["hardware"] == profile.name) & table["floor_us"].notna()]
+        rows = [row for row in records(own.assign(bytes=own["bytes"].fillna(own["counted_bytes"]))) if row["bytes"]]
+        if computing := [row for row in rows if row["flops"]]:
+            left_out = f" Rows without FLOPs ({len(rows) - len(computing)}) are in the next plot." * (
+                len(computing) < len(rows)
+            )
+            yield (
+                f"Roofline of {profile.name}",
+                _roofline(computing, profile),
+                f"A point's area grows with its share of the time.{left_out}",
+            )
+        if rows:
+            yield (
+                f"Time against bytes on {profile.name}",
+                _time_against_bytes(rows, profile),
+                "The height above the line is what tuning could win, unless compute sets the floor.",
+            )
+
+
+def _points(rows: list[Record], point: Point) -> list[dict[str, Any]]:
+    traces = []
+    shares = {row["id"]: row["share_pct"] or row["traced_share_pct"] or 0 for row in rows}
+    named = _with_room(sorted(rows, key=lambda row: -shares[row["id"]])[:10], point)
+    for (section, name), (colour, symbol) in zip(_SECTIONS.items(), [*style.SERIES[:2], style.SERIES[0]], strict=True):
+        if own := [row for row in rows if row["section"] == section]:
+            x, y = zip(*map(point, own), strict=True)
+            sizes = [8 + 4 * math.sqrt(min(shares[row["id"]], 100)) for row in own]
+            traces.append(
+                {
+                    "type": "scatter",
+                    "mode": "markers+text",
+                    "name": name,
+                    "x": x,
+                    "y": y,
+                    "marker": {"color": colour, "symbol": symbol, "size": sizes, "opacity": 0.75, "line": {"width": 0}},
+                    "text": [style.text(row["label"].rpartition("::")[2], 24) * (row["id"] in named) for row in own],
+                    "textposition": "bottom right",
+                    "customdata": [row["id"] for row in own],
+                    "hovertext": [_hover(row) for row in own],
+                    **style.HOVER,
+                }
+            )
+    return traces
+
+
+def _with_room(rows: list[Record], point: Point) -> set[int]:
+    """The ids of the rows that get a name beside them: those clear of the ones before."""
+    places: dict[int, tuple[float, float]] = {}
+    for row in rows:
+        x, y = map(math.log10, point(row))
+        if all(abs(x - other_x) > 0.6 or abs(y - other_y) > 0.22 for other_x, other_y in places.values()):
+            places[row["id"]] = x, y
+    return set(places)
+
+
+def _hover(row: Record) -> str:
+    figures = f"{duration(row['time_us'])}, floor {duration(row['floor_us'])}, SOL {row['sol_pct']:.1f} %"
+    return style.lines(row["label"], compact_shape(row["shape"]), row["impl"], figures, row["peak_class"], row["flags"])
+
+
+def _line(x: list[float], y: list[float], dash: str = "solid") -> dict[str, Any]:
+    line = {"color": style.GREY, "width": 1.5, "dash": dash}
+    return {"type": "scatter", "mode": "lines", "x": x, "y": y, "line": line, "hoverinfo": "skip", "showlegend": False}
+
+
+def _label(x: float, y: float, words: str, anchor: str) -> dict[str, Any]:
+    return {
+        "x": math.log10(x),
+        "y": math.log10(y),
+        "text": words,
+        "showarrow": False,
+        "xanchor": anchor,
+        "yanchor": "bottom",
+    }
+
+
+def _roofline(rows: list[Record], profile: Profile) -> style.Figure:
+    slope = profile.ceilings["bandwidth"].value / 1e3
+    peaks: dict[float, list[str]] = {}
+    for name in (name for name in PEAK_CLASSES if name in profile.ceilings):
+        peaks.setdefault(profile.ceilings[name].value, []).append(name)
+    intensities = [row["flops"] / row["bytes"] for row in rows]
+    low, high = min(*intensities, 1) / 2, max(*intensities, *(peak / slope for peak in peaks)) * 12
+    ridge = max(peaks) / slope if peaks else high
+    roofs = [_line([low, ridge], [low * slope, ridge * slope])]
+    roofs += [_line([peak / slope, high], [peak, peak], "solid" if peak == max(peaks) else "dot") for peak in peaks]
+    labels = [_label(high, peak, f"{', '.join(names)}: {peak:,.4g} TFLOP/s", "right") for peak, names in peaks.items()]
+    middle = math.sqrt(low * ridge)
+    labels.append(_label(middle, middle * slope, f"{slope * 1e3:,.0f} GB/s", "right"))
+    return style.figure(
+        roofs + _points(rows, lambda row: (row["flops"] / row["bytes"], row["tflops"])),
+        500,
+        xaxis=style.axis("FLOP per byte", **_LOG, range=[math.log10(low), math.log10(high)]),
+        yaxis=style.axis("TFLOP/s", **_LOG | {"exponentformat": "none"}),
+        annotations=labels,
+    )
+
+
+def _time_against_bytes(rows: list[Record], profile: Profile) -> style.Figure:
+    per_us = profile.ceilings["bandwidth"].value * 1e3
+    low, high = min(row["bytes"] for row in rows) / 3, max(row["bytes"] for row in rows) * 5
+    latency = profile.ceiling("latency")
+    least_us = latency.value if latency else min(row["time_us"] for row in rows) / 10
+    knee = least_us * per_us
+    low, high = min(low, knee / 3), max(high, knee * 10)
+    floors = [_line([knee, high], [least_us, high / per_us])]
+    labels = [_label(high / 1.5, high / 1.5 / per_us, "memory floor", "right")]
+    if latency:
+        floors.append(_line([low, knee], [least_us, least_us], "dot"))
+        labels.append(_label(low, least_us, f"latency floor: {least_us:g} µs", "left"))
+    return style.figure(
+        floors + _points(rows, lambda row: (row["bytes"], row["time_us"])),
+        460,
+        xaxis=style.axis("bytes per call", **_LOG, ticksuffix="B"),
+        yaxis=style.axis("µs per call", **_LOG | {"exponentformat": "none"}),
+        annotations=labels,
+    )

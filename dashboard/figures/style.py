@@ -1,0 +1,53 @@
+"""What all figures share. Text and grid colours come from the style sheet, so that one figure suits both themes."""
+
+import html
+from typing import Any
+
+Figure = dict[str, Any]
+
+# Told apart with the common colour blindnesses; a symbol or a word always says the same.
+BLUE, ORANGE, GREEN, PINK, GREY = "#3585d6", "#e0821b", "#1a9e77", "#c46aa3", "#8a93a1"
+SERIES = list(zip((BLUE, ORANGE, GREEN, PINK, GREY), ("circle", "diamond", "square", "triangle-up", "x"), strict=True))
+VERDICTS = {
+    "slower": (ORANGE, "triangle-up"),
+    "faster": (GREEN, "triangle-down"),
+    "same": (BLUE, "circle"),
+    "unknown": (GREY, "circle-open"),
+}
+CONFIG: Any = {"displayModeBar": False, "responsive": True}
+HOVER = {"hovertemplate": "%{hovertext}<extra></extra>"}
+
+
+def text(value: object, longest: int = 90) -> str:
+    """Plotly reads some HTML in its labels."""
+    shown = str(value)
+    return html.escape(shown if len(shown) <= longest else f"{shown[: longest - 1]}…", quote=False)
+
+
+def lines(*values: object) -> str:
+    return "<br>".join(text(value) for value in values if value)
+
+
+def rule(axis: str, at: float, dash: str = "solid") -> dict[str, Any]:
+    """A line across the plot, at a value of the axis `x` or `y`."""
+    other = "y" if axis == "x" else "x"
+    across = {f"{other}ref": "paper", f"{other}0": 0, f"{other}1": 1, f"{axis}0": at, f"{axis}1": at}
+    return {"type": "line", **across, "line": {"color": GREY, "width": 1, "dash": dash}, "layer": "below"}
+
+
+def axis(title: str = "", **settings: Any) -> dict[str, Any]:
+    return {"title": {"text": title, "standoff": 10}, "automargin": True, "zeroline": False, **settings}
+
+
+def figure(data: list[dict[str, Any]], height: int, **layout: Any) -> Figure:
+    base = {
+        "height": height,
+        "margin": {"l": 10, "r": 16, "t": 28, "b": 10},
+        "paper_bgcolor": "rgba(0,0,0,0)",
+        "plot_bgcolor": "rgba(0,0,0,0)",
+        "font": {"family": "Inter, system-ui, sans-serif", "size": 12, "color": GREY},
+        "legend": {"orientation": "h", "x": 0, "y": 1, "yanchor": "bottom", "itemsizing": "constant"},
+        "hoverlabel": {"align": "left", "bgcolor": "#20242c", "font": {"color": "#fff"}},
+        "hovermode": "closest",
+    }
+    return {"data": data, "layout": base | layout}

@@ -1,0 +1,129 @@
+"""Kernels: where the step goes, the most to recover, and the plan and outside tables."""
+
+from typing import Any
+
+import pandas as pd
+from dash import html
+
+from kperf.dashboard import scope as scopes
+from kperf.dashboard import ui
+from kperf.dashboard.grid import grid, to_measurement
+from kperf.db.store import Connection
+from kperf.present import advice
+from kperf.present import kernels as present
+from kperf.present.columns import count, duration
+from kperf.queries import step
+from kperf.queries.frames import Record
+from kperf.roofline.floors import FLAGS, RECOVERABLE
+
+_LINK = ("label", to_measurement)
+_TOP_ROWS = 5
+
+
+def filtered(rows: pd.DataFrame, params: ui.Params) -> pd.DataFrame:
+    if bound := params.get("bound"):
+        rows = rows[rows["bound"] == bound]
+    return rows[rows["flags"].str.contains(flag, regex=False)] if (flag := params.get("flag")) and len(rows) else rows
+
+
+def layout(connection: Connection, params: ui.Params) -> Any:
+    scope = scopes.resolve(connection, params)
+    if scope is None:
+        return ui.nothing_ingested()
+    selection = scope.selection
+    filters = {key: params.get(key) or None for key in ("bound", "flag")}
+    page = [scope.pickers, *map(ui.notice, selection.notes), *_answer(scope, params)]
+    page.append(
+        ui.row(
+            ui.search(params, "label, shape, flag…"),
+            ui.picker(
+                "bound",
+                "Bound",
+                filters["bound"],
+                ["memory", "compute", "latency"],
+                width=150,
+                clearable=True,
+                placeholder="any",
+            ),
+            ui.picker("flag", "Flag", filters["flag"], FLAGS, width=170, clearable=True, placeholder="any"),
+            ui.download("kernels", **scope.params, **filters),
+        )
+    )
+    for section, rows in present.sections(selection):
+        rows = filtered(rows, params)
+        columns = [*present.varying(rows, "regime"), *(name for name in present.table_columns(rows) if name != "id")]
+        table = grid(section or "kernels", scope.rows(rows), columns, params, _LINK) if len(rows) else ui.hint("None.")
+        note = None if selection.plan or params.get("plan") else present.NO_PLAN_HINT
+        page.append(ui.card(present.SECTIONS[section], table, aside=count(len(rows), "row"), note=note))
+    if selection.unmeasured:
+        names = [{"name": name} for name in selection.unmeasured]
+        page.append(
+            ui.card("Kernels of this plan with no measurement here", grid("unmeasured", names, ["name"], params))
+        )
+    if legend := present.legend(selection.rows):
+        page.append(ui.card("Flags and unknowns", *map(ui.hint, legend)))
+    return page
+
+
+def _answer(scope: scopes.Scope, params: ui.Params) -> list[Any]:
+    focus = scope.focus
+    if focus is None:
+        return []
+    cards = [_step(focus.line, focus.rows, focus.regime)] if focus.line else []
+    names = ["label", "shape", "impl", *present.varying(focus.rows, "section")]
+    if len(best := focus.worthwhile().head(_TOP_ROWS)):
+        gain = present.known(best, "recoverable_step_us", "recoverable_us")[:1] + present.known(best, "recoverable_pct")
+        columns = [*names, "time_us", "floor_us", "sol_pct", "bound", *gain, "remedy"]
+        what_if = ui.link("What would that win?", "/what-if", **scope.params)
+        cards.append(
+            ui.card(
+                "Most to recover",
+                grid("top", scope.rows(best), columns, params, _LINK, searched=False),
+                aside=what_if,
+                note=RECOVERABLE,
+            )
+        )
+    if len(apart := focus.large_apart().head(_TOP_ROWS)):
+        columns = [*names, "time_us", *present.known(apart, "own_step_us"), *present.share_column(apart), "floor_note"]
+        cards.append(
+            ui.card(
+                "Large rows without a whole floor",
+                grid("apart", scope.rows(apart), columns, params, _LINK, searched=False),
+            )
+        )
+    return cards
+
+
+def _step(line: Record, rows: pd.DataFrame, regime: str) -> Any:
+    parts = advice.parts(line, rows["plan"].notna().any())
+    shares = {title: 100 * time_us / line["step_us"] for title, time_us in parts.items()}
+    bar = [
+        html.Div(className=f"part {title.split()[0]}", style={"flexGrow": share}, title=title)
+        for title, share in shares.items()
+    ]
+    key = [
+        html.Span(
+            [
+                html.I(className=f"part {title.split()[0]}"),
+                f"{title} ",
+                html.B(duration(parts[title])),
+                f" {share:.0f} %",
+            ]
+        )
+        for title, share in shares.items()
+    ]
+    waits = ", ".join(f"{label} ({duration(time_us)})" for label, time_us in step.longest_waits(rows).items())
+    steps = f"mean of {count(line['steps'], 'step')}" if line["steps"] else "no range marks a step"
+    return ui.card(
+        f"Where the {regime} step goes".replace("step step", "step") if line["steps"] else "Where the time goes",
+        ui.row(
+            ui.stats(
+                ("Step" if line["steps"] else "First to last launch", duration(line["step_us"]), steps),
+                ("GPU busy", duration(line["busy_us"]), f"{line['idle_pct']:.0f} % idle"),
+            ),
+            html.Div([html.Div(bar, className="bar"), html.Div(key, className="key")], className="split"),
+            kind="step",
+        ),
+        *(ui.notice(text, kind) for text, kind in ((advice.limit(line), "warn"), (advice.ranks(line), "info")) if text),
+        note=f"The most idle time comes before {waits}." if waits else None,
+    )

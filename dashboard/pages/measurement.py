@@ -1,0 +1,85 @@
+"""One measurement: its floor worked out, its times, kernels, history and source."""
+
+from typing import Any
+
+from dash import html
+
+from kperf.dashboard import ui
+from kperf.dashboard.figures import history as history_figure
+from kperf.dashboard.figures import spread
+from kperf.dashboard.grid import grid
+from kperf.db.store import Connection
+from kperf.errors import KperfError
+from kperf.present import explanation
+from kperf.present.columns import cell, duration
+from kperf.queries import history, provenance
+from kperf.queries.frames import Record, records
+from kperf.roofline.floors import RECOVERABLE
+
+
+def layout(connection: Connection, params: ui.Params) -> Any:
+    if not params.get("id", "").isdecimal() or len(params["id"]) > 18:
+        raise KperfError("The address names no measurement; open one from the Kernels page.")
+    found = provenance.explain(connection, int(params["id"]))
+    row = found.row
+    where = " · ".join(filter(None, (row["regime"], row["phase"], row["impl"], row["hardware"], row["model"])))
+    run = ui.link(row["run"], "/", run=row["run"], regime=row["regime"] or None)
+    page = [
+        html.Div(
+            [html.H1(row["label"]), html.Code(row["shape"]), html.P([run, f" · {where}"], className="hint")],
+            className="title",
+        ),
+        ui.card(None, _figures(row), *(ui.notice(text, "warn") for text in explanation.flag_meanings(row))),
+        ui.row(
+            ui.card("The floor", html.Pre(explanation.working(found)), note=RECOVERABLE),
+            ui.card("Times of a call", ui.plot("spread", spread.figure(row)), note=explanation.timing(row)),
+            kind="pair",
+        ),
+    ]
+    if ceilings := explanation.used_ceilings(found):
+        columns = ["ceiling", "value", "unit", "origin", "datasheet", "note"]
+        page.append(ui.card(f"Ceilings of {row['hardware']}", grid("ceilings", ceilings, columns, params)))
+    if len(found.kernels):
+        kernels = [
+            html.Details([html.Summary([html.B(k["short_name"]), _launches(k)]), html.Pre(k["name"])])
+            for k in records(found.kernels)
+        ]
+        page.append(ui.card("Kernels", *kernels, note="Open one for its full name."))
+    points = records(history.of_measurement(connection, row))
+    if len(points) > 1:
+        everything = ui.link("All its series", "/history", label=row["label"])
+        page.append(ui.card("History", ui.plot("history", history_figure.figure(points)), aside=everything))
+    link = (
+        html.A("Open these lines ↗", href=row["source_url"], target="_blank", rel="noreferrer")
+        if row["source_url"]
+        else None
+    )
+    page.append(
+        ui.card("Source", *map(html.P, explanation.source(row)), html.Pre(explanation.numbered_text(row)), aside=link)
+    )
+    return page
+
+
+def _launches(kernel: Record) -> str:
+    return (
+        f" · {kernel['launches']:,} launches, {duration(kernel['total_us'])}"
+        if kernel["launches"] and kernel["total_us"]
+        else ""
+    )
+
+
+def _figures(row: Record) -> Any:
+    def shown(name: str, unit: str) -> str:
+        return "unknown" if row[name] is None else f"{cell(name, row[name])} {unit}"
+
+    share = "share_pct" if row["share_pct"] is not None else "traced_share_pct"
+    per_step = (
+        "per call" if row["recoverable_step_us"] is None else f"per call; {shown('recoverable_step_us', 'µs')} per step"
+    )
+    return ui.stats(
+        ("Time", shown("time_us", "µs"), f"own time {shown('own_us', 'µs')}"),
+        ("Floor", shown("floor_us", "µs"), f"{row['roof']} roof" if row["roof"] else ""),
+        ("Speed of light", shown("sol_pct", "%"), f"{row['bound']}-bound" if row["bound"] else ""),
+        ("Recoverable", shown("recoverable_us", "µs"), per_step),
+        ("Share", shown(share, "%"), f"of its regime's {'own' if share == 'share_pct' else 'traced'} time"),
+    )

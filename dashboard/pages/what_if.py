@@ -1,0 +1,75 @@
+"""What if: the step, were the chosen rows to reach a speed of light."""
+
+from typing import Any
+
+import dash_mantine_components as dmc
+from dash import dcc, html
+
+from kperf.dashboard import scope as scopes
+from kperf.dashboard import ui
+from kperf.dashboard.grid import grid, to_measurement
+from kperf.db.store import Connection
+from kperf.present import advice
+from kperf.present.columns import count, duration
+from kperf.present.kernels import known
+from kperf.queries import top
+from kperf.queries.frames import Record
+
+_BOUND = "This is an upper bound: it takes all of the GPU time that is saved off the step, and no kernel gets slower."
+
+
+def layout(connection: Connection, params: ui.Params) -> Any:
+    scope = scopes.resolve(connection, params)
+    if scope is None:
+        return ui.nothing_ingested()
+    if scope.focus is None or (rows := scope.focus.group("ranked")).empty:
+        return [scope.pickers, ui.empty("Nothing to project", "No measurement here has a whole floor.")]
+    target = ui.number(params, "sol", 80)
+    wanted = params["rows"].split(",") if "rows" in params else [str(id_) for id_ in rows["id"].head(3)]
+    chosen = [id_ for id_ in rows["id"].tolist() if str(id_) in wanted]
+    marks = [{"value": value, "label": f"{value} %"} for value in (25, 50, 75, 100)]
+    slider = dmc.Slider(
+        id="target", value=target, min=1, max=100, marks=marks, thumbLabel="Target speed of light", mb=28, mr=18
+    )
+    gain = known(rows, "recoverable_step_us", "recoverable_us")[:1] + known(rows, "recoverable_pct")
+    table = grid(
+        "what-if",
+        scope.rows(rows),
+        ["phase", "label", "shape", "impl", "time_us", "floor_us", "sol_pct", "bound", *gain],
+        params,
+        ("label", to_measurement),
+        options={"rowSelection": {"mode": "multiRow"}},
+        getRowId="String(params.data.id)",
+        selectedRows={"ids": [str(id_) for id_ in chosen]},
+    )
+    return [
+        scope.pickers,
+        dcc.Store("what-if-scope", data=scope.params),
+        ui.card(
+            "Target speed of light", slider, html.Div(_outlook(scope.focus, chosen, target), id="outlook"), note=_BOUND
+        ),
+        ui.card("Rows to improve", table),
+    ]
+
+
+def outlook_of(connection: Connection, params: ui.Params, selected: list[Record], target: float) -> Any:
+    scope = scopes.resolve(connection, params)
+    ids = [row["id"] for row in selected] if isinstance(selected, list) else list(map(int, selected["ids"]))
+    return _outlook(scope.focus, ids, target) if scope and scope.focus else None
+
+
+def _outlook(focus: top.Focus, ids: list[int], target: float) -> Any:
+    rows = focus.rows[focus.rows["id"].isin(ids)]
+    result = top.what_if(rows, focus.line, target)
+    if not result.speedup:
+        return ui.notice("These rows state no share of a regime's time, so their effect on a step is unknown.")
+    figures = [("Speed-up, at most", f"{result.speedup:.2f}×", f"{count(len(rows), 'row')} at {target:g} % SOL")]
+    if result.step_us and result.new_step_us:
+        figures.append(("Step, at best", duration(result.new_step_us), f"now {duration(result.step_us)}"))
+        figures.append(
+            ("Steps per second, at most", f"{result.new_steps_per_s:,.1f}", f"now {result.steps_per_s:,.1f}")
+        )
+    if result.saved_pct is not None:
+        figures.append(("GPU time saved", f"{result.saved_pct:.1f} %", "of this regime's"))
+    limit = advice.limit(focus.line) if focus.line else None
+    return [ui.stats(*figures), *([ui.notice(limit, "warn")] if limit else [])]

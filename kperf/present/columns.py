@@ -1,0 +1,154 @@
+"""How each column is titled and written. Units live here, and nowhere else."""
+
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+UNKNOWN = "?"
+
+
+def micros(value: float) -> str:
+    size = abs(value)
+    return f"{value:,.0f}" if size >= 1000 or not size else f"{value:.2f}" if size >= 0.1 else f"{value:.3f}"
+
+
+def duration(value_us: float) -> str:
+    if value_us >= 1e5:
+        return f"{value_us / 1e3:,.1f} ms"
+    return f"{value_us:,.0f} µs" if value_us >= 100 else f"{micros(value_us)} µs"
+
+
+def compact_shape(shape: str) -> str:
+    return re.sub(r"(?<!\S)(op|dtype)=", "", shape)
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 'es' if noun.endswith('ch') else 's'}"
+
+
+def _percent(value: float) -> str:
+    return f"{value:.1f}" if abs(value) >= 1 or not value else f"{value:.2f}"
+
+
+class Column(NamedTuple):
+    title: str
+    write: Callable[[Any], str] = str
+    numeric: bool = False
+    absent: str = ""  # shown for NULL: UNKNOWN, or nothing where the column does not apply
+    help: str = ""
+
+
+def _time(title: str, help: str = "", absent: str = UNKNOWN) -> Column:
+    return Column(f"{title} µs", micros, True, absent, help)
+
+
+def _share(title: str, help: str = "") -> Column:
+    return Column(f"{title} %", _percent, True, UNKNOWN, help)
+
+
+def _change(title: str) -> Column:
+    return Column(f"{title} %", "{:+.1f}".format, True)
+
+
+def _count(title: str, absent: str = "") -> Column:
+    return Column(title, "{:,.0f}".format, True, absent)
+
+
+def _figure(title: str, absent: str = UNKNOWN) -> Column:
+    return Column(title, lambda value: f"{value:,.0f}" if value >= 1e4 else f"{value:.5g}", True, absent)
+
+
+def _yes(title: str, no: str = "no") -> Column:
+    return Column(title, lambda value: "yes" if value else no, absent=UNKNOWN)
+
+
+COLUMNS = {
+    "id": Column("id", numeric=True),
+    "rank": Column("#", numeric=True),
+    "shape": Column("shape", compact_shape),
+    "calls": _count("calls", UNKNOWN),
+    "launches": _count("launches", UNKNOWN),
+    "bytes": _count("bytes", UNKNOWN),
+    "time_us": _time("time", "The median time of a call."),
+    "own_us": _time("own", "The median time that a call adds to the GPU's busy time."),
+    "total_own_us": _time("total"),
+    "total_us": _time("total"),
+    "own_step_us": _time("per step", "Its own time in one step."),
+    "floor_us": _time("floor", "The larger of the memory floor and the compute floor."),
+    "sol_pct": _share("SOL", "Speed of light: the floor as a share of the time."),
+    "bound": Column("bound", absent=UNKNOWN, help="What limits it: memory, compute, or the latency of a launch."),
+    "share_pct": _share("share", "Its own time as a share of its regime's."),
+    "traced_share_pct": _share("traced share", "Its traced time, waiting included, as a share of its regime's."),
+    "with_floor_pct": _share("with floor"),
+    "recoverable_us": _time("recov.", "The most that tuning can take off one call."),
+    "recoverable_step_us": Column("recov. µs/step", micros, True, UNKNOWN, "The most that tuning can take off a step."),
+    "recoverable_pct": _share("recov.", "The most that tuning can take off its regime's GPU time."),
+    "saved_step_us": Column("saved µs/step", micros, True, UNKNOWN),
+    "saved_pct": _share("saved"),
+    "idle_step_us": _time("idle before"),
+    "rate_gbs": Column("GB/s", "{:,.1f}".format, True),
+    "tflops": Column("TFLOP/s", lambda value: f"{value:,.0f}" if value >= 100 else f"{value:.3g}", True, UNKNOWN),
+    "counted_bytes": _count("counted bytes", UNKNOWN),
+    "traffic_ratio": Column("counted ÷ model", "{:.2f}".format, True, UNKNOWN, "Above 1, it moves more than it needs."),
+    "floor_note": Column("why"),
+    "record_hash": Column("hash"),
+    "source_file": Column("file"),
+    "source_sha256": Column("SHA-256", lambda value: str(value)[:12]),
+    "commit_sha": Column("commit", lambda value: re.sub(r"^([0-9a-f]{10})[0-9a-f]{30}", r"\1", value)),
+    "is_current": _yes("current"),
+    "ingested_at": Column("ingested (UTC)"),
+    "step_us": _time("step"),
+    "busy_us": _time("busy"),
+    "comm_us": _time("communication"),
+    **{f"{part}_us": _time(part) for part in ("plan", "outside", "other", "idle")},
+    "is_slowest": _yes("slowest"),
+    "idle_pct": _share("idle"),
+    "best_other_us": _time("best other", absent=""),
+    "ratio": Column("ratio", "{:.2f}".format, True, help="The best alternative's time over the subject's."),
+    "geomean_ratio": Column("geomean ratio", "{:.2f}".format, True),
+    "worst_ratio": Column("worst", "{:.2f}".format, True),
+    "median_sol_pct": _share("median SOL"),
+    "ratio_band": Column("standing"),
+    "sol_band": Column("SOL band"),
+    "base_us": _time("base", absent=""),
+    "new_us": _time("new", absent=""),
+    "median_us": _time("median"),
+    "min_us": _time("min"),
+    "max_us": _time("max"),
+    "change_pct": _change("change"),
+    "low_pct": _change("from"),
+    "high_pct": _change("to"),
+    "geomean_change_pct": Column("geomean %", "{:+.2f}".format, True),
+    "step_effect_us": Column("µs/step", lambda value: f"{value:+,.1f}", True, UNKNOWN),
+    "repeats_faster": _count("faster in"),
+    "repeats": _count("of"),
+    "agrees": _yes("agrees", "NO"),
+    "is_empty": Column("proves nothing", lambda value: "empty file" if value else ""),
+    "ok": _yes("ok", "NO"),
+    "full_names": _yes("full names"),
+    "bandwidth_gbs": _figure("GB/s"),
+    "l2_mib": _figure("L2 MiB"),
+    "latency_us": _time("latency"),
+    "value": _figure("value"),
+    "limit": _figure("limit"),
+    "datasheet": _figure("data sheet", ""),
+    **{f"{name}_tflops": _figure(f"{name} TF/s") for name in ("fp32", "tf32", "bf16", "fp8", "fp4")},
+    **{
+        name: _count(name.replace("_", " "))
+        for name in (
+            *("process", "device", "steps", "measurements", "warnings", "workloads", "ahead", "level", "behind"),
+            *("at_ceiling", "cells", "disagree", "unchecked", "empty_logs", "runs", "records", "bad_records"),
+        )
+    },
+}
+
+
+def column(name: str) -> Column:
+    if name.startswith("vs "):  # an alternative implementation's time
+        return _time(name[3:-3], absent="")
+    return COLUMNS.get(name) or Column(name.replace("_", " "))
+
+
+def cell(name: str, value: Any) -> str:
+    spec = column(name)
+    return spec.absent if value is None else spec.write(value)

@@ -1,0 +1,167 @@
+"""A page of headings, sentences and tables, written as terminal text or Markdown; and rows as CSV or JSON."""
+
+import csv
+import io
+import json
+import math
+import re
+from collections.abc import Iterable, Sequence
+from decimal import Decimal
+from typing import Any, NamedTuple
+
+from tabulate import tabulate
+
+from kperf.present.columns import cell, column
+
+_WIDEST = 110
+_MAY_ELIDE = {"shape", "label", "why", "change", "note", "decision", "name", "reported names", "origin"}
+_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+class Heading(NamedTuple):
+    text: str
+    level: int = 2
+
+
+class Code(NamedTuple):
+    text: str
+
+
+class Table(NamedTuple):
+    titles: list[str]
+    numeric: list[bool]
+    cells: list[list[str]]
+    links: dict[tuple[int, int], str]  # by row and column
+
+    @classmethod
+    def of(cls, rows: Sequence[dict[str, Any]], names: Iterable[str]) -> "Table":
+        """Leaves out a column that is blank in every row."""
+        written = {name: [cell(name, row[name]) for row in rows] for name in names}
+        written = {name: cells for name, cells in written.items() if any(cells) or not rows}
+        specs = [column(name) for name in written]
+        place = list(written).index("lines") if "lines" in written else None
+        links = {
+            (i, place): row["source_url"] for i, row in enumerate(rows) if place is not None and row.get("source_url")
+        }
+        cells = [list(row) for row in zip(*written.values(), strict=True)]
+        return cls([spec.title for spec in specs], [spec.numeric for spec in specs], cells, links)
+
+    @classmethod
+    def raw(cls, names: list[str], rows: Sequence[Sequence[Any]]) -> "Table":
+        """For the result of someone's SQL, whose columns have no known units."""
+        numeric = [any(isinstance(row[i], int | float | Decimal) for row in rows) for i in range(len(names))]
+        return cls(names, numeric, [[raw_text(value) for value in row] for row in rows], {})
+
+
+Block = Heading | Code | Table | str
+
+
+def raw_text(value: Any) -> str:
+    return "NULL" if value is None else f"{value:.10g}" if isinstance(value, float) else str(plain(value))
+
+
+def printable(text: str) -> str:
+    """Names come from files, and must not be able to drive a terminal."""
+    return _CONTROL.sub(" ", text)
+
+
+def as_text(blocks: Iterable[Block], width: int | None = None) -> str:
+    """With a width, long cells are elided so that tables fit it."""
+    parts = []
+    previous: Block | None = None
+    for block in blocks:
+        if isinstance(block, Table):
+            text = _tabulate(_fitted(block, width), "simple")
+        elif isinstance(block, Heading):
+            text = f"{block.text}\n{'=' * min(len(block.text), 100)}" if block.level <= 2 else block.text
+        elif isinstance(block, Code):
+            text = "\n".join(f"    {line}" for line in block.text.rstrip("\n").split("\n"))
+        else:
+            text = block
+        opens = isinstance(block, Heading) or isinstance(previous, Table | Code)
+        parts.append(("\n" if opens and parts else "") + printable(text))
+        previous = block
+    return "\n".join(parts) + "\n"
+
+
+def _fitted(table: Table, width: int | None) -> Table:
+    cells = [[printable(text).replace("\n", " ") for text in row] for row in table.cells]
+    widths = [max(len(title) + 2, *(len(row[i]) for row in cells), 0) for i, title in enumerate(table.titles)]
+    elastic = [i for i, title in enumerate(table.titles) if title in _MAY_ELIDE and width]
+    for index in elastic:
+        widths[index] = min(widths[index], _WIDEST)
+    while elastic and sum(widths) + 2 * len(widths) > (width or 0) and max(widths[i] for i in elastic) > 28:
+        widths[max(elastic, key=widths.__getitem__)] -= 1
+    return table._replace(
+        cells=[[_elided(text, size) for text, size in zip(row, widths, strict=True)] for row in cells]
+    )
+
+
+def _elided(text: str, size: int) -> str:
+    """The middle goes: kernel names and shapes differ at their ends."""
+    return text if len(text) <= size else f"{text[: size - size // 3 - 1]}…{text[-(size // 3) :]}"
+
+
+def _tabulate(table: Table, style: str) -> str:
+    align = ["right" if numeric else "left" for numeric in table.numeric] if table.cells else None
+    return tabulate(table.cells, table.titles, style, disable_numparse=True, colalign=align)
+
+
+def _escaped(text: str, prose: bool = False) -> str:
+    """In prose, backticks stay: kperf's own sentences quote commands with them."""
+    text = printable(text).replace("\n", " ").replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+    return re.sub(r"[\\|*~\[\]$]|(?<![^\W_])_|_(?![^\W_])" + ("" if prose else "|`"), r"\\\g<0>", text)
+
+
+def as_markdown(blocks: Iterable[Block]) -> str:
+    parts = []
+    for block in blocks:
+        if isinstance(block, Table):
+            cells = [[_escaped(text) for text in row] for row in block.cells]
+            for (row, place), url in block.links.items():
+                cells[row][place] = f"[{cells[row][place]}]({re.sub(r'[ ()<>|]', _percent_encoded, url)})"
+            parts.append(_tabulate(block._replace(titles=[_escaped(t) for t in block.titles], cells=cells), "pipe"))
+        elif isinstance(block, Heading):
+            parts.append(f"{'#' * block.level} {_escaped(block.text)}")
+        elif isinstance(block, Code):
+            parts.append(as_text([block]).rstrip("\n"))
+        else:
+            parts.append(_escaped(block, prose=True))
+    return "\n\n".join(parts) + "\n"
+
+
+def _percent_encoded(match: re.Match[str]) -> str:
+    return f"%{ord(match[0]):02X}"
+
+
+def plain(value: Any) -> Any:
+    """A value that JSON can hold."""
+    if isinstance(value, Decimal):
+        value = int(value) if value.is_finite() and value == value.to_integral() else float(value)
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    if isinstance(value, bytes):
+        return value.hex()
+    return value if isinstance(value, str | int | float | list | dict | None) else str(value)
+
+
+def as_json(names: list[str], rows: Iterable[Sequence[Any]]) -> str:
+    keys = [name if names.index(name) == index else f"{name}:{index + 1}" for index, name in enumerate(names)]
+    objects = (json.dumps(dict(zip(keys, map(plain, row), strict=True)), default=str) for row in rows)
+    return "[" + ",\n ".join(objects) + "]\n"
+
+
+def as_csv(names: list[str], rows: Iterable[Sequence[Any]]) -> str:
+    output = io.StringIO()
+    csv.writer(output, lineterminator="\n").writerows([_inert(plain(value)) for value in row] for row in (names, *rows))
+    return output.getvalue()
+
+
+def _inert(value: Any) -> Any:
+    """A spreadsheet would run text that begins like a formula; an apostrophe keeps it text."""
+    if isinstance(value, list | dict):
+        return json.dumps(value, default=str)
+    if isinstance(value, str):
+        value = printable(value)
+        return f"'{value}" if value.lstrip().startswith(("=", "+", "-", "@")) else value
+    return int(value) if isinstance(value, bool) else value

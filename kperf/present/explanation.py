@@ -1,0 +1,107 @@
+"""A measurement's floor, worked out with its figures."""
+
+from kperf.present.columns import micros
+from kperf.present.document import Block, Code, Heading, Table
+from kperf.present.kernels import place
+from kperf.queries import inventory
+from kperf.queries.frames import Record, records
+from kperf.queries.provenance import Explanation
+from kperf.roofline.floors import FLAGS, RECOVERABLE
+
+
+def working(found: Explanation) -> str:
+    row, profile = found.row, found.profile
+    lines = [row["formula"]] if row["formula"] else []
+    if row["floor_us"] is None or profile is None:
+        rate = (
+            [f"rate = {row['bytes']:,} B / {row['time_us']:.3f} µs = {row['rate_gbs']:,.1f} GB/s"]
+            if row["bytes"]
+            else []
+        )
+        return "\n".join([*lines, *rate, f"floor = unknown: {row['floor_note']}"])
+    counted = "counted" in row["flags"]
+    moved, flops = (row["counted_bytes"], row["counted_flops"]) if counted else (row["bytes"], row["flops"])
+    peak_class = "fp32" if counted else row["peak_class"]
+    bandwidth, peak = profile.ceilings["bandwidth"], profile.ceiling(peak_class)
+    if row["compute_floor_us"] is None:
+        compute = f"unknown: {row['floor_note']}"
+    elif row["compute_floor_us"] and peak:
+        compute = f"{flops:,} FLOP / {peak.value:g} TFLOP/s ({peak_class}) = {row['compute_floor_us']:.3f} µs"
+    else:
+        compute = "0: it has no FLOPs" if not flops else "0: its peak class is mem"
+    time_us = row["time_us"] + (row["uncounted_us"] or 0)
+    latency = row["latency_floor_us"]
+    least = f"max({row['floor_us']:.3f}, {latency:g})" if latency else f"{row['floor_us']:.3f}"
+    own = time_us if row["own_us"] is None else row["own_us"]
+    steps = {
+        "memory floor": f"{moved:,} B / {bandwidth.value:g} GB/s = {row['memory_floor_us']:.3f} µs",
+        "compute floor": compute,
+        "latency floor": f"{latency:g} µs" if latency else "unknown: the profile has none",
+        "floor": f"{row['floor_us']:.3f} µs (the {row['roof']} roof); bound: {row['bound'] or 'unknown'}",
+        "SOL": f"100 × {row['floor_us']:.3f} / {time_us:.3f} = {row['sol_pct']:.2f} %",
+        "recoverable": f"max(0, min({time_us:.3f} − {least}, own {own:.3f})) = {row['recoverable_us']:.3f} µs per call",
+    }
+    if row["recoverable_step_us"] is not None:
+        product = f"{row['calls']:,} calls × {row['recoverable_us']:.3f} / {row['steps']:,} steps"
+        steps["per step"] = f"{product} = {row['recoverable_step_us']:.2f} µs"
+    if row["recoverable_pct"] is not None:
+        steps["of the regime"] = f"{row['recoverable_pct']:.2f} % of its GPU time"
+    if row["traffic_ratio"] is not None:
+        steps["counted traffic"] = f"{row['counted_bytes']:,} B, {row['traffic_ratio']:.2f} × the model"
+    if stated := [f"{row[key]:g} {unit}" for key, unit in (("stated_floor_us", "µs"), ("stated_pct", "%")) if row[key]]:
+        steps["stated"] = ", ".join(stated)
+    return "\n".join([*lines, *[""] * bool(lines), *(f"{name:<15} = {text}" for name, text in steps.items())])
+
+
+def timing(row: Record) -> str:
+    text = f"Time: {micros(row['time_us'])} µs" + (f" over {row['calls']:,} calls" if row["calls"] else "")
+    if row["p10_us"] and row["p90_us"]:
+        text += f" (p10 {micros(row['p10_us'])}, p90 {micros(row['p90_us'])})"
+    if row["own_us"] is not None:
+        text += f"; own time {micros(row['own_us'])} µs"
+    return text + (". Timed by ncu, alone and with flushed caches." if row["timing"] == "ncu" else ".")
+
+
+def flag_meanings(row: Record) -> list[str]:
+    return [f"{flag}: {FLAGS[flag]}" for flag in row["flags"].split(",") if flag]
+
+
+def source(row: Record) -> list[str]:
+    where = f"lines {row['line_start']}–{row['line_end']}" if row["line_start"] else row["source_rows"]
+    where = f"its median call is {where}" if row["timing"] in ("trace", "ncu") and not row["line_start"] else where
+    lines = [f"{row['source_file']}: {where}", f"File SHA-256 {row['source_sha256']}; record hash {row['record_hash']}"]
+    return lines + ["This is an earlier version of the run."] * (not row["is_current"])
+
+
+def numbered_text(row: Record) -> str:
+    lines = row["raw_text"].removesuffix("\n").split("\n")
+    return (
+        "\n".join(f"{n:>5}  {line}" for n, line in enumerate(lines, row["line_start"]))
+        if row["line_start"]
+        else lines[0]
+    )
+
+
+def used_ceilings(found: Explanation) -> list[Record]:
+    if not found.profile:
+        return []
+    peak = found.profile.ceiling(found.row["peak_class"])
+    rows = records(inventory.ceilings([found.profile]))
+    return [row for row in rows if row["unit"] != "TFLOP/s" or found.profile.ceilings[row["ceiling"]] is peak]
+
+
+def blocks(found: Explanation) -> list[Block]:
+    row = found.row
+    result: list[Block] = [Heading(f"{row['label']} {row['shape']}".strip())]
+    result += [place(row["run"], " / ".join(filter(None, (row["regime"], row["phase"]))), row["hardware"]), timing(row)]
+    result += [Heading("Floor", 3), Code(working(found)), *flag_meanings(row)]
+    result += [RECOVERABLE] * (row["floor_us"] is not None)
+    if ceilings := used_ceilings(found):
+        result += [
+            Heading("Ceilings", 3),
+            Table.of(ceilings, ["hardware", "ceiling", "value", "unit", "origin", "note"]),
+        ]
+    if len(found.kernels):
+        result += [Heading("Kernels", 3), Table.of(records(found.kernels), ["launches", "total_us", "name"])]
+    result += [Heading("Source", 3), *source(row), *filter(None, [row["source_url"]])]
+    return result + [Code(numbered_text(row))] * bool(row["line_start"])

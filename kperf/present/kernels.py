@@ -1,0 +1,101 @@
+"""The plan and outside tables."""
+
+from collections.abc import Iterator
+
+import pandas as pd
+
+from kperf.present.document import Block, Heading, Table
+from kperf.queries.frames import Record, records
+from kperf.queries.kernels import Selection
+from kperf.roofline.floors import FLAGS
+
+SECTIONS = {"plan": "Kernels this plan launches", "outside": "Kernels outside this plan", None: "Kernels"}
+NO_PLAN_HINT = (
+    "No plan applies. To split these into the kernels that your engine launches and the rest, declare one: "
+    "`kperf plan add NAME FILE`, or `kperf plan add NAME --from-run RUN`."
+)
+
+
+def with_lines(table: pd.DataFrame) -> list[Record]:
+    rows = records(table)
+    for row in rows:
+        first, last = row["line_start"], row["line_end"]
+        row["lines"] = None if first is None else str(first) if first == last else f"{first}–{last}"
+    return rows
+
+
+def varying(table: pd.DataFrame, *names: str) -> list[str]:
+    return [name for name in names if table[name].nunique(dropna=False) > 1]
+
+
+def known(table: pd.DataFrame, *names: str) -> list[str]:
+    return [name for name in names if table[name].notna().any()]
+
+
+def share_column(table: pd.DataFrame) -> list[str]:
+    return known(table, "share_pct", "traced_share_pct")[:1]
+
+
+def table_columns(table: pd.DataFrame) -> list[str]:
+    """Only the columns that say something about these rows."""
+    overlapped = table["flags"].str.contains("overlapped").any() if len(table) else False
+    copies = (table["kind"] == "memcpy").any()
+    return [
+        *("id", *varying(table, "hardware", "model", "process", "device"), "phase", "label", "shape", "impl"),
+        *(*known(table, "calls"), "time_us", *["own_us"] * int(overlapped), "floor_us", "sol_pct", "bound"),
+        *(*share_column(table), *["rate_gbs"] * int(copies), *known(table, "counted_bytes", "traffic_ratio")),
+        *("recoverable_us", "flags", "lines"),
+    ]
+
+
+def place(run: str, regime: str, hardware: object = None) -> str:
+    return " · ".join(part for part in (run, regime, hardware) if isinstance(part, str) and part)
+
+
+def sections(selection: Selection) -> Iterator[tuple[str | None, pd.DataFrame]]:
+    rows = selection.rows
+    for section in ("plan", "outside") if selection.plan else (None,):
+        yield section, rows[rows["section"] == section] if section else rows
+
+
+def tables(selection: Selection, hashes: bool = False) -> list[Block]:
+    blocks: list[Block] = []
+    for section, rows in sections(selection):
+        blocks.append(Heading(SECTIONS[section] + (f" ({selection.plan})" if section else "")))
+        for (run, regime), group in rows.groupby(["run", "regime"], sort=False):
+            only = group["hardware"].iloc[0] if not varying(group, "hardware") else None
+            columns = table_columns(group) + ["record_hash"] * (hashes or bool(known(group, "line_start")))
+            blocks += [Heading(place(str(run), str(regime), only), 3), Table.of(with_lines(group), columns)]
+        blocks += ["None."] * rows.empty
+    if selection.unmeasured:
+        blocks += [Heading("Kernels of this plan with no measurement here")]
+        blocks += [Table.of([{"name": name} for name in selection.unmeasured], ["name"])]
+    return blocks
+
+
+def legend(table: pd.DataFrame) -> list[str]:
+    """What the flags in the table mean, and why figures are unknown."""
+    used = {flag for flags in table["flags"].unique() for flag in flags.split(",")}
+    lines = [f"{flag}: {meaning}" for flag, meaning in FLAGS.items() if flag in used]
+    reasons = table["floor_note"].value_counts()
+    return lines + [f"Unknown (?) in {count} of the rows: {reason}." for reason, count in reasons.head(8).items()]
+
+
+def folded(table: pd.DataFrame, by: str) -> list[Block]:
+    blocks: list[Block] = []
+    for (section, run, regime), group in table.groupby(["section", "run", "regime"], sort=False, dropna=False):
+        title = place(str(run), str(regime)) + (f" · {SECTIONS[section]}" if isinstance(section, str) else "")
+        times = known(group, "calls", "own_step_us", "total_own_us")
+        floors = ["sol_pct", "with_floor_pct", *known(group, "recoverable_step_us", "recoverable_pct")]
+        columns = [
+            *varying(group, "hardware", "model"),
+            by,
+            "impl",
+            "measurements",
+            *times,
+            *share_column(group),
+            *floors,
+        ]
+        rows = [row | {by: row[by] or "(none)"} for row in records(group)]
+        blocks += [Heading(title, 3), Table.of(rows, columns)]
+    return blocks
