@@ -1,0 +1,111 @@
+"""The Python API. Results are DataFrames with the columns of the SQL views."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from kperf import dtypes
+from kperf.db import readonly
+from kperf.db.store import Store
+from kperf.errors import InputError
+from kperf.queries import compare, experiments, history, implementations, inventory, kernels, step, top
+from kperf.queries.selection import Filter
+from kperf.records import ReadOptions
+from kperf.stats.difference import Rules
+from kperf.workflows import ingest, plans, sources
+
+
+def _read_options(options: dict[str, Any]) -> ReadOptions:
+    paths = {name: Path(options[name]) for name in ("sites", "ops") if options.get(name)}
+    dtype = {"dtype": dtypes.canonical(options["dtype"])} if options.get("dtype") else {}
+    return ReadOptions(**(options | paths | dtype))
+
+
+def launches(path: str | Path, **options: Any) -> pd.DataFrame:
+    """A trace's launches, each with its regime, phase, label, shape, call and own time. It needs no database.
+
+    The options are `sites`, `ops`, `dtype` and `regime_pattern`, as for `kperf ingest`.
+    """
+    return sources.launches(Path(path), _read_options(options))
+
+
+class Database:
+    """A kperf database: a path or a URL, else `KPERF_DB`, else `./kperf.db`.
+
+    `where` stands for the filters `run`, `model`, `hardware`, `regime` and `plan`.
+    """
+
+    def __init__(self, db: str | Path | None = None) -> None:
+        self._store = Store(db)
+
+    def ingest(
+        self,
+        *paths: str | Path,
+        run: str | None = None,
+        commit: str | None = None,
+        tags: Iterable[str] = (),
+        source_url: str | None = None,
+        **options: Any,
+    ) -> list[str]:
+        """Returns the runs' names. Stores every good file, then raises KperfError if any was bad."""
+        labels = (tags,) if isinstance(tags, str) else tuple(tags)
+        request = ingest.Request(_read_options(options), run, commit, labels, source_url)
+        outcomes = list(ingest.ingest(self._store, map(Path, paths), request))
+        if errors := [str(outcome.error) for outcome in outcomes if outcome.error and not outcome.skipped]:
+            raise InputError("\n".join(errors))
+        return [outcome.summary.run for outcome in outcomes if outcome.summary]
+
+    def add_plan(self, name: str, file: str | Path | None = None, **options: str) -> None:
+        """The options are `from_run`, `regime`, `hardware` and `model`."""
+        plans.add_plan(self._store, name, Path(file) if file else None, **options)
+
+    def table(self, by: str | None = None, **where: str) -> pd.DataFrame:
+        """Measurements with their `section`; folded if `by` is `label` or `phase`."""
+        with self._store.reading() as connection:
+            rows = kernels.measurements(connection, Filter(**where).for_folding(by)).rows
+        return kernels.fold(rows, by) if by else rows
+
+    def top(self, **where: str) -> pd.DataFrame:
+        """Measurements by recoverable time. `group` sets apart those with part of a floor, or none."""
+        return top.rank(self.table(None, **where))
+
+    def steps(self, **where: str) -> pd.DataFrame:
+        """Where the step goes, per rank and regime."""
+        with self._store.reading() as connection:
+            return step.split(connection, kernels.measurements(connection, Filter(**where)).rows)
+
+    def impls(self, run: str | None = None, op: str | None = None) -> pd.DataFrame:
+        """The subject against its alternatives, per workload."""
+        with self._store.reading() as connection:
+            return implementations.workloads(connection, run, op)
+
+    def experiments(self, words: str = "") -> pd.DataFrame:
+        """The experiments that mention all the words."""
+        with self._store.reading() as connection:
+            return experiments.search(connection, words)
+
+    def compare(
+        self, base: str, new: str, *, min_change_pct: float = 2.0, paired: bool = False, **terms: Any
+    ) -> pd.DataFrame:
+        """Runs against runs, by glob. The terms are `regime`, `allow_hardware` and `allow_timing`."""
+        rules = Rules(min_change_pct, paired=paired)
+        with self._store.reading() as connection:
+            return compare.by_name(connection, base, new, compare.Terms(rules, **terms)).rows
+
+    def history(self, label: str, shape: str | None = None, **where: str) -> pd.DataFrame:
+        """A measurement over commits; `step` marks where it changed."""
+        with self._store.reading() as connection:
+            return history.history(connection, label, Filter(**where), Rules(), shape)
+
+    def runs(self) -> pd.DataFrame:
+        """Every version of every run."""
+        with self._store.reading() as connection:
+            return inventory.runs(connection)
+
+    def sql(self, query: str, timeout_s: float = 60) -> pd.DataFrame:
+        """One read-only query."""
+        with self._store.reading() as connection:
+            result = readonly.execute(connection, query, timeout_s, None)
+        return pd.DataFrame(result.rows, columns=result.columns)

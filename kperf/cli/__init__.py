@@ -1,0 +1,42 @@
+"""The `kperf` command. Each command imports what it needs when it runs, so that `--help` answers at once."""
+
+from typing import Any
+
+import click
+
+from kperf.cli import analysis, changes, gpu, ingest, upkeep, web
+from kperf.cli.common import DB_HELP, fail
+from kperf.errors import KperfError, without_passwords
+
+
+class _Main(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except click.UsageError as error:
+            error.message = without_passwords(error.message)
+            raise
+        except BrokenPipeError:
+            raise
+        except (KperfError, OSError) as error:
+            fail(error)
+            ctx.exit(2)
+
+
+@click.group(cls=_Main, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(package_name="kperf-db")
+@click.option("--db", metavar="PATH_OR_URL", help=DB_HELP)
+@click.pass_context
+def main(ctx: click.Context, db: str | None) -> None:
+    """How close is each GPU kernel to what the hardware allows, which is worth working on, and did a change help?
+
+    Start with `kperf demo`, or with `kperf ingest TRACE` and `kperf top`.
+
+    Exit codes: 0 done, 1 regression or failed verification, 2 bad input or usage, 3 too little evidence.
+    """
+    ctx.meta["db"] = db
+
+
+for _module in (ingest, analysis, changes, upkeep, web, gpu):
+    for _command in _module.COMMANDS:
+        main.add_command(_command)

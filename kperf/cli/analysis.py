@@ -1,0 +1,121 @@
+"""Commands that say where the time goes: table, top, steps, explain, impls and sql."""
+
+from typing import Any
+
+import click
+
+from kperf.cli.common import emit, emit_rows, filters, for_people, note, open_store, row_options
+
+_REGIMES_SHOWN = 8
+_ROWS_SHOWN = 10
+
+
+@click.command()
+@filters
+@click.option("--by", type=click.Choice(["label", "phase"]), help="Fold shapes and ranks together.")
+@row_options
+def table(by: str | None, **where: Any) -> None:
+    """The kernels inside and outside a plan, with their floors."""
+    from kperf.present import kernels as present
+    from kperf.queries import kernels, provenance
+    from kperf.queries.selection import Filter
+
+    with open_store().reading() as connection:
+        selection = kernels.measurements(connection, Filter(**where).for_folding(by))
+        selection.rows = provenance.with_links(connection, selection.rows)
+    if by:
+        folded = kernels.fold(selection.rows, by)
+        emit(folded, lambda: present.folded(folded, by))
+    else:
+        emit(selection.rows, lambda: [*present.tables(selection), *present.legend(selection.rows)])
+    for message in selection.notes + [present.NO_PLAN_HINT] * (not selection.plan and not by and not where["plan"]):
+        note(message)
+    if selection.unmeasured and not for_people():
+        note(f"The plan's kernels with no measurement here: {', '.join(selection.unmeasured)}")
+
+
+@click.command()
+@filters
+@click.option(
+    "--limit", "-n", type=click.IntRange(1), help=f"Rows to show.  [default: {_ROWS_SHOWN}; all as JSON or CSV]"
+)
+@click.option("--target-sol", type=float, default=80, show_default=True, help="The SOL, in %, that the top rows reach.")
+@row_options
+def top(limit: int | None, target_sol: float, **where: Any) -> None:
+    """Where the step goes, and the measurements with the most time to recover."""
+    from kperf.present import advice
+    from kperf.queries import kernels
+    from kperf.queries import top as ranking
+    from kperf.queries.selection import Filter
+
+    with open_store().reading() as connection:
+        selection = kernels.measurements(connection, Filter(**where))
+        focuses, total = ranking.focuses(connection, selection.rows, _REGIMES_SHOWN)
+    ranked = ranking.gains(ranking.rank(selection.rows), target_sol)
+    emit(ranked.iloc[:limit], lambda: advice.top_blocks(focuses, total, limit or _ROWS_SHOWN, target_sol))
+    for focus in focuses:
+        if focus.line and not for_people():
+            note(f"{focus.run} {focus.regime}: {advice.headline(focus.line)} {advice.limit(focus.line) or ''}".strip())
+    for message in selection.notes + ["There are no measurements; `kperf ingest` some."] * (not focuses):
+        note(message)
+
+
+@click.command()
+@filters
+@click.option("--gaps", is_flag=True, help="List the rows that idle gaps come before.")
+@row_options
+def steps(gaps: bool, **where: Any) -> None:
+    """Split each rank's step into plan, outside, communication and idle."""
+    from kperf.queries import kernels, step
+    from kperf.queries.selection import Filter
+
+    with open_store().reading() as connection:
+        rows = kernels.measurements(connection, Filter(**where)).rows
+        found = step.gaps(rows) if gaps else step.split(connection, rows)
+    emit(found, columns=[name for name in found.columns if name not in ("ranks", "fastest_step_us")])
+
+
+@click.command()
+@click.argument("id", type=int)
+@row_options
+def explain(id: int) -> None:
+    """A measurement's floor with its formula, figures and ceilings, and its source."""
+    from kperf.present import explanation
+    from kperf.queries import provenance
+
+    with open_store().reading() as connection:
+        found = provenance.explain(connection, id)
+    row = found.row | {"working": explanation.working(found)}
+    emit_rows(list(row), [list(row.values())], lambda: explanation.blocks(found))
+
+
+@click.command()
+@click.option("--run", metavar="GLOB", help="Only these runs.")
+@click.option("--op", metavar="GLOB", help="Only these ops.")
+@click.option("--summary", is_flag=True, help="Only the summary per op.")
+@row_options
+def impls(run: str | None, op: str | None, summary: bool) -> None:
+    """A subject against its alternatives, per workload and per op."""
+    from kperf.present import implementations as present
+    from kperf.queries import implementations
+
+    with open_store().reading() as connection:
+        found = implementations.workloads(connection, run, op)
+    emit(implementations.per_op(found) if summary else found, lambda: present.blocks(found, summary))
+
+
+@click.command()
+@click.argument("query")
+@click.option("--timeout", type=click.FloatRange(0, 1e6, min_open=True), default=60, show_default=True, help="Seconds.")
+@row_options
+def sql(query: str, timeout: float) -> None:
+    """Run one read-only SQL query. docs/sql.md describes the views."""
+    from kperf.db import readonly
+    from kperf.present.document import Table
+
+    with open_store().reading() as connection:
+        result = readonly.execute(connection, query, timeout, None)
+    emit_rows(result.columns, result.rows, lambda: [Table.raw(result.columns, result.rows)])
+
+
+COMMANDS: list[click.Command] = [table, top, steps, explain, impls, sql]

@@ -1,0 +1,172 @@
+"""Commands that say whether a change helped: compare, check, history and experiment."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from kperf.cli.common import (
+    FILE,
+    as_text,
+    emit,
+    for_people,
+    note,
+    open_store,
+    options,
+    row_options,
+    source_filters,
+    write,
+)
+
+if TYPE_CHECKING:
+    from kperf.queries.compare import Terms
+
+_threshold_options = options(
+    click.option(
+        "--min-change", type=float, default=2.0, show_default=True, help="The least change that matters, in %."
+    ),
+    click.option("--tick-ns", type=float, default=32.0, show_default=True, help="The resolution of the GPU's timer."),
+)
+_term_options = options(
+    click.option("--regime", help="Only this regime."),
+    _threshold_options,
+    click.option("--paired", is_flag=True, help="The runs were interleaved; pair them in the order of their names."),
+    click.option("--allow-different-hardware", "allow_hardware", is_flag=True, help="Compare different GPUs."),
+    click.option("--allow-mixed-timing", "allow_timing", is_flag=True, help="Compare times from ncu with others."),
+)
+
+
+def _terms(min_change: float, tick_ns: float, paired: bool, **rest: Any) -> "Terms":
+    from kperf.queries.compare import Terms
+    from kperf.stats.difference import Rules
+
+    return Terms(Rules(min_change, tick_ns, paired=paired), **rest)
+
+
+@click.command()
+@click.option("--base", required=True, metavar="GLOB", help="The reference runs, by name.")
+@click.option("--new", required=True, metavar="GLOB", help="The runs to judge, by name.")
+@_term_options
+@click.option("--steps", is_flag=True, help="As JSON or CSV, print the step's rows, not the measurements'.")
+@click.option("--save", metavar="NAME", help="Keep the comparison as an experiment.")
+@click.option("--decision", help="With --save: what was decided, such as kept or rejected.")
+@click.option("--change", help="With --save: what was changed.")
+@row_options
+def compare(
+    base: str, new: str, steps: bool, save: str | None, decision: str | None, change: str | None, **terms: Any
+) -> None:
+    """Runs against runs: a change, an interval and a verdict per measurement.
+
+    A verdict needs three runs on each side. To fail a build on a regression, use `kperf check`.
+    """
+    from kperf.present import changes
+    from kperf.queries.compare import by_name
+    from kperf.workflows import decisions
+
+    if (decision or change) and not save:
+        raise click.UsageError("--decision and --change go with --save NAME")
+    with open_store().reading() as connection:
+        found = by_name(connection, base, new, _terms(**terms))
+    if save:
+        decisions.save(open_store(), found, save, decision, change)
+    emit(found.steps if steps else found.rows, lambda: changes.comparison(found))
+    aside = [] if for_people() or steps else changes.steps(found)
+    for message in (
+        [as_text(aside).rstrip()] * bool(aside) + found.notes + [f"Saved as experiment {save}."] * bool(save)
+    ):
+        note(message)
+
+
+@click.command()
+@click.option("--commit", help="Judge this commit's runs.  [default: the newest commit]")
+@click.option("--new", metavar="GLOB", help="Judge these runs, by name.")
+@click.option("--base", "--baseline", metavar="GLOB", help="The baseline runs, by name.")
+@click.option("--base-commit", metavar="COMMIT", help="The baseline is this commit's runs.")
+@click.option(
+    "--window", type=click.IntRange(1), default=5, show_default=True, help="Else: the most commits to go back."
+)
+@click.option("--budgets", type=FILE, help="A TOML file with a most time or a least SOL per label.")
+@_term_options
+@click.option("--markdown", type=FILE, help="Also write the result here, for a pull request.")
+@row_options
+def check(budgets: Path | None, markdown: Path | None, **given: Any) -> None:
+    """The CI gate. Exits 1 on a regression or a broken budget, and 3 on too little evidence."""
+    from kperf.ingest.budgets import read_budgets
+    from kperf.present import changes, document
+    from kperf.queries import gate
+
+    wanted = gate.Candidates(**{name: given.pop(name) for name in gate.Candidates.__dataclass_fields__})
+    with open_store().reading() as connection:
+        found = gate.check(connection, wanted, _terms(**given), read_budgets(budgets) if budgets else [])
+    emit(found.rows(), lambda: changes.gate(found))
+    for message in [] if for_people() else found.failures + found.doubts:
+        note(message)
+    if markdown:
+        write(document.as_markdown(changes.gate(found)), markdown)
+    click.get_current_context().exit(found.status)
+
+
+@click.command()
+@click.argument("label")
+@source_filters
+@click.option("--shape", help="Only shapes with these keys, such as 'M=2'.")
+@_threshold_options
+@row_options
+def history(label: str, shape: str | None, min_change: float, tick_ns: float, **where: Any) -> None:
+    """Follow a measurement over commits, and find where it stepped."""
+    from kperf.present import changes
+    from kperf.queries.history import history as follow
+    from kperf.queries.selection import Filter
+    from kperf.stats.difference import Rules
+
+    with open_store().reading() as connection:
+        found = follow(connection, label, Filter(**where), Rules(min_change, tick_ns), shape)
+    emit(found, lambda: changes.history(found))
+
+
+@click.group(invoke_without_command=True)
+@row_options
+@click.pass_context
+def experiment(ctx: click.Context) -> None:
+    """List, search and show A/B experiments, so that nobody repeats a rejected idea."""
+    if ctx.invoked_subcommand is None:
+        _list_experiments("")
+
+
+def _list_experiments(words: str) -> None:
+    from kperf.present import changes
+    from kperf.queries import experiments
+
+    with open_store().reading() as connection:
+        emit(experiments.search(connection, words), columns=changes.EXPERIMENT_COLUMNS)
+
+
+@experiment.command("list")
+@row_options
+def list_experiments() -> None:
+    """List the experiments with their decisions."""
+    _list_experiments("")
+
+
+@experiment.command("search")
+@click.argument("words", nargs=-1, required=True)
+@row_options
+def search_experiments(words: tuple[str, ...]) -> None:
+    """List the experiments that mention all the words."""
+    _list_experiments(" ".join(words))
+
+
+@experiment.command("show")
+@click.argument("name")
+@row_options
+def show_experiment(name: str) -> None:
+    """Show an experiment, with each cell recomputed from its processes."""
+    from kperf.present import changes
+    from kperf.queries import experiments
+
+    with open_store().reading() as connection:
+        found = experiments.detail(connection, name)
+    emit(found.cells, lambda: changes.experiment(found))
+
+
+COMMANDS: list[click.Command] = [compare, check, history, experiment]

@@ -1,0 +1,122 @@
+"""Options that several commands share, and the two output streams."""
+
+import shutil
+import sys
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+from kperf.errors import KperfError, without_passwords
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from kperf.db.store import Store
+    from kperf.present.document import Block
+
+F = TypeVar("F", bound=Callable[..., Any])
+DB_HELP = "The database: a file, or postgresql://…  [default: $KPERF_DB, else ./kperf.db]"
+FILE = click.Path(dir_okay=False, path_type=Path)
+
+
+def options(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
+    def decorate(command: F) -> F:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return decorate
+
+
+def _remember(ctx: click.Context, parameter: click.Parameter, value: str | None) -> None:
+    if value is not None:
+        ctx.meta[parameter.name or ""] = value
+
+
+# These two work before or after a subcommand, so they are kept in the context, not passed.
+db_option = click.option("--db", metavar="PATH_OR_URL", expose_value=False, callback=_remember, help=DB_HELP)
+row_options = options(
+    click.option(
+        "--format",
+        type=click.Choice(["table", "csv", "json", "markdown"], case_sensitive=False),
+        expose_value=False,
+        callback=_remember,
+        help="How to print rows. JSON and CSV are unrounded.",
+    ),
+    db_option,
+)
+source_filters = options(
+    click.option("--run", metavar="GLOB", help="Only these runs."),
+    click.option("--model", help="Only this model."),
+    click.option("--hardware", help="Only this GPU."),
+    click.option("--regime", help="Only this regime."),
+)
+filters = options(
+    source_filters, click.option("--plan", help="The plan to split by, or `none`.  [default: the newest that fits]")
+)
+output_option = click.option("--output", "-o", type=FILE, help="Write to this file, not to stdout.")
+
+
+def setting(name: str) -> str | None:
+    return click.get_current_context().meta.get(name)
+
+
+def open_store() -> "Store":
+    from kperf.db.store import Store
+
+    return Store(setting("db"), note)
+
+
+def note(message: str) -> None:
+    from kperf.present.document import printable
+
+    click.echo(printable(without_passwords(message)), err=True)
+
+
+def fail(error: Exception) -> None:
+    for line in str(error).split("\n"):
+        note(f"error: {line}")
+
+
+def write(text: str, output: Path | None = None) -> None:
+    if output is None:
+        click.echo(text, nl=False)
+        return
+    if (database := open_store().path) and output.resolve() == database.resolve():
+        raise KperfError(f"{output} is the database; write to another file")
+    output.write_text(text, encoding="utf-8", newline="\n")
+    note(f"Wrote {output}.")
+
+
+def for_people() -> bool:
+    return setting("format") not in ("csv", "json")
+
+
+def as_text(blocks: "Iterable[Block]") -> str:
+    from kperf.present import document
+
+    return document.as_text(blocks, shutil.get_terminal_size().columns if sys.stdout.isatty() else None)
+
+
+def emit_rows(names: list[str], rows: Iterable[Any], page: "Callable[[], Iterable[Block]]") -> None:
+    """The rows for programs, or the page for people."""
+    from kperf.present import document
+
+    if for_people():
+        write(document.as_markdown(page()) if setting("format") == "markdown" else as_text(page()))
+    else:
+        write((document.as_json if setting("format") == "json" else document.as_csv)(names, rows))
+
+
+def emit(
+    table: "pd.DataFrame", page: "Callable[[], Iterable[Block]] | None" = None, columns: Iterable[str] = ()
+) -> None:
+    """Without a page, people get one table of `columns`, or of all."""
+    from kperf.present.document import Table
+    from kperf.queries.frames import records
+
+    rows = [] if page and for_people() else records(table)
+    names = [str(name) for name in table.columns]
+    emit_rows(names, (list(row.values()) for row in rows), page or (lambda: [Table.of(rows, list(columns) or names)]))

@@ -1,0 +1,64 @@
+"""Commands that need a GPU: profile and calibrate."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from kperf.cli.common import db_option, note, open_store, output_option, write
+from kperf.cli.ingest import ingest_files, request_of, run_options
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@click.argument("command", nargs=-1, required=True)
+@click.option("--repeat", type=click.IntRange(1), default=1, help="Processes to capture: RUN-1, RUN-2, …")
+@click.option("--nsys", metavar="PATH", help="The nsys program.  [default: from the PATH]")
+@click.option("--api-range", is_flag=True, help="Capture only from cudaProfilerStart to cudaProfilerStop.")
+@click.option("--nsys-flag", "flags", multiple=True, metavar="FLAG", help="One more flag for nsys; may be repeated.")
+@click.option("--traces", "parent", type=click.Path(file_okay=False, path_type=Path), help="[default: kperf-traces]")
+@run_options
+def profile(
+    command: tuple[str, ...],
+    repeat: int,
+    nsys: str | None,
+    api_range: bool,
+    flags: tuple[str, ...],
+    parent: Path | None,
+    **given: Any,
+) -> None:
+    """Capture COMMAND with nsys and ingest it, with the current commit.
+
+    If the command fails, nothing is ingested. Example: kperf profile --repeat 5 --run base -- python model.py
+    """
+    from kperf import vcs
+    from kperf.gpu import nsys_capture, traces
+    from kperf.workflows.ingest import prepare
+
+    program, store = nsys_capture.find_nsys(nsys), open_store()
+    prepare(store, request_of(given))  # a slip in the options should not cost a capture
+    name = given["run"] or Path(next((word for word in command if word.endswith(".py")), command[0])).stem
+    given["commit"] = given["commit"] or vcs.head()
+    names = [f"{name}-{number}" for number in range(1, repeat + 1)] if repeat > 1 else [name]
+    folder = traces.new_folder(store, name, parent)
+    stems = [folder / f"{number}-{traces.file_name(name)}" for number in range(1, repeat + 1)]
+    exports = nsys_capture.repeat(program, command, stems, api_range, flags, note)
+    ingest_files([([export], request_of(given | {"run": run})) for export, run in zip(exports, names, strict=True)])
+
+
+@click.command()
+@click.option("--name", help="The profile's name.  [default: GPU-calibrated]")
+@click.option("--device", type=click.IntRange(0), default=0, show_default=True, help="Which GPU.")
+@output_option
+@db_option
+def calibrate(name: str | None, device: int, output: Path | None) -> None:
+    """Measure this GPU's ceilings, and write them as a hardware profile.
+
+    It takes under a minute, and needs PyTorch, Triton and an otherwise idle GPU.
+    """
+    from kperf.gpu.calibrate import calibrate as measure
+
+    write(measure(name, device, note), output)
+    note(f"To judge this GPU's runs against it: kperf hardware add {output or 'FILE'}")
+
+
+COMMANDS: list[click.Command] = [profile, calibrate]

@@ -1,0 +1,169 @@
+"""Commands that bring things in: ingest, plan and sites."""
+
+import os
+import shlex
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from kperf.cli.common import (
+    FILE,
+    db_option,
+    emit,
+    fail,
+    note,
+    open_store,
+    options,
+    output_option,
+    row_options,
+    setting,
+    write,
+)
+
+if TYPE_CHECKING:
+    from kperf.workflows.ingest import Outcome, Request
+
+run_options = options(
+    click.option("--run", help="The run's name.  [default: the file's stem]"),
+    click.option("--hardware", help="The hardware profile, where the file names no GPU or the wrong one."),
+    click.option("--model", help="The model that was run."),
+    click.option("--commit", help="The commit that was measured."),
+    click.option("--tag", "tags", multiple=True, help="A tag for the run; may be repeated."),
+    click.option("--sites", type=FILE, help="Site rules, for launches that no range declares."),
+    click.option("--ops", type=FILE, envvar="KPERF_OPS", help="More op formulas.  [default: $KPERF_OPS]"),
+    click.option("--dtype", help="The element type, where a trace records sizes but no types."),
+    click.option("--regime-pattern", metavar="REGEX", help="Ranges that match are the regimes; a group names them."),
+    db_option,
+)
+
+
+def request_of(given: dict[str, Any]) -> "Request":
+    """`given` holds the values of `run_options`, and any other field of a request."""
+    from kperf.records import ReadOptions
+    from kperf.workflows.ingest import Request
+
+    read = {name: value for name, value in given.items() if name in ReadOptions.__dataclass_fields__}
+    return Request(ReadOptions(**read), **{name: given[name] for name in given.keys() - read.keys()})
+
+
+def ingest_files(batches: "Iterable[tuple[Iterable[Path], Request]]") -> None:
+    from kperf.workflows import ingest as workflow
+
+    outcomes = [_report(outcome) for batch in batches for outcome in workflow.ingest(open_store(), *batch, note)]
+    if stored := [outcome.summary for outcome in outcomes if outcome.summary]:
+        database = ["--db", open_store().name] if setting("db") else []
+        click.echo(f"Next: {shlex.join([*stored[-1].next_command(), *database])}")
+    if bad := [outcome for outcome in outcomes if outcome.error and not outcome.skipped]:
+        if len(outcomes) > 1:
+            note(
+                f"Stored {len(stored)} of {len(stored) + len(bad)} files. Refused: {', '.join(str(o.path) for o in bad)}"
+            )
+        click.get_current_context().exit(2)
+
+
+def _report(outcome: "Outcome") -> "Outcome":
+    from kperf.present.document import as_text
+
+    if outcome.skipped:
+        note(f"Skipped {outcome.path}: it is in no format that kperf reads.")
+    elif outcome.error:
+        fail(outcome.error)
+    elif outcome.summary:
+        for warning in outcome.summary.all_warnings():
+            note(f"warning: {outcome.path.name}: {warning}")
+        write(as_text(outcome.summary.lines()))
+    return outcome
+
+
+@click.command()
+@click.argument("paths", nargs=-1, required=True, type=click.Path(path_type=Path))
+@run_options
+@click.option("--subject", help="In a timing table, the implementation to judge.  [default: the first]")
+@click.option("--source-url", metavar="TEMPLATE", help="Links to lines: {file}, {commit}, {line_start}, {line_end}.")
+@click.option(
+    "--jobs", "-j", type=click.IntRange(1), default=min(os.cpu_count() or 1, 4), help="Files to read at once."
+)
+def ingest(paths: tuple[Path, ...], **given: Any) -> None:
+    """Store traces, records, timing tables and experiments.
+
+    PATHS are files or folders; the format is told from the content. Each file is stored whole or not at all.
+    """
+    ingest_files([(paths, request_of(given))])
+
+
+@click.command()
+@click.argument("run")
+@click.option("--source", type=FILE, help="A copy of the run's file, if it has moved.")
+@output_option
+@db_option
+def sites(run: str, source: Path | None, output: Path | None) -> None:
+    """Print site rules learned from a run, for `ingest --sites`.
+
+    Kernels that have no op get entries to fill in, largest share first.
+    """
+    from kperf.workflows.sources import site_rules
+
+    write(site_rules(open_store(), run, source), output)
+
+
+@click.group(invoke_without_command=True)
+@row_options
+@click.pass_context
+def plan(ctx: click.Context) -> None:
+    """Declare and list plans: the kernels that an engine launches."""
+    if ctx.invoked_subcommand is None:
+        ctx.invoke(list_plans)
+
+
+@plan.command("add")
+@click.argument("name")
+@click.argument("file", required=False, type=FILE)
+@click.option("--from-run", metavar="RUN", help="Take the kernels that this run launched.")
+@click.option("--regime", help="With --from-run: only those of this regime.")
+@click.option("--hardware", help="The plan is for this GPU only.")
+@click.option("--model", help="The plan is for this model only.")
+@db_option
+def add_plan(name: str, file: Path | None, **given: Any) -> None:
+    """Declare a plan from a list of names, a text or JSON plan, or a run."""
+    from kperf.workflows import plans
+
+    declared = plans.add_plan(open_store(), name, file, **given)
+    write(f"{'Replaced' if declared.replaced else 'Added'} plan {name!r}: {declared.kernels} kernels.\n")
+
+
+@plan.command("list")
+@row_options
+def list_plans() -> None:
+    """List the plans."""
+    from kperf.queries import inventory
+
+    with open_store().reading() as connection:
+        emit(inventory.plans(connection))
+
+
+@plan.command("show")
+@click.argument("name")
+@row_options
+def show_plan(name: str) -> None:
+    """List a plan's kernels, and how many measurements each has."""
+    from kperf.queries import inventory
+
+    with open_store().reading() as connection:
+        emit(inventory.plan_entries(connection, name), columns=["measurements", "name"])
+
+
+@plan.command("rm")
+@click.argument("name")
+@db_option
+def remove_plan(name: str) -> None:
+    """Remove a plan."""
+    from kperf.db import plans
+
+    with open_store().writing() as connection:
+        plans.remove(connection, name)
+    write(f"Removed plan {name!r}.\n")
+
+
+COMMANDS: list[click.Command] = [ingest, plan, sites]

@@ -1,0 +1,121 @@
+"""Housekeeping: runs, rm, verify, export, copy and hardware."""
+
+from pathlib import Path
+
+import click
+
+from kperf.cli.common import FILE, db_option, emit, note, open_store, output_option, row_options, write
+
+
+@click.command()
+@click.option("--warnings", is_flag=True, help="List what each run's reader warned of.")
+@row_options
+def runs(warnings: bool) -> None:
+    """List the runs, earlier versions included."""
+    from kperf.queries import inventory
+
+    with open_store().reading() as connection:
+        found = inventory.run_warnings(connection) if warnings else inventory.runs(connection)
+    emit(found, columns=[name for name in found.columns if name != "run_id"])
+
+
+@click.command()
+@click.argument("runs", nargs=-1, required=True)
+@db_option
+def rm(runs: tuple[str, ...]) -> None:
+    """Remove runs, by name or glob, with all their versions. Their files stay."""
+    from kperf.workflows.upkeep import remove_runs
+
+    write(f"Removed {', '.join(map(repr, remove_runs(open_store(), runs)))}.\n")
+
+
+@click.command()
+@click.argument("runs", nargs=-1)
+@row_options
+def verify(runs: tuple[str, ...]) -> None:
+    """Check stored hashes against the stored text, and against files that are still there."""
+    from kperf.workflows import sources
+
+    found = sources.verify(open_store(), runs)
+    emit(found)
+    click.get_current_context().exit(0 if found["ok"].all() else 1)
+
+
+@click.command()
+@click.argument("run")
+@output_option
+@db_option
+def export(run: str, output: Path | None) -> None:
+    """Write a run as measurements.toml, which ingests to the same figures."""
+    from kperf.workflows.export import export as as_toml
+
+    write(as_toml(open_store(), run), output)
+
+
+@click.command()
+@click.argument("databases", nargs=-1, required=True, metavar="[SOURCE] TARGET")
+@db_option
+def copy(databases: tuple[str, ...]) -> None:
+    """Copy a whole database into a new one: a backup, or a move between SQLite and PostgreSQL.
+
+    Without SOURCE, it copies --db.
+    """
+    from kperf.db.store import Store
+    from kperf.workflows import upkeep
+
+    if len(databases) > 2:
+        raise click.UsageError("give a TARGET, or a SOURCE and a TARGET")
+    source, target = Store(databases[0], note) if len(databases) == 2 else open_store(), Store(databases[-1], note)
+    write(f"Copied {upkeep.copy(source, target)} runs from {source.name} to {target.name}.\n")
+
+
+@click.group(invoke_without_command=True)
+@row_options
+@click.pass_context
+def hardware(ctx: click.Context) -> None:
+    """List, add and remove hardware profiles."""
+    if ctx.invoked_subcommand is None:
+        ctx.invoke(list_hardware)
+
+
+@hardware.command("list")
+@row_options
+def list_hardware() -> None:
+    """List the profiles: those in the database, and the bundled ones."""
+    from kperf.queries import inventory
+
+    emit(inventory.hardware(inventory.catalog(open_store()).profiles.values()))
+
+
+@hardware.command("show")
+@click.argument("name")
+@row_options
+def show_hardware(name: str) -> None:
+    """Show a profile's ceilings, and where each comes from."""
+    from kperf.queries import inventory
+
+    emit(inventory.ceilings([inventory.catalog(open_store()).require(name)]))
+
+
+@hardware.command("add")
+@click.argument("file", type=FILE)
+@db_option
+def add_hardware(file: Path) -> None:
+    """Add or override profiles from a TOML file. Floors follow at once."""
+    from kperf.workflows.upkeep import add_profiles
+
+    added, changed = add_profiles(open_store(), file)
+    write(f"Stored {', '.join(repr(profile.name) for profile in added)}; {changed:,} floors were recomputed.\n")
+
+
+@hardware.command("rm")
+@click.argument("name")
+@db_option
+def remove_hardware(name: str) -> None:
+    """Remove a profile that was added. A bundled one that it overrode returns."""
+    from kperf.workflows.upkeep import remove_profile
+
+    write(f"Removed {name!r}; {remove_profile(open_store(), name):,} floors were recomputed.\n")
+
+
+COMMANDS: list[click.Command] = [runs, rm, verify, export, copy, hardware]

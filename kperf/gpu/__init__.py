@@ -1,0 +1,1 @@
+"""For use at a GPU: annotating a program, capturing it, and measuring ceilings. PyTorch is optional."""

@@ -1,0 +1,184 @@
+"""Measures a GPU's ceilings. Each is the best that any variant reached: a ceiling that is beaten is worthless."""
+
+import statistics
+import subprocess
+import time
+from collections.abc import Callable, Iterator
+from datetime import UTC, datetime
+from functools import partial
+from typing import Any, NamedTuple
+
+import tomli_w
+
+from kperf.errors import KperfError
+from kperf.gpu.torch_capture import require_gpu
+from kperf.roofline.hardware import slug
+
+Launch = Callable[[], Any]
+_SAMPLES = 7
+_BUFFER_BYTES = 2 << 30
+_BLOCKS = ((1024, 4), (4096, 8), (16384, 16))  # elements, warps
+_GEMMS = ((4096, 4096, 4096), (8192, 8192, 8192), (4224, 8192, 8192), (2048, 4096, 16384))
+
+
+class Result(NamedTuple):
+    variant: str
+    samples: list[float]  # in the ceiling's unit
+
+    def describe(self) -> str:
+        low, middle, high = min(self.samples), statistics.median(self.samples), max(self.samples)
+        return f"{self.variant}: {low:.4g} to {high:.4g}, median {middle:.4g}, {len(self.samples)} samples"
+
+
+def _best(results: list[Result]) -> Result:
+    return max(results, key=lambda result: max(result.samples))
+
+
+class _Bench:
+    def __init__(self, torch: Any, probes: Any) -> None:
+        self.torch, self.probes = torch, probes
+        self.device = torch.cuda.get_device_properties(torch.cuda.current_device())
+
+    def rate(self, variant: str, amount: float, launch: Launch) -> Result:
+        """Short bursts after a pause, which is how a kernel in a real step runs: before the power limit bites."""
+        launch()
+        samples = []
+        for _ in range(_SAMPLES):
+            self.torch.cuda.synchronize()
+            time.sleep(0.02)
+            start, end = (self.torch.cuda.Event(enable_timing=True) for _ in range(2))
+            launch()  # the host gets ahead, so no launch gap is timed
+            start.record()
+            launch()
+            launch()
+            end.record()
+            end.synchronize()
+            samples.append(2 * amount / (start.elapsed_time(end) / 1e3))
+        return Result(variant, samples)
+
+    def bandwidths(self) -> list[Result]:
+        torch, probes = self.torch, self.probes
+        size = min(_BUFFER_BYTES, torch.cuda.mem_get_info()[0] // 5) >> 20 << 20
+        if size < 8 * self.device.L2_cache_size:
+            raise KperfError("too little GPU memory is free for buffers far above the L2 cache; stop other programs")
+        x, y, out = (torch.randn(size // 4, device="cuda") for _ in range(3))
+        patterns = {"read": (1, x, out), "write": (1, out), "copy": (2, x, out), "triad": (3, x, y, out)}
+        return [
+            _best(
+                [
+                    self.rate(
+                        f"{name} of {size >> 20} MiB",
+                        passes * size / 1e9,
+                        partial(getattr(probes, name)[(x.numel() // block,)], *buffers, block, num_warps=warps),
+                    )
+                    for block, warps in _BLOCKS
+                ]
+            )
+            for name, (passes, *buffers) in patterns.items()
+        ]
+
+    def fp32(self) -> Result:
+        blocks, rounds, unroll, block = self.device.multi_processor_count * 64, 64, 128, 2048
+        x = self.torch.rand(blocks * block, device="cuda")
+        launch = partial(self.probes.fma[(blocks,)], x, 0.999, 0.001, rounds, unroll, block, num_warps=8)
+        return self.rate("chains of fused multiply-adds", 2 * x.numel() * rounds * unroll / 1e12, launch)
+
+    def _product(self, kind: str, m: int, n: int, k: int, fill: Any) -> Launch:
+        torch = self.torch
+        a, b = fill(m, k, device="cuda"), fill(n, k, device="cuda")
+        if kind == "int8":
+            return partial(torch._int_mm, (a * 40).to(torch.int8), (b * 40).to(torch.int8).T)
+        if kind == "fp8":
+            one = torch.ones((), device="cuda")
+            a, b = a.to(torch.float8_e4m3fn), b.to(torch.float8_e4m3fn)
+            return partial(torch._scaled_mm, a, b.T, one, one, out_dtype=torch.bfloat16, use_fast_accum=True)
+        if kind == "fp4":
+            a, b = (side[:, : k // 2].mul(40).to(torch.uint8).view(torch.float4_e2m1fn_x2) for side in (a, b))
+            scales = [torch.ones(rows * k // 16, device="cuda").to(torch.float8_e4m3fn) for rows in (m, n)]
+            return partial(torch._scaled_mm, a, b.T, *scales, out_dtype=torch.bfloat16)
+        dtype = {"bf16": torch.bfloat16, "fp16": torch.float16, "tf32": torch.float32}[kind]
+        return partial(torch.mm, a.to(dtype), b.to(dtype).T)
+
+    def gemms(self, notify: Callable[[str], None]) -> Iterator[tuple[str, list[Result]]]:
+        """On random data and on zeros. Zeros draw less power and run faster, as sparse activations do."""
+        torch = self.torch
+        torch.set_float32_matmul_precision("high")
+        native = torch.version.hip or self.device.major >= 8  # before Ampere, bf16 and tf32 are emulated
+        for kind in ("fp16", *(("bf16", "tf32") if native else ()), "int8", "fp8", "fp4"):
+            try:
+                results = [
+                    _best(
+                        [
+                            self.rate(
+                                f"{m}x{n}x{k} on {data}", 2 * m * n * k / 1e12, self._product(kind, m, n, k, fill)
+                            )
+                            for m, n, k in _GEMMS
+                        ]
+                    )
+                    for data, fill in (("random data", torch.randn), ("zeros", torch.zeros))
+                ]
+            except (RuntimeError, ValueError, AttributeError, TypeError):
+                notify(f"{kind}: not supported by this GPU or this PyTorch")
+            else:
+                yield kind, results
+
+    def latency(self) -> Result:
+        """By CUPTI, the clock that traces use; events would add their own cost."""
+        torch = self.torch
+        x, out = (torch.zeros(256, device="cuda") for _ in range(2))
+        launch = partial(self.probes.copy[(1,)], x, out, 256)
+        launch()
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            for _ in range(300):
+                launch()
+            torch.cuda.synchronize()
+        times = [event.device_time for event in profile.events() if event.name == "copy" and event.device_time > 0]
+        return Result("a one-block copy of 1 KiB", times)
+
+    def conditions(self) -> str:
+        fields = "driver_version,clocks.sm,clocks.max.sm,clocks.mem,power.limit"
+        line = ["nvidia-smi", f"--id=GPU-{self.device.uuid}", f"--query-gpu={fields}", "--format=csv,noheader"]
+        try:
+            values = (
+                subprocess.run(line, capture_output=True, text=True, timeout=10, check=True).stdout.strip().split(", ")
+            )
+            return "driver {}, SM clock {} of {}, memory clock {}, power limit {}".format(*values)
+        except (OSError, IndexError, subprocess.SubprocessError):
+            return "driver and clocks unknown"
+
+
+def calibrate(name: str | None, device: int, notify: Callable[[str], None]) -> str:
+    """Returns a hardware profile as TOML."""
+    torch = require_gpu()
+    try:
+        from kperf.gpu import probes
+    except ImportError as error:
+        raise KperfError("this needs Triton: pip install triton") from error
+    if device >= torch.cuda.device_count():
+        raise KperfError(f"there is no device {device}; PyTorch sees {torch.cuda.device_count()}")
+    torch.cuda.set_device(device)
+    bench = _Bench(torch, probes)
+    measured: dict[str, Any] = {}
+    notes: dict[str, str] = {}
+
+    def keep(key: str, results: list[Result], pick: Callable[[list[float]], float] = max) -> None:
+        measured[key] = float(f"{pick([sample for result in results for sample in result.samples]):.5g}")
+        notes[key] = "; ".join(result.describe() for result in results)
+        notify(f"{key} = {measured[key]:g}")
+
+    keep("bandwidth_gbs", bench.bandwidths())
+    keep("fp32_tflops", [bench.fp32()])
+    for kind, results in bench.gemms(notify):
+        keep(f"{kind}_tflops", results)
+    conditions = bench.conditions()
+    if (latency := bench.latency()).samples:
+        keep("latency_us", [latency], min)
+    method = (
+        f"kperf calibrate, the best sample, on {datetime.now(UTC):%Y-%m-%d}: {conditions}, PyTorch {torch.__version__}"
+    )
+    profile = {
+        "reported_names": [bench.device.name],
+        "l2_mib": bench.device.L2_cache_size / 2**20,
+        "measured": measured | {"method": method, "notes": notes},
+    }
+    return tomli_w.dumps({"hardware": {name or f"{slug(bench.device.name)}-calibrated": profile}})

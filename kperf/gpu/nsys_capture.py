@@ -1,0 +1,70 @@
+"""Runs a command under nsys, and exports what was captured."""
+
+import shlex
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from kperf.errors import KperfError
+from kperf.ingest import nsys_report
+
+# Graph nodes give kernels in place of opaque replays. CPU sampling is off: it slows the host and needs rights.
+_FLAGS = ("--trace=cuda,nvtx", "--cuda-graph-trace=node", "--sample=none", "--cpuctxsw=none")
+_API_RANGE = ("--capture-range=cudaProfilerApi", "--capture-range-end=stop")
+
+
+def find_nsys(given: str | None) -> str:
+    if found := shutil.which(given or "nsys"):
+        return found
+    where = f"{given} is not a program" if given else "nsys is not on the PATH"
+    raise KperfError(f"{where}; name it with --nsys PATH, or use kperf.capture() in the program, which needs no nsys")
+
+
+def capture(nsys: str, command: Sequence[str], stem: Path, api_range: bool, flags: Sequence[str]) -> Path:
+    """Returns the export. The command's output goes to stderr as it comes."""
+    line = [nsys, "profile", *_FLAGS, *(_API_RANGE if api_range else ()), *flags]
+    output = str(stem.absolute()).replace("%", "%%")  # nsys expands %p and others
+    done = subprocess.run([*line, "--output", output, *command], stdout=sys.stderr.fileno(), check=False)
+    if done.returncode:
+        raise KperfError(f"`{shlex.join(command)}` failed with status {done.returncode}; nothing was ingested")
+    report, stream = (stem.with_name(stem.name + suffix) for suffix in (".nsys-rep", ".qdstrm"))
+    if not report.exists() and stream.exists():
+        _import_stream(Path(nsys), stream, report)
+    if not report.exists():
+        hint = "; did the program call cudaProfilerStart?" if api_range else ""
+        raise KperfError(f"nsys wrote no report{hint}")
+    return nsys_report.export(report, stem.with_name(f"{stem.name}.sqlite"), nsys)
+
+
+def _import_stream(nsys: Path, stream: Path, report: Path) -> None:
+    """The nsys inside Nsight Compute cannot find its own importer, which some packages leave out."""
+    beside = sorted(nsys.resolve().parents[1].glob("*/QdstrmImporter"))
+    importer = str(beside[0]) if beside else shutil.which("QdstrmImporter")
+    if importer is None:
+        raise KperfError(
+            f"this nsys wrote only {stream}, and there is no QdstrmImporter beside it or on the PATH. Install Nsight "
+            "Systems or conda-forge's nsight-compute, then run: QdstrmImporter -i FILE.qdstrm && kperf ingest FILE.nsys-rep"
+        )
+    line = [importer, "--input-file", str(stream), "--output-file", str(report)]
+    done = subprocess.run(line, capture_output=True, text=True, errors="replace", check=False)
+    if not report.exists():
+        raise KperfError(f"QdstrmImporter failed on {stream}: {(done.stderr + done.stdout).strip()[-600:]}")
+    stream.unlink()
+
+
+def repeat(
+    nsys: str,
+    command: Sequence[str],
+    stems: list[Path],
+    api_range: bool,
+    flags: Sequence[str],
+    progress: Callable[[str], None],
+) -> list[Path]:
+    """A process per stem. If any fails, none is returned."""
+    exports = []
+    for number, stem in enumerate(stems, 1):
+        progress(f"[{number}/{len(stems)}] Profiling {shlex.join(command)}")
+        exports.append(capture(nsys, command, stem, api_range, flags))
+    return exports

@@ -1,0 +1,40 @@
+"""Triton kernels that reach a GPU's ceilings. Triton reads their annotations, so they are not typed for mypy."""
+
+# mypy: ignore-errors
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def read(x, sums, BLOCK: tl.constexpr):
+    block = tl.program_id(0).to(tl.int64)
+    tl.store(sums + block, tl.sum(tl.load(x + block * BLOCK + tl.arange(0, BLOCK))))
+
+
+@triton.jit
+def write(out, BLOCK: tl.constexpr):
+    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(out + at, at.to(tl.float32))  # not a constant, which memory compression could shorten
+
+
+@triton.jit
+def copy(x, out, BLOCK: tl.constexpr):
+    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(out + at, tl.load(x + at))
+
+
+@triton.jit
+def triad(x, y, out, BLOCK: tl.constexpr):
+    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(out + at, tl.load(x + at) + 3.0 * tl.load(y + at))
+
+
+@triton.jit
+def fma(x, a, b, ROUNDS: tl.constexpr, UNROLL: tl.constexpr, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    value = tl.load(x + at)
+    for _ in range(ROUNDS):
+        for _ in tl.static_range(UNROLL):
+            value = tl.fma(value, a, b)
+    tl.store(x + at, value)

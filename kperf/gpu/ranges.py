@@ -1,0 +1,96 @@
+"""Ranges that both nsys and the PyTorch profiler see. This module imports nothing heavy."""
+
+import sys
+import threading
+from contextlib import ContextDecorator
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+from kperf import dtypes, shapes
+
+
+class _Open(threading.local):
+    def __init__(self) -> None:
+        self.ranges: list[tuple[Any, Any]] = []
+
+
+_open = _Open()
+
+
+@cache
+def _nvtx(torch: Any) -> tuple[Any, Any] | None:
+    """Push and pop, from PyTorch if it has CUDA, else from NVIDIA's `nvtx` package if that is installed."""
+    if torch is not None and torch.backends.cuda.is_built():
+        return torch.cuda.nvtx.range_push, torch.cuda.nvtx.range_pop
+    try:
+        nvtx = import_module("nvtx")
+    except ImportError:
+        return None
+    return nvtx.push_range, nvtx.pop_range
+
+
+def compiling() -> bool:
+    """A range would break the graph that torch.compile is tracing."""
+    torch = sys.modules.get("torch")
+    return torch is not None and bool(torch.compiler.is_compiling())
+
+
+def push(text: str) -> None:
+    torch = sys.modules.get("torch")
+    if nvtx := _nvtx(torch):
+        nvtx[0](text)
+    recorded = None
+    if torch is not None and torch.autograd._profiler_enabled():  # record_function is slow even when it is off
+        recorded = torch.autograd.profiler.record_function(text)
+        recorded.__enter__()
+    _open.ranges.append((nvtx, recorded))
+
+
+def pop() -> None:
+    nvtx, recorded = _open.ranges.pop()
+    if recorded is not None:
+        recorded.__exit__(None, None, None)
+    if nvtx:
+        nvtx[1]()
+
+
+class Range(ContextDecorator):
+    """A context manager and a decorator. One object may be entered again, and from several threads."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+    def __enter__(self) -> None:
+        if not compiling():
+            push(self.text)
+
+    def __exit__(self, *exception: object) -> None:
+        if not compiling():
+            pop()
+
+
+def declaration(label: str, keys: dict[str, Any]) -> str:
+    """Types may be PyTorch's. A key whose value is None is left out."""
+    parts = [label.replace("=", "_")]
+    for key, value in keys.items():
+        if type(value) is int:
+            parts.append(f"{key}={value}")
+        elif value is not None:
+            known = dtypes.find(str(value)) if key.endswith("dtype") else None
+            parts.append(f"{key}={known or shapes.spell(value)}")
+    return " ".join(parts)
+
+
+def op(label: str, /, **keys: Any) -> Range:
+    """Declares the work of what is launched inside: `op="gemm", M=…`, or `bytes=…` and `flops=…`."""
+    if "op" not in keys and "bytes" not in keys:
+        raise TypeError("kperf.op needs op= or bytes=; for a plain range use kperf.regime")
+    return Range("" if compiling() else declaration(label, keys))
+
+
+def regime(name: str) -> Range:
+    """One step of a regime, such as `decode`. Inside another, it marks a phase."""
+    if "=" in name:
+        raise ValueError("a regime's name cannot hold `=`, which marks an op's keys")
+    return Range(name)

@@ -1,0 +1,51 @@
+"""Captures with the PyTorch profiler and ingests, for machines without nsys."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from kperf import vcs
+from kperf.api import Database
+from kperf.db.store import Store
+from kperf.errors import KperfError
+from kperf.gpu import traces
+
+
+@dataclass
+class Captured:
+    """Filled in when the block ends."""
+
+    run: str | None = None
+    path: Path | None = None
+
+
+@contextmanager
+def capture(run: str = "capture", *, db: str | Path | None = None, **options: Any) -> Iterator[Captured]:
+    """Profiles the block and stores it as a run; the options are those of `Database.ingest`.
+
+    If the block raises, nothing is stored.
+    """
+    torch = require_gpu()
+    store, result = Store(db), Captured()
+    store.prepare()
+    torch.cuda.synchronize()  # or earlier work would be traced without its launches
+    with torch.profiler.profile(record_shapes=True) as profile:
+        yield result
+        torch.cuda.synchronize()
+    result.path = traces.new_folder(store, run) / f"{traces.file_name(run)}.json.gz"
+    profile.export_chrome_trace(str(result.path))
+    [result.run] = Database(db).ingest(result.path, run=run, **({"commit": vcs.head()} | options))
+    print(f"kperf: stored run {result.run} in {store.name}", file=sys.stderr)
+
+
+def require_gpu() -> Any:
+    try:
+        import torch
+    except ImportError as error:
+        raise KperfError("this needs PyTorch: pip install torch, or install kperf with its extra [gpu]") from error
+    if not torch.cuda.is_available():
+        raise KperfError("this needs a GPU, and PyTorch sees none")
+    return torch

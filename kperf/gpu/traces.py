@@ -1,0 +1,18 @@
+"""Where captures are kept: beside the database, since `verify` and `sites` read them again."""
+
+import re
+import tempfile
+from datetime import UTC, datetime
+from pathlib import Path
+
+from kperf.db.store import Store
+
+
+def new_folder(store: Store, name: str, parent: Path | None = None) -> Path:
+    parent = parent or (store.path.parent if store.path else Path()) / "kperf-traces"
+    parent.mkdir(parents=True, exist_ok=True)
+    return Path(tempfile.mkdtemp(prefix=f"{file_name(name)}-{datetime.now(UTC):%Y%m%d-%H%M%S}-", dir=parent))
+
+
+def file_name(name: str) -> str:
+    return re.sub(r"[^\w.-]+|^[.-]+", "_", name)[:80] or "run"
