@@ -1,5 +1,6 @@
 """Tables, as AG Grids. Values sort as numbers and show as `kperf.present.columns` writes them."""
 
+import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -60,7 +61,7 @@ def grid(
         if each == "label" and stacked:
             definition["getQuickFilterText"] = {"function": "params.value + ' ' + params.data.below"}
         if each == "sol_pct":
-            definition |= {"minWidth": 116, "width": 116}
+            definition |= {"minWidth": 104, "width": 104}
         definitions.append(definition)
     return _grid(name, data, definitions, params, **props)
 
@@ -78,8 +79,10 @@ def raw_grid(name: str, titles: list[str], rows: Sequence[Sequence[Any]], params
 
 def _definition(name: str, index: int, title: str, numeric: bool, cells: list[str]) -> dict[str, Any]:
     longest = max(map(len, cells), default=0)
-    header = max(map(len, title.split()), default=0) * 7 + 26
-    width = max(header, min(round(longest * (7.8 if numeric else 7.2)), 420) + 22 + 16 * (name in _RENDERERS))
+    header = max(map(len, re.split("[ -]", title)), default=0) * 7 + 26
+    width = max(
+        header, min(round(longest * (7.8 if numeric else 7 + 9 / (longest + 1))), 420) + 20 + 12 * (name in _RENDERERS)
+    )
     elastic = name in _ELASTIC or longest > 40
     return {
         "colId": name,

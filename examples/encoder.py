@@ -67,7 +67,7 @@ class Encoder(nn.Module):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--fused-attention", action="store_true", help="the tutorial's change")
-    parser.add_argument("--mode", choices=["eager", "graph", "compiled"], default="eager")
+    parser.add_argument("--mode", choices=["eager", "graph", "compiled", "compiled-graph"], default="eager")
     parser.add_argument("--capture", metavar="RUN", help="profile without nsys, and store as this run")
     parser.add_argument("--steps", type=int, default=5)
     args = parser.parse_args()
@@ -75,8 +75,8 @@ def main():
     torch.manual_seed(0)
     model = Encoder(args.fused_attention).to("cuda", torch.bfloat16)
     tokens = torch.randint(VOCAB, (BATCH, TOKENS), device="cuda")
-    if args.mode == "compiled":
-        model = torch.compile(model, mode="reduce-overhead")
+    if args.mode.startswith("compiled"):
+        model = torch.compile(model, mode="reduce-overhead" if args.mode == "compiled-graph" else "default")
     else:
         kperf.annotate(model)
     for _ in range(4):

@@ -4,7 +4,7 @@
   const marks = {
     slower: ["▲", "bad"], faster: ["▼", "good"], same: ["=", "quiet"], unknown: ["?", "quiet"],
     added: ["+", "bad"], removed: ["−", "good"], ahead: ["▲", "good"], behind: ["▼", "bad"], level: ["=", "quiet"],
-    suspect: ["!", "bad"], "at the ceiling": ["✓", "good"], "not rated": ["", "quiet"], NO: ["×", "bad"],
+    suspect: ["!", "bad"], "at ceiling": ["✓", "good"], "not rated": ["", "quiet"], NO: ["×", "bad"],
     plan: ["●", "quiet"], outside: ["◆", "bad"],
   };
 

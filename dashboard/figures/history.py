@@ -18,7 +18,7 @@ def figure(points: list[Record]) -> style.Figure:
             "arrayminus": [point["time_us"] - point["min_us"] for point in points],
             "thickness": 1,
         },
-        "line": {"color": style.BLUE, "shape": "hvh", "width": 1.5},
+        "line": {"color": style.BLUE, "width": 1.5},
         "marker": {"size": 9 if len(points) < 60 else 4},
         "customdata": [point["id"] for point in points],
         "hovertext": [
@@ -38,7 +38,10 @@ def figure(points: list[Record]) -> style.Figure:
             ticktext=[style.text(name, 20) for name in names[ticks]],
             range=[-0.6, len(points) - 0.4],
         ),
-        yaxis=style.axis("µs per call"),
+        # A range that hugs the points would make noise look like a step.
+        yaxis=style.axis(
+            "µs per call", range=[0.92 * min(p["min_us"] for p in points), 1.08 * max(p["max_us"] for p in points)]
+        ),
         shapes=[style.rule("x", place, "dash") for place, _ in steps],
         annotations=[
             {

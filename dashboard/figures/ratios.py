@@ -35,11 +35,12 @@ def figure(rows: list[Record]) -> style.Figure:
         traces,
         340,
         xaxis=style.axis(
-            tickvals=list(ops.values()), ticktext=[style.text(op, 24) for op in ops], range=[-0.6, len(ops) - 0.4]
+            tickvals=list(ops.values()),
+            ticktext=[style.text(op, 24) for op in ops],
+            range=[-0.6, len(ops) - 0.4],
+            tickangle=-30,
         ),
-        yaxis=style.axis(
-            "ratio (above 1, the subject is faster)", type="log", tickvals=[2.0**n for n in range(-6, 11)]
-        ),
+        yaxis=style.axis("times as fast", type="log", tickvals=[2.0**n for n in range(-6, 11)]),
         shapes=[style.rule("y", 1)],
         showlegend=True,
     )

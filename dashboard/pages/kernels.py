@@ -12,7 +12,6 @@ from kperf.db.store import Connection
 from kperf.present import advice
 from kperf.present import kernels as present
 from kperf.present.columns import count, duration
-from kperf.queries import step
 from kperf.queries.frames import Record
 from kperf.roofline.floors import FLAGS, RECOVERABLE
 
@@ -71,27 +70,18 @@ def _answer(scope: scopes.Scope, params: ui.Params) -> list[Any]:
         return []
     cards = [_step(focus.line, focus.rows, focus.regime)] if focus.line else []
     names = ["label", "shape", "impl", *present.varying(focus.rows, "section")]
+    ranked, unranked = [], []
     if len(best := focus.worthwhile().head(_TOP_ROWS)):
-        gain = present.known(best, "recoverable_step_us", "recoverable_us")[:1] + present.known(best, "recoverable_pct")
-        columns = [*names, "time_us", "floor_us", "sol_pct", "bound", *gain, "remedy"]
-        what_if = ui.link("What would that win?", "/what-if", **scope.params)
-        cards.append(
-            ui.card(
-                "Most to recover",
-                grid("top", scope.rows(best), columns, params, _LINK, searched=False),
-                aside=what_if,
-                note=RECOVERABLE,
-            )
+        table = grid(
+            "top", scope.rows(best), [*names, *advice.gain_columns(best), "remedy"], params, _LINK, searched=False
         )
+        what_if = ui.link("What would that win?", "/what-if", **scope.params)
+        ranked = [ui.card("Most to recover", table, aside=what_if, note=RECOVERABLE)]
     if len(apart := focus.large_apart().head(_TOP_ROWS)):
         columns = [*names, "time_us", *present.known(apart, "own_step_us"), *present.share_column(apart), "floor_note"]
-        cards.append(
-            ui.card(
-                "Large rows without a whole floor",
-                grid("apart", scope.rows(apart), columns, params, _LINK, searched=False),
-            )
-        )
-    return cards
+        table = grid("apart", scope.rows(apart), columns, params, _LINK, searched=False)
+        unranked = [ui.card("Large rows without a whole floor", table, note=advice.blind_spot(focus))]
+    return cards + (unranked + ranked if advice.blind_spot(focus) else ranked + unranked)
 
 
 def _step(line: Record, rows: pd.DataFrame, regime: str) -> Any:
@@ -112,7 +102,6 @@ def _step(line: Record, rows: pd.DataFrame, regime: str) -> Any:
         )
         for title, share in shares.items()
     ]
-    waits = ", ".join(f"{label} ({duration(time_us)})" for label, time_us in step.longest_waits(rows).items())
     steps = f"mean of {count(line['steps'], 'step')}" if line["steps"] else "no range marks a step"
     return ui.card(
         f"Where the {regime} step goes".replace("step step", "step") if line["steps"] else "Where the time goes",
@@ -125,5 +114,5 @@ def _step(line: Record, rows: pd.DataFrame, regime: str) -> Any:
             kind="step",
         ),
         *(ui.notice(text, kind) for text, kind in ((advice.limit(line), "warn"), (advice.ranks(line), "info")) if text),
-        note=f"The most idle time comes before {waits}." if waits else None,
+        note=advice.waits(line, rows),
     )

@@ -11,7 +11,6 @@ from kperf.dashboard.grid import grid, to_measurement
 from kperf.db.store import Connection
 from kperf.present import advice
 from kperf.present.columns import count, duration
-from kperf.present.kernels import known
 from kperf.queries import top
 from kperf.queries.frames import Record
 
@@ -31,15 +30,14 @@ def layout(connection: Connection, params: ui.Params) -> Any:
     slider = dmc.Slider(
         id="target", value=target, min=1, max=100, marks=marks, thumbLabel="Target speed of light", mb=28, mr=18
     )
-    gain = known(rows, "recoverable_step_us", "recoverable_us")[:1] + known(rows, "recoverable_pct")
     table = grid(
         "what-if",
         scope.rows(rows),
-        ["phase", "label", "shape", "impl", "time_us", "floor_us", "sol_pct", "bound", *gain],
+        ["phase", "label", "shape", "impl", *advice.gain_columns(rows)],
         params,
         ("label", to_measurement),
         options={"rowSelection": {"mode": "multiRow"}},
-        getRowId="String(params.data.id)",
+        getRowId="'' + params.data.id",
         selectedRows={"ids": [str(id_) for id_ in chosen]},
     )
     return [

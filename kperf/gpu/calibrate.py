@@ -11,13 +11,14 @@ from typing import Any, NamedTuple
 import tomli_w
 
 from kperf.errors import KperfError
-from kperf.gpu.torch_capture import require_gpu
+from kperf.gpu.torch_capture import profiler, require_gpu
 from kperf.roofline.hardware import slug
 
 Launch = Callable[[], Any]
 _SAMPLES = 7
 _BUFFER_BYTES = 2 << 30
 _BLOCKS = ((1024, 4), (4096, 8), (16384, 16))  # elements, warps
+_NARROW = ("int8", "fp8", "fp4")
 _GEMMS = ((4096, 4096, 4096), (8192, 8192, 8192), (4224, 8192, 8192), (2048, 4096, 16384))
 
 
@@ -104,7 +105,7 @@ class _Bench:
         torch = self.torch
         torch.set_float32_matmul_precision("high")
         native = torch.version.hip or self.device.major >= 8  # before Ampere, bf16 and tf32 are emulated
-        for kind in ("fp16", *(("bf16", "tf32") if native else ()), "int8", "fp8", "fp4"):
+        for kind in ("fp16", *(("bf16", "tf32") if native else ()), *_NARROW):
             try:
                 results = [
                     _best(
@@ -128,7 +129,7 @@ class _Bench:
         x, out = (torch.zeros(256, device="cuda") for _ in range(2))
         launch = partial(self.probes.copy[(1,)], x, out, 256)
         launch()
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        with profiler(torch, activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
             for _ in range(300):
                 launch()
             torch.cuda.synchronize()
@@ -169,7 +170,14 @@ def calibrate(name: str | None, device: int, notify: Callable[[str], None]) -> s
     keep("bandwidth_gbs", bench.bandwidths())
     keep("fp32_tflops", [bench.fp32()])
     for kind, results in bench.gemms(notify):
-        keep(f"{kind}_tflops", results)
+        # Narrow types run at twice fp16's rate or more. Far less is the library's limit, not the GPU's.
+        reached = max(_best(results).samples)
+        if kind in _NARROW and reached < 1.5 * measured.get("fp16_tflops", 0):
+            notify(
+                f"{kind}: left out, since PyTorch reaches only {reached:.0f} TFLOP/s, which a tuned kernel would beat"
+            )
+        else:
+            keep(f"{kind}_tflops", results)
     conditions = bench.conditions()
     if (latency := bench.latency()).samples:
         keep("latency_us", [latency], min)

@@ -39,19 +39,20 @@ def capture(nsys: str, command: Sequence[str], stem: Path, api_range: bool, flag
 
 
 def _import_stream(nsys: Path, stream: Path, report: Path) -> None:
-    """The nsys inside Nsight Compute cannot find its own importer, which some packages leave out."""
+    """The nsys inside Nsight Compute writes only a stream, and leaves the import to its caller."""
     beside = sorted(nsys.resolve().parents[1].glob("*/QdstrmImporter"))
-    importer = str(beside[0]) if beside else shutil.which("QdstrmImporter")
-    if importer is None:
-        raise KperfError(
-            f"this nsys wrote only {stream}, and there is no QdstrmImporter beside it or on the PATH. Install Nsight "
-            "Systems or conda-forge's nsight-compute, then run: QdstrmImporter -i FILE.qdstrm && kperf ingest FILE.nsys-rep"
-        )
-    line = [importer, "--input-file", str(stream), "--output-file", str(report)]
-    done = subprocess.run(line, capture_output=True, text=True, errors="replace", check=False)
-    if not report.exists():
-        raise KperfError(f"QdstrmImporter failed on {stream}: {(done.stderr + done.stdout).strip()[-600:]}")
-    stream.unlink()
+    failure = "there is none on the PATH or beside nsys"
+    for importer in filter(None, (shutil.which("QdstrmImporter"), *beside)):
+        line = [str(importer), "--input-file", str(stream), "--output-file", str(report)]
+        done = subprocess.run(line, capture_output=True, text=True, errors="replace", check=False)
+        if report.exists():
+            stream.unlink()
+            return
+        failure = (done.stderr + done.stdout).strip()[-600:]
+    raise KperfError(
+        f"this nsys wrote only {stream}, which needs QdstrmImporter, and {failure}\n"
+        "Put one that works on the PATH: Nsight Systems and conda-forge's nsight-compute have it."
+    )
 
 
 def repeat(

@@ -1,6 +1,7 @@
 """Captures with the PyTorch profiler and ingests, for machines without nsys."""
 
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -32,13 +33,18 @@ def capture(run: str = "capture", *, db: str | Path | None = None, **options: An
     store, result = Store(db), Captured()
     store.prepare()
     torch.cuda.synchronize()  # or earlier work would be traced without its launches
-    with torch.profiler.profile(record_shapes=True) as profile:
+    with profiler(torch, record_shapes=True) as profile:
         yield result
         torch.cuda.synchronize()
     result.path = traces.new_folder(store, run) / f"{traces.file_name(run)}.json.gz"
     profile.export_chrome_trace(str(result.path))
     [result.run] = Database(db).ingest(result.path, run=run, **({"commit": vcs.head()} | options))
     print(f"kperf: stored run {result.run} in {store.name}", file=sys.stderr)
+
+
+def profiler(torch: Any, **options: Any) -> Any:
+    warnings.filterwarnings("ignore", ".*Profiler clears events")  # about schedules of several cycles; this has one
+    return torch.profiler.profile(**options)
 
 
 def require_gpu() -> Any:

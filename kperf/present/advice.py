@@ -1,5 +1,7 @@
 """The step in words: where it goes, what limits it, and what the top rows could win."""
 
+import pandas as pd
+
 from kperf.present.columns import count, duration
 from kperf.present.document import Block, Heading, Table
 from kperf.present.kernels import known, legend, place, share_column, varying
@@ -8,6 +10,8 @@ from kperf.queries.frames import Record, records
 from kperf.roofline.floors import RECOVERABLE
 
 _HOST_BOUND, _MUCH_IDLE = 0.5, 0.25  # shares of the step
+_FUSE = "Rows marked `fuse` are mostly launches: fusing, not tuning, is the remedy."
+_AT_THE_FLOOR = "No row has time worth recovering."
 _APART = {
     "partial_floor": "With a memory floor only, so the gain may be overstated:",
     "no_floor": "Without a floor, by own time:",
@@ -75,52 +79,53 @@ def outlook(result: top.WhatIf, line: Record | None, rows: str) -> str | None:
     return f"{opening}, the GPU time would fall by at most {result.saved_pct:.1f} %: {result.speedup:.2f}× as fast."
 
 
+def blind_spot(focus: top.Focus) -> str | None:
+    if (share := focus.unranked_pct()) < 50:
+        return None
+    return f"{share:.0f} % of the GPU time has no whole floor and cannot be ranked, so the largest rows come first."
+
+
+def _step_blocks(line: Record, table: pd.DataFrame) -> list[Block]:
+    split = parts(line, table["plan"].notna().any())
+    shares = ", ".join(f"{name} {duration(us)} ({100 * us / line['step_us']:.0f} %)" for name, us in split.items())
+    return [*filter(None, (headline(line), limit(line), ranks(line), f"It goes to: {shares}.", waits(line, table)))]
+
+
+def waits(line: Record, table: pd.DataFrame) -> str | None:
+    longest = ", ".join(f"{label} ({duration(us)})" for label, us in step.longest_waits(table).items())
+    return f"The most idle time comes before {longest}." if longest and idle_share(line) >= 0.05 else None
+
+
+def gain_columns(table: pd.DataFrame) -> list[str]:
+    gain = known(table, "recoverable_step_us", "recoverable_us")[:1] + known(table, "recoverable_pct")
+    return ["time_us", "floor_us", "sol_pct", "bound", *gain]
+
+
 def focus_blocks(focus: top.Focus, rows: int, target_sol_pct: float) -> list[Block]:
     table, line = focus.rows, focus.line
     title = place(focus.run, focus.regime or ("outside any regime" if line else ""), table["hardware"].iloc[0])
     title += "".join(f" · plan {plan}" for plan in table["plan"].dropna().unique())
-    blocks: list[Block] = [Heading(title)]
-    if line:
-        split = parts(line, table["plan"].notna().any())
-        shares = ", ".join(f"{name} {duration(us)} ({100 * us / line['step_us']:.0f} %)" for name, us in split.items())
-        blocks += filter(None, (headline(line), limit(line), ranks(line), f"It goes to: {shares}."))
-        waits = step.longest_waits(table)
-        if len(waits) and idle_share(line) >= 0.05:
-            blocks.append(
-                f"The most idle time comes before: {', '.join(f'{k} ({duration(v)})' for k, v in waits.items())}."
-            )
-    names = [
-        "id",
-        *varying(table, "process", "device", "section"),
-        "phase",
-        "label",
-        "shape",
-        "impl",
-        *known(table, "calls"),
-    ]
-    gain = known(table, "recoverable_step_us", "recoverable_us")[:1] + known(table, "recoverable_pct")
-    floors = ["time_us", "floor_us", "sol_pct", "bound", *gain, *known(table, "traffic_ratio"), "flags", "remedy"]
-    best = focus.worthwhile().head(rows)
-    if len(best):
-        blocks += [Heading("Most to recover:", 3), Table.of(records(best), ["rank", *names, *floors])]
+    names = ["id", *varying(table, "process", "device", "section"), "phase", "label", "shape", "impl"]
+    names += known(table, "calls")
+    floors = [*gain_columns(table), *known(table, "traffic_ratio"), "flags", "remedy"]
+    ranked: list[Block] = []
+    if len(best := focus.worthwhile().head(rows)):
+        ranked += [Heading("Most to recover:", 3), Table.of(records(best), ["rank", *names, *floors])]
         chosen = "this row" if len(best) == 1 else f"these {len(best)} rows"
-        blocks += filter(None, [outlook(top.what_if(best, line, target_sol_pct), line, chosen)])
-        if best["remedy"].notna().any():
-            blocks.append("Rows marked `fuse` are mostly launches: fusing, not tuning, is the remedy.")
+        ranked += filter(None, [outlook(top.what_if(best, line, target_sol_pct), line, chosen)])
+    apart: list[Block] = []
+    shown = [best]
     for group, heading in _APART.items():
-        if len(apart := focus.group(group)):
-            copies = ["rate_gbs"] * int((apart["kind"].head(rows) == "memcpy").any())
-            spent = [
-                "time_us",
-                *known(apart, "own_step_us", "total_own_us")[:1],
-                *share_column(apart),
-                *copies,
-                "remedy",
-            ]
-            columns = names + (floors if group == "partial_floor" else spent)
-            blocks += [Heading(heading, 3), Table.of(records(apart.head(rows)), columns)]
-            blocks += [f"… and {count(len(apart) - rows, 'smaller row')}."] * (len(apart) > rows)
-    return [*blocks, *legend(table)]
+        if len(found := focus.group(group)):
+            shown.append(first := found.head(rows))
+            spent = ["time_us", *known(first, "own_step_us", "total_own_us")[:1], *share_column(first)]
+            spent += [*["rate_gbs"] * int((first["kind"] == "memcpy").any()), "remedy"]
+            apart += [Heading(heading, 3), Table.of(records(first), names + (spent if group == "no_floor" else floors))]
+            apart += [f"… and {count(len(found) - rows, 'smaller row')}."] * (len(found) > rows)
+    tables = [warning, *apart, *ranked] if (warning := blind_spot(focus)) else ranked + apart
+    listed = table[table["id"].isin([id_ for part in shown for id_ in part["id"]])]
+    notes = [_FUSE] * int(listed["remedy"].notna().any()) + legend(listed)
+    return [Heading(title), *(_step_blocks(line, table) if line else ()), *(tables or [_AT_THE_FLOOR]), *notes]
 
 
 def top_blocks(focuses: list[top.Focus], total: int, rows: int, target_sol_pct: float) -> list[Block]:

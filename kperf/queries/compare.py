@@ -114,7 +114,7 @@ def _judged(base: list[float], new: list[float], rules: Rules, rows: int, comple
     row |= judge(base, new, replace(rules, paired=paired), rows)._asdict()
     if row["verdict"] == "unknown":
         enough = min(len(base), len(new)) >= LEAST_RUNS
-        row["note"] = "more runs would narrow the interval" if enough else f"needs {LEAST_RUNS} runs on each side"
+        row["note"] = "needs more runs" if enough else f"needs {LEAST_RUNS} runs on each side"
     return row | (paired_figures(new, base) if paired else {})
 
 

@@ -62,7 +62,7 @@ def _sol_band(row: Record, profile: Profile | None) -> str:
         return "suspect"
     if row["bound"] in ("latency", None):
         return "not rated"
-    return "at the ceiling" if row["sol_pct"] >= 80 else "below"
+    return "at ceiling" if row["sol_pct"] >= 80 else "below"
 
 
 def per_op(table: pd.DataFrame) -> pd.DataFrame:
@@ -70,7 +70,7 @@ def per_op(table: pd.DataFrame) -> pd.DataFrame:
     rows = []
     for (run, op, subject), group in table.groupby(["run", "op", "subject"], sort=False):
         ratios = group.loc[group["ratio_band"] != "not rated", "ratio"].tolist()
-        sols = group.loc[group["sol_band"].isin(["at the ceiling", "below"]), "sol_pct"].tolist()
+        sols = group.loc[group["sol_band"].isin(["at ceiling", "below"]), "sol_pct"].tolist()
         bands = [int((group["ratio_band"] == band).sum()) for band in ("ahead", "level", "behind")]
         spread = (statistics.geometric_mean(ratios), min(ratios)) if ratios else (None, None)
         median = statistics.median(sols) if sols else None

@@ -14,6 +14,7 @@ from kperf.roofline.floors import recoverable_us
 
 GROUPS = ("ranked", "partial_floor", "no_floor")
 _SMALL_LAUNCH_US = 3.0
+_NEGLIGIBLE_PCT = 0.1
 
 
 def rank(rows: pd.DataFrame) -> pd.DataFrame:
@@ -108,7 +109,12 @@ class Focus:
 
     def worthwhile(self) -> pd.DataFrame:
         ranked = self.group("ranked")
-        return ranked[ranked["recoverable_us"] > 0]
+        return ranked[(ranked["recoverable_us"] > 0) & ~(ranked["recoverable_pct"] < _NEGLIGIBLE_PCT)]
+
+    def unranked_pct(self) -> float:
+        """The share of the time in rows that have no whole floor."""
+        size = weight_us(self.rows)
+        return float(100 * size[self.rows["group"] != "ranked"].sum() / size.sum()) if size.sum() else 0.0
 
 
 def focuses(connection: Connection, rows: pd.DataFrame, limit: int | None = None) -> tuple[list[Focus], int]:
