@@ -40,7 +40,7 @@ def profile(
     given["commit"] = given["commit"] or vcs.head()
     names = [f"{name}-{number}" for number in range(1, repeat + 1)] if repeat > 1 else [name]
     folder = traces.new_folder(store, name, parent)
-    stems = [folder / f"{number}-{traces.file_name(name)}" for number in range(1, repeat + 1)]
+    stems = [folder / f"{traces.file_name(name)}-{number}" for number in range(1, repeat + 1)]
     exports = nsys_capture.repeat(program, command, stems, api_range, flags, note)
     ingest_files([([export], request_of(given | {"run": run})) for export, run in zip(exports, names, strict=True)])
 

@@ -7,7 +7,10 @@ from typing import Any
 from kperf.gpu import ranges
 
 Keys = dict[str, Any]
-_ACTIVATION = re.compile(r"(ReLU6?|GELU|SiLU|Mish|Sigmoid|Tanh|Hardswish|LeakyReLU|ELU)(Activation)?")
+# Modules that read one tensor and write one of its size.
+_ELEMENTWISE = re.compile(
+    r"(ReLU6?|GELU|SiLU|Mish|Sigmoid|Tanh|Hardswish|LeakyReLU|ELU)(Activation)?|BatchNorm[123]d|GroupNorm"
+)
 
 
 class Annotations:
@@ -78,7 +81,7 @@ def _known(module: Any, x: Any) -> Keys | None:
     from torch import nn
 
     kind, weight = type(module).__name__, getattr(module, "weight", None)
-    if _ACTIVATION.fullmatch(kind):
+    if _ELEMENTWISE.fullmatch(kind):
         return {"op": "elementwise", "n": x.numel(), "inputs": 1, "dtype": x.dtype}
     if type(module) is nn.Softmax and module.dim is not None:
         return {"op": "softmax", "shape": _sizes(x.shape), "dim": module.dim, "dtype": x.dtype}

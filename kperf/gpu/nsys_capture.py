@@ -41,16 +41,17 @@ def capture(nsys: str, command: Sequence[str], stem: Path, api_range: bool, flag
 def _import_stream(nsys: Path, stream: Path, report: Path) -> None:
     """The nsys inside Nsight Compute writes only a stream, and leaves the import to its caller."""
     beside = sorted(nsys.resolve().parents[1].glob("*/QdstrmImporter"))
-    failure = "there is none on the PATH or beside nsys"
+    failures = []
     for importer in filter(None, (shutil.which("QdstrmImporter"), *beside)):
         line = [str(importer), "--input-file", str(stream), "--output-file", str(report)]
         done = subprocess.run(line, capture_output=True, text=True, errors="replace", check=False)
         if report.exists():
             stream.unlink()
             return
-        failure = (done.stderr + done.stdout).strip()[-600:]
+        failures.append((done.stderr + done.stdout).strip()[-600:])
+    failure = "; ".join(failures) or "there is none on the PATH or beside nsys"
     raise KperfError(
-        f"this nsys wrote only {stream}, which needs QdstrmImporter, and {failure}\n"
+        f"this nsys wrote only {stream}, which needs QdstrmImporter: {failure}\n"
         "Put one that works on the PATH: Nsight Systems and conda-forge's nsight-compute have it."
     )
 

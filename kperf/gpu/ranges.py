@@ -2,12 +2,16 @@
 
 import sys
 import threading
-from contextlib import ContextDecorator
-from functools import cache
+from collections.abc import Callable
+from functools import cache, wraps
 from importlib import import_module
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 from kperf import dtypes, shapes
+
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 class _Open(threading.local):
@@ -55,7 +59,7 @@ def pop() -> None:
         nvtx[1]()
 
 
-class Range(ContextDecorator):
+class Range:
     """A context manager and a decorator. One object may be entered again, and from several threads."""
 
     def __init__(self, text: str) -> None:
@@ -68,6 +72,17 @@ class Range(ContextDecorator):
     def __exit__(self, *exception: object) -> None:
         if not compiling():
             pop()
+
+    def __call__(self, function: Callable[P, T]) -> Callable[P, T]:
+        # Not contextlib's decorator: torch.compile cannot enter a context manager that was made outside.
+        @wraps(function)
+        def inside(*args: P.args, **kwargs: P.kwargs) -> T:
+            if compiling():
+                return function(*args, **kwargs)
+            with self:
+                return function(*args, **kwargs)
+
+        return inside
 
 
 def declaration(label: str, keys: dict[str, Any]) -> str:
