@@ -1,5 +1,6 @@
 """The `kperf` command. Each command imports what it needs when it runs, so that `--help` answers at once."""
 
+import gc
 from typing import Any
 
 import click
@@ -35,6 +36,7 @@ def main(ctx: click.Context, db: str | None) -> None:
     Exit codes: 0 done, 1 regression or failed verification, 2 bad input or usage, 3 too little evidence.
     """
     ctx.meta["db"] = db
+    gc.set_threshold(100_000)  # imports and ingest make many objects and almost no cycles
 
 
 for _module in (ingest, analysis, changes, upkeep, web, gpu):

@@ -75,10 +75,10 @@ def _launches(export: Export, name: str, symbols: Interned) -> dict[str, Ints]:
         "graph": ("0", "graphId"),
     }[kind]
     node = "ifnull(graphNodeId, 0)" if "graphNodeId" in present else "0"
-    row, start, duration, process, device, stream, correlation, node_id, first, second = export.fetch(
-        table,
-        *("rowid", "start", '"end" - start', "ifnull(globalPid, 0) >> 24", "deviceId", "ifnull(streamId, 0)"),
-        *("ifnull(correlationId, 0)", node, *what),
+    # Every column costs a tenth of a second per million rows, so small ones share one.
+    queue = "(ifnull(streamId, 0) << 16) | deviceId"
+    start, duration, process, place, correlation, node_id, first, second = export.fetch(
+        table, "start", '"end" - start', "ifnull(globalPid, 0) >> 24", queue, "ifnull(correlationId, 0)", node, *what
     )
     codes, rows = group(first, second)
     names = export.strings(first[rows]) if kind == "kernel" else {}
@@ -89,10 +89,10 @@ def _launches(export: Export, name: str, symbols: Interned) -> dict[str, Ints]:
         "start": start,
         "end": start + duration,
         "process": process,
-        "device": device.astype(np.int32),
-        "stream": stream.astype(np.int32),
+        "device": (place & 0xFFFF).astype(np.int32),
+        "stream": (place >> 16).astype(np.int32),
         "symbol": np.array([symbols[symbol] for symbol in found], np.int32)[codes],
-        "row": row,
+        "row": export.row_ids(table, len(start)),
         "thread": np.zeros(0, np.int64),
         "issued": np.zeros(0, np.int64),
         "replay": correlation,

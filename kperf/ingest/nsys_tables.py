@@ -34,6 +34,10 @@ class Export:
     def last_row(self, table: str) -> int:
         return int(self.rows(f"select ifnull(max(rowid), 0) from {table}")[0][0]) if table in self.tables else 0
 
+    def row_ids(self, table: str, count: int) -> Ints:
+        """Unless someone deleted rows, they need not be read."""
+        return np.arange(1, count + 1) if self.last_row(table) == count else self.fetch(table, "rowid")[0]
+
     def strings(self, ids: Ints) -> dict[int, str]:
         """Only the strings asked for: the table also holds the program's environment and command line."""
         listed = ",".join(map(str, np.unique(ids).tolist()))

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
@@ -44,13 +45,15 @@ class Outcome:
 def ingest(
     store: Store, paths: Iterable[Path], request: Request, progress: Callable[[str], None] = lambda message: None
 ) -> Iterator[Outcome]:
-    options = prepare(store, request)
     found = _expand(store, list(paths))
     sources: dict[Path, Source] = {}
     committed_at = vcs.commit_time(request.commit) if request.commit else None
-    for path in found:
+    with ThreadPoolExecutor(2) as pool:  # hashing releases the GIL, so it runs while the database opens
+        hashes = {path: pool.submit(_hash, store, path) for path in found}
+        options = prepare(store, request)
+    for path, sha256 in hashes.items():
         try:
-            sources[path] = replace(_source(store, path, request, options), committed_at=committed_at)
+            sources[path] = replace(_source(store, path, sha256.result(), request, options), committed_at=committed_at)
         except KperfError as error:
             yield Outcome(path, error=error)
     with store.reading() as connection:
@@ -123,15 +126,19 @@ def _is_the_database(store: Store, path: Path) -> bool:
     return store.path is not None and path.resolve() == store.path.resolve()
 
 
-def _source(store: Store, path: Path, request: Request, options: ReadOptions) -> Source:
+def _hash(store: Store, path: Path) -> str:
     if not path.is_file() or _is_the_database(store, path):
         raise InputError.at(path, None, "is not a file that can be ingested" if path.exists() else "no such file")
+    return files.sha256(path)
+
+
+def _source(store: Store, path: Path, sha256: str, request: Request, options: ReadOptions) -> Source:
     given = {name: value for name, value in asdict(options).items() if value is not None}
     beside = [(name, value) for name, value in given.items() if isinstance(value, Path)]
     beside += [("capture", each) for each in formats.companions(path)]
     return Source(
         store.stored_path(path),
-        files.sha256(path),
+        sha256,
         request.run,
         {name: value for name, value in given.items() if isinstance(value, str)},
         [Companion(role, store.stored_path(each), files.sha256(each)) for role, each in beside],

@@ -14,6 +14,8 @@ def factorize(values: Ints) -> tuple[Ints, Ints]:
         return np.zeros(0, np.int32), values
     low = int(values.min())
     span = int(values.max()) - low + 1
+    if span == 1:
+        return np.zeros(len(values), np.int32), values[:1]
     if span <= 2 * len(values) + 1024:  # a table is several times faster than a sort
         offsets = values - low
         present = np.zeros(span, bool)
@@ -31,8 +33,8 @@ def group(*keys: Ints) -> tuple[Ints, Ints]:
         if len(key) and key.min() != key.max():
             inner, values = factorize(key)
             codes, distinct = factorize(codes.astype(np.int64) * len(values) + inner)
-    first = np.full(len(distinct), len(codes))
-    np.minimum.at(first, codes, np.arange(len(codes)))
+    first, heads = np.full(len(distinct), len(codes)), np.flatnonzero(changes(codes))
+    np.minimum.at(first, codes[heads], heads)
     return codes, first
 
 

@@ -36,7 +36,10 @@ def open_at(search: Search, ranges: Ranges, chosen: Bools, moments: Moments) -> 
 def in_order(ranges: Ranges, chosen: Bools) -> Ints:
     """The chosen ranges by thread and start, an enclosing one first."""
     index = np.flatnonzero(chosen)
-    return index[np.lexsort((-ranges.end[index], ranges.start[index], ranges.thread[index]))]
+    thread, start = ranges.thread[index], ranges.start[index]
+    if (thread[1:] == thread[:-1]).all() and (start[1:] > start[:-1]).all():  # as one thread writes them
+        return index
+    return index[np.lexsort((-ranges.end[index], start, thread))]
 
 
 def outermost(start: Ints, end: Ints, time: Ints) -> Ints:
