@@ -51,11 +51,7 @@ def create_app(store: Store) -> Dash:
     app.index_string = app.index_string.replace("{%favicon%}", '<link rel="icon" href="/assets/icon.svg">')
     app.layout = _shell(store.path.name if store.path else store.name)
     downloads.register(app.server, store)
-
-    @app.server.after_request
-    def stay_local(response: Response) -> Response:
-        response.headers.update({"Content-Security-Policy": _POLICY, "X-Content-Type-Options": "nosniff"})
-        return response
+    app.server.after_request(_stay_local)
 
     @app.callback(
         Output("page", "children"), Output("nav", "children"), Input("url", "pathname"), Input("url", "search")
@@ -75,7 +71,8 @@ def create_app(store: Store) -> Dash:
         return _guarded(store, lambda connection: what_if.outlook_of(connection, params, rows or [], target))
 
     def in_browser(function: str, *dependencies: Any) -> None:
-        app.clientside_callback(ClientsideFunction("kperf", function), *dependencies, prevent_initial_call=True)
+        register: Any = app.clientside_callback
+        register(ClientsideFunction("kperf", function), *dependencies, prevent_initial_call=True)
 
     in_browser("pick", Input({"param": ALL, "was": ALL, "resets": ALL}, "value"))
     in_browser(
@@ -87,6 +84,11 @@ def create_app(store: Store) -> Dash:
     in_browser("open", Input({"plot": ALL}, "clickData"))
     in_browser("whatIf", Input({"grid": "what-if"}, "selectedRows"), Input("target", "value"))
     return app
+
+
+def _stay_local(response: Response) -> Response:
+    response.headers.update({"Content-Security-Policy": _POLICY, "X-Content-Type-Options": "nosniff"})
+    return response
 
 
 def _shell(database: str) -> Any:

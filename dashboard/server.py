@@ -8,7 +8,7 @@ import sys
 import webbrowser
 from collections.abc import Callable, Iterable
 
-import waitress
+from waitress.server import create_server
 
 from kperf.dashboard.app import create_app
 from kperf.db.store import Store
@@ -33,7 +33,7 @@ def serve(
         # Otherwise any web page could read the database by pointing its own name at this machine.
         app.server.config["TRUSTED_HOSTS"] = [*_LOOPBACK, address, *allowed]
     try:
-        server = waitress.create_server(app.server, host=host, port=port, threads=8)
+        server = create_server(app.server, host=host, port=port, threads=8)
     except (OSError, ValueError) as error:
         raise KperfError(f"cannot listen on {address}:{port} ({error}); choose another --port or --host") from error
     logging.getLogger("waitress.queue").setLevel(logging.ERROR)

@@ -18,9 +18,8 @@ from kperf.workflows import ingest, plans, sources
 
 
 def _read_options(options: dict[str, Any]) -> ReadOptions:
-    paths = {name: Path(options[name]) for name in ("sites", "ops") if options.get(name)}
-    dtype = {"dtype": dtypes.canonical(options["dtype"])} if options.get("dtype") else {}
-    return ReadOptions(**(options | paths | dtype))
+    converters: dict[str, Any] = {"sites": Path, "ops": Path, "dtype": lambda dtype: dtypes.canonical(str(dtype))}
+    return ReadOptions(**{name: converters.get(name, str)(value) for name, value in options.items() if value})
 
 
 def launches(path: str | Path, **options: Any) -> pd.DataFrame:

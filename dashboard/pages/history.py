@@ -33,7 +33,7 @@ def layout(connection: Connection, params: ui.Params) -> Any:
             changes.series_title(points[0]),
             ui.plot("history", figures.figure(points)),
             *(ui.notice(text, "warn" if " slower " in text else "info") for text in changes.stepped(points)),
-            note="Each point is the median of a commit's runs, and its bar their range. Ingest with `--commit` to group runs.",
+            note="A point is the median of a commit's runs, and its bar their range. `--commit` groups runs.",
         ),
         ui.card("Commits", grid("commits", points[::-1], changes.HISTORY_COLUMNS, params, ("run", to_measurement))),
     ]

@@ -85,7 +85,7 @@ def _answer(scope: scopes.Scope, params: ui.Params) -> list[Any]:
 
 
 def _step(line: Record, rows: pd.DataFrame, regime: str) -> Any:
-    parts = advice.parts(line, rows["plan"].notna().any())
+    parts = advice.parts(line, rows)
     shares = {title: 100 * time_us / line["step_us"] for title, time_us in parts.items()}
     bar = [
         html.Div(className=f"part {title.split()[0]}", style={"flexGrow": share}, title=title)

@@ -15,8 +15,7 @@ class _Main(click.Group):
         try:
             return super().invoke(ctx)
         except click.UsageError as error:
-            error.message = without_passwords(error.message)
-            raise
+            raise click.UsageError(without_passwords(error.format_message()), error.ctx) from None
         except BrokenPipeError:
             raise
         except (KperfError, OSError) as error:

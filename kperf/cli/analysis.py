@@ -104,7 +104,7 @@ def impls(run: str | None, op: str | None, summary: bool) -> None:
     emit(implementations.per_op(found) if summary else found, lambda: present.blocks(found, summary))
 
 
-@click.command()
+@click.command(context_settings={"ignore_unknown_options": True})  # a query may begin with a -- comment
 @click.argument("query")
 @click.option("--timeout", type=click.FloatRange(0, 1e6, min_open=True), default=60, show_default=True, help="Seconds.")
 @row_options

@@ -57,9 +57,8 @@ def ingest_files(batches: "Iterable[tuple[Iterable[Path], Request]]") -> None:
         click.echo(f"Next: {shlex.join([*stored[-1].next_command(), *database])}")
     if bad := [outcome for outcome in outcomes if outcome.error and not outcome.skipped]:
         if len(outcomes) > 1:
-            note(
-                f"Stored {len(stored)} of {len(stored) + len(bad)} files. Refused: {', '.join(str(o.path) for o in bad)}"
-            )
+            refused = ", ".join(str(outcome.path) for outcome in bad)
+            note(f"Stored {len(stored)} of {len(stored) + len(bad)} files. Refused: {refused}")
         click.get_current_context().exit(2)
 
 

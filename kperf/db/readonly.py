@@ -19,7 +19,8 @@ _REFUSAL = "only one read-only query is allowed, such as SELECT * FROM kernels"
 _POSTGRES_FORBIDDEN = r"""
     SELECT proname FROM pg_proc WHERE proname = ANY(:words) AND proname NOT IN ('random', 'clock_timestamp')
         AND prorettype <> CAST('tsm_handler' AS regtype)
-        AND (provolatile = 'v' OR proname ~ '^pg_|_to_xml|^current_setting$' OR pronamespace <> CAST('pg_catalog' AS regnamespace))
+        AND (provolatile = 'v' OR proname ~ '^pg_|_to_xml|^current_setting$'
+            OR pronamespace <> CAST('pg_catalog' AS regnamespace))
     UNION SELECT relname FROM pg_class WHERE relname = ANY(:words) AND (relname ~ '^pg_' OR relkind = 'f')"""
 
 

@@ -26,7 +26,8 @@ def insert(connection: Connection, table: Table, rows: Iterable[dict[str, Any]])
 def insert_one(connection: Connection, table: Table, **values: Any) -> int:
     """Returns the new row's id."""
     result = connection.execute(table.insert(), {name: storable(value) for name, value in values.items()})
-    return int((result.inserted_primary_key or ())[0])
+    [id_] = result.inserted_primary_key or [0]
+    return int(id_)
 
 
 def insert_list(connection: Connection, table: Table, owner: int, rows: Iterable[dict[str, Any]]) -> None:

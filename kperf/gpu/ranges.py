@@ -9,7 +9,6 @@ from typing import Any, ParamSpec, TypeVar
 
 from kperf import dtypes, shapes
 
-
 P = ParamSpec("P")
 T = TypeVar("T")
 

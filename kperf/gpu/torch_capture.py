@@ -38,7 +38,8 @@ def capture(run: str = "capture", *, db: str | Path | None = None, **options: An
         torch.cuda.synchronize()
     result.path = traces.new_folder(store, run) / f"{traces.file_name(run)}.json.gz"
     profile.export_chrome_trace(str(result.path))
-    [result.run] = Database(db).ingest(result.path, run=run, **({"commit": vcs.head()} | options))
+    options.setdefault("commit", vcs.head())
+    [result.run] = Database(db).ingest(result.path, run=run, **options)
     print(f"kperf: stored run {result.run} in {store.name}", file=sys.stderr)
 
 

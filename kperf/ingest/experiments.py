@@ -128,7 +128,7 @@ def _cells(name: str, screen: Node) -> list[Cell]:
     axis = next((key for row in table for key, value in row.items() if not isinstance(value, dict | list)), "tokens")
     times: dict[tuple[str, str], dict[int, float]] = defaultdict(dict)  # by setting and arm, then process
     for number, process in enumerate(processes, 1):
-        by_arm = next((process[key] for key in ("median_us", "blocks_us", "cells") if key in process), {})
+        by_arm: Any = next((process[key] for key in ("median_us", "blocks_us", "cells") if key in process), {})
         for arm, by_setting in by_arm.items() if isinstance(by_arm, dict) else ():
             for setting, value in by_setting.items() if isinstance(by_setting, dict) else [("", by_setting)]:
                 if value is not None:
@@ -171,7 +171,7 @@ def _setting(row: Node) -> str:
 
 
 def _reference(processes: list[Node], stated: dict[tuple[str, str], Node], arms: list[str]) -> str | None:
-    """The first arm of the first process. Without processes: the arm whose stated change is always 0, or the control."""
+    """The first arm of the first process; failing that, the arm whose stated change is always 0, or the control."""
     order = processes[0].get("order") if processes else None
     if isinstance(order, list) and order:
         return str(order[0])

@@ -35,7 +35,10 @@ class _Cases(ContentHandler):
         self._open: list[str] = []
 
     def setDocumentLocator(self, locator: Locator) -> None:
-        self._position = lambda: (locator.getLineNumber() or 0, locator.getColumnNumber() or 0)
+        self._where = locator
+
+    def _position(self) -> tuple[int, int]:
+        return self._where.getLineNumber() or 0, self._where.getColumnNumber() or 0
 
     def startElement(self, name: str, attrs: AttributesImpl) -> None:
         self._open.append(name := name.lower())

@@ -131,7 +131,7 @@ def _measurement(fields: dict[str, Any], warn: Callable[[str], None]) -> Measure
     stem = PurePosixPath(fields.get("file", "").replace("\\", "/")).stem
     values = {"label": "::".join(filter(None, (stem, names.short_name(kernel)))), "shape": shape.strip()}
     values |= _clauses(fields.get("notes", ""), warn) | {key: value for key, value in fields.items() if key in FIELDS}
-    row = Measurement(**{key: round(value) if key in _INTEGERS else value for key, value in values.items()})  # type: ignore[call-overload]
+    row = Measurement(**{key: round(value) if key in _INTEGERS else value for key, value in values.items()})
     row.regime, row.gpu = fields.get("regime_name", regime.strip()), fields.get("hardware") or None
     row.stated_floor_us, row.stated_pct = fields.get("floor_us"), fields.get("pct_of_floor")
     listed = fields.get("kernels", [kernel] if kernel else [])

@@ -189,7 +189,8 @@ def _name_gpus(export: Export, trace: Trace) -> None:
     _, first = group(launches.process, launches.device)
     for process, device in zip(launches.process[first].tolist(), launches.device[first].tolist(), strict=True):
         board = by_process.get((process & _PID, device))
-        if (board := by_ordinal.get(device) if board is None else board) in gpus:
+        board = by_ordinal.get(device, NONE) if board is None else board
+        if board in gpus:
             trace.boards[process, device], trace.gpus[process, device] = board, gpus[board]
         elif len(set(gpus.values())) == 1:
             trace.gpus[process, device] = next(iter(gpus.values()))

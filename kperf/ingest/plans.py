@@ -44,7 +44,7 @@ def _from_table(path: Path, text: str) -> list[str]:
 
 def _from_list(path: Path, lines: list[tuple[int, str]]) -> list[str]:
     kernels: list[str] = []
-    faults = []
+    faults: list[tuple[int, str]] = []
     for number, line in lines:
         line = _BULLET.sub("", re.sub(r"(^|\s)#.*", "", line))
         if not kernels and (line.lower() in _TITLES or line.endswith(":")):

@@ -18,11 +18,11 @@ _APART = {
 }
 
 
-def parts(line: Record, has_plan: bool) -> dict[str, float]:
+def parts(line: Record, rows: pd.DataFrame) -> dict[str, float]:
     """The parts of a row of `step.split` that are not zero."""
     titles = {
         "plan_us": "plan",
-        "outside_us": "outside the plan" if has_plan else "kernels and copies",
+        "outside_us": "outside the plan" if rows["plan"].notna().any() else "kernels and copies",
         "comm_us": "exposed communication",
         "other_us": "other regimes or processes",
         "idle_us": "idle",
@@ -86,7 +86,7 @@ def blind_spot(focus: top.Focus) -> str | None:
 
 
 def _step_blocks(line: Record, table: pd.DataFrame) -> list[Block]:
-    split = parts(line, table["plan"].notna().any())
+    split = parts(line, table)
     shares = ", ".join(f"{name} {duration(us)} ({100 * us / line['step_us']:.0f} %)" for name, us in split.items())
     return [*filter(None, (headline(line), limit(line), ranks(line), f"It goes to: {shares}.", waits(line, table)))]
 

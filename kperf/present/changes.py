@@ -29,8 +29,9 @@ def sides(comparison: Comparison) -> str:
 def method(comparison: Comparison) -> str:
     rules = comparison.terms.rules
     return (
-        f"The intervals (from, to) hold for all rows together at {100 * (1 - rules.alpha):g} %. A row is faster or slower "
-        f"if all of its interval is beyond {rules.min_change_pct:g} % and one timer tick, and the same if all is within."
+        f"The intervals (from, to) hold for all rows together at {100 * (1 - rules.alpha):g} %. "
+        f"A row is faster or slower if all of its interval is beyond {rules.min_change_pct:g} % and one timer tick, "
+        "and the same if all is within."
     )
 
 
@@ -102,7 +103,7 @@ def doubts(row: Record) -> list[str]:
     notes = {
         "disagree": f"{row['disagree']} of {row['cells']} cells disagree with the times per process.",
         "unchecked": f"{row['unchecked']} of {row['cells']} cells cannot be checked.",
-        "empty_logs": f"{row['empty_logs']} of {row['logs']} log hashes are the hash of an empty file: they prove nothing.",
+        "empty_logs": f"{row['empty_logs']} of {row['logs']} log hashes are of an empty file: they prove nothing.",
     }
     return [note for name, note in notes.items() if row[name]]
 

@@ -67,7 +67,7 @@ def printable(text: str) -> str:
 
 def as_text(blocks: Iterable[Block], width: int | None = None) -> str:
     """With a width, long cells are elided so that tables fit it."""
-    parts = []
+    parts: list[str] = []
     previous: Block | None = None
     for block in blocks:
         if isinstance(block, Table):

@@ -2,7 +2,7 @@
 
 import glob
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -18,6 +18,9 @@ from kperf.stats.difference import LEAST_RUNS, Difference, Rules, judge
 from kperf.stats.paired import paired_figures
 
 Runs = list[Row[Any]]
+WALL_TIME, BUSY_TIME = "step (wall time)", "step (GPU busy)"
+# Idle time varies by this much between equal processes, and three of them can agree by chance.
+_HOST_NOISE = 0.15
 _JUDGED = [*Difference._fields, "base_runs", "new_runs", "geomean_change_pct", "repeats_faster", "note"]
 _NAMES = ["label", "regime", "shape", "phase", "impl", "workload"]
 
@@ -105,13 +108,13 @@ def _refuse_unlike(table: pd.DataFrame, terms: Terms, notes: list[str]) -> None:
         notes.append(f"Note that the runs are of different models: {', '.join(sorted(set(table['model'].dropna())))}.")
 
 
-def _judged(base: list[float], new: list[float], rules: Rules, rows: int, complete: bool) -> Record:
+def _judged(base: list[float], new: list[float], rules: Rules, rows: int, complete: bool, noise: float = 0) -> Record:
     row: Record = {"base_runs": len(base), "new_runs": len(new), "base_times": base, "new_times": new}
     if not base or not new:
         mean = judge(base or new, base or new, rules).base_us
         return row | ({"verdict": "removed", "base_us": mean} if base else {"verdict": "added", "new_us": mean})
     paired = rules.paired and complete
-    row |= judge(base, new, replace(rules, paired=paired), rows)._asdict()
+    row |= judge(base, new, replace(rules, paired=paired), rows, noise)._asdict()
     if row["verdict"] == "unknown":
         enough = min(len(base), len(new)) >= LEAST_RUNS
         row["note"] = "needs more runs" if enough else f"needs {LEAST_RUNS} runs on each side"
@@ -120,7 +123,7 @@ def _judged(base: list[float], new: list[float], rules: Rules, rows: int, comple
 
 def _rows(series: list[matching.Series], sides: tuple[list[int], list[int]], rules: Rules) -> pd.DataFrame:
     on_both = sum(all(each.times(side) for side in sides) for each in series)
-    rows = []
+    rows: list[Record] = []
     for each in series:
         base, new = (each.times(side) for side in sides)
         row = {name: each.example[name] for name in (*_NAMES, "id")}
@@ -158,13 +161,13 @@ def _steps(
         f"WHERE run_id IN ({id_list(sides[0] + sides[1])}) AND steps > 0 AND span_us > 0 AND busy_us > 0 "
         "GROUP BY run_id, regime ORDER BY regime",
     )
-    times: dict[tuple[str, str], dict[int, float]] = defaultdict(dict)
-    for line in records(lines[lines["regime"].isin(table["regime"])]):
-        times[line["regime"], "step (wall time)"][line["run_id"]] = line["wall_us"]
-        times[line["regime"], "step (GPU busy)"][line["run_id"]] = line["busy_us"]
+    regimes = lines[lines["regime"].isin(table["regime"])].groupby("regime")
     rows = []
-    for (regime, label), by_run in times.items():
-        base, new = ([by_run[run] for run in side if run in by_run] for side in sides)
-        complete = len(by_run) == len(sides[0]) + len(sides[1])
-        rows.append({"label": label, "regime": regime, "shape": ""} | _judged(base, new, rules, len(times), complete))
+    for regime, runs in regimes:
+        host_share = max(1 - runs["busy_us"].sum() / runs["wall_us"].sum(), 0)
+        for label, column, noise in ((WALL_TIME, "wall_us", _HOST_NOISE * host_share), (BUSY_TIME, "busy_us", 0)):
+            by_run = dict(zip(runs["run_id"].tolist(), runs[column].tolist(), strict=True))
+            base, new = ([by_run[run] for run in side if run in by_run] for side in sides)
+            judged = _judged(base, new, rules, 2 * len(regimes), len(by_run) == len(sides[0] + sides[1]), noise)
+            rows.append({"label": label, "regime": regime, "shape": ""} | judged)
     return frame(rows, ["label", "regime", "shape", *_JUDGED, "base_times", "new_times"])

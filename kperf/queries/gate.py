@@ -12,7 +12,7 @@ from kperf import shapes
 from kperf.errors import KperfError
 from kperf.ingest.budgets import Budget
 from kperf.queries import history, matching
-from kperf.queries.compare import Comparison, Runs, Terms, compare
+from kperf.queries.compare import WALL_TIME, Comparison, Runs, Terms, compare
 from kperf.queries.frames import frame, id_list, query, records
 from kperf.queries.provenance import kernel_names
 from kperf.queries.selection import NoMatch, current_runs
@@ -65,7 +65,7 @@ def check(connection: Connection, wanted: Candidates, terms: Terms, budgets: lis
             base = _recent(connection, groups, new, wanted.window)
         if base:
             gate.comparison = compare(connection, base, new, terms)
-            _judge_comparison(gate, gate.comparison)
+            judge_comparison(gate, gate.comparison)
         elif not budgets:
             gate.doubts.append("No earlier commit has comparable runs. Ingest a baseline, or name one with --base.")
     except NoMatch as error:
@@ -115,7 +115,7 @@ def _conditions(connection: Connection, run: Row[Any]) -> frozenset[tuple[Any, .
     return frozenset(tuple(row.values()) for row in records(found))
 
 
-def _judge_comparison(gate: Gate, comparison: Comparison) -> None:
+def judge_comparison(gate: Gate, comparison: Comparison) -> None:
     rows = records(comparison.rows)
     for row in rows + records(comparison.steps):
         name = row["label"] + (f" in {row['regime']}" if row["regime"] else "")
@@ -135,7 +135,7 @@ def _judge_comparison(gate: Gate, comparison: Comparison) -> None:
 
 def _looks_slower(row: dict[str, Any]) -> bool:
     """Wall time is too noisy for its estimate alone to mean anything."""
-    return bool(row["label"] != "step (wall time)" and row["change_pct"] > 2.5 * row["threshold_pct"])
+    return bool(row["label"] != WALL_TIME and row["change_pct"] > 2.5 * row["threshold_pct"])
 
 
 def _judge_budgets(connection: Connection, gate: Gate, new: Runs, budgets: list[Budget]) -> None:

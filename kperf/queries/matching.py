@@ -27,7 +27,8 @@ class Series:
 
     def times(self, run_ids: list[int]) -> list[float]:
         """The run is the unit of evidence, so its ranks give one time."""
-        return [geometric_mean(row["time_us"] for row in self.rows[run]) for run in run_ids if run in self.rows]
+        ranks = ([row["time_us"] for row in self.rows[run]] for run in run_ids if run in self.rows)
+        return [geometric_mean(times) if len(times) > 1 else times[0] for times in ranks]
 
     def mean(self, column: str, run_ids: list[int]) -> float | None:
         values = [row[column] for run in run_ids for row in self.rows.get(run, ())]

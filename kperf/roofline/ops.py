@@ -133,7 +133,7 @@ class OpLibrary:
         given = {name: values.parse(name, rest.pop(key)) for key, name in names.items()}
         unused = _spare(rest, (*(key for key in op.keys if key not in given), *_OVERRIDES), f"op {op.name}")
         scope = _Scope(op, given)
-        computed = [key for key in ("bytes", "flops") if key not in counts]
+        computed: list[str] = [key for key in ("bytes", "flops") if key not in counts]
         try:
             counts |= {key: _count(key, scope(key)) for key in computed}
             peak_class = peak_class or (dtypes.DTYPES[scope("dtype")].peak_class if op.matrix else "fp32")
@@ -160,10 +160,10 @@ def _spare(keys: Mapping[str, str], expected: tuple[str, ...], owner: str) -> tu
     return tuple(keys)
 
 
-def _count(name: str, value: Any) -> int:
+def _count(name: str, value: float) -> int:
     if not 0 <= number(value) <= limits.COUNT:
         raise KperfError(f"{name} comes to {value:g}, outside 0 to 2^63")
-    return int(round(value))
+    return round(value)
 
 
 @cache

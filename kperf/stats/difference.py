@@ -35,8 +35,13 @@ class Difference(NamedTuple):
     verdict: str
 
 
-def judge(base: Sequence[float], new: Sequence[float], rules: Rules, rows: int = 1) -> Difference:
-    """A t interval on log times, widened for `rows` rows at once. All of it must clear the least change."""
+def judge(
+    base: Sequence[float], new: Sequence[float], rules: Rules, rows: int = 1, least_noise: float = 0
+) -> Difference:
+    """A t interval on log times, widened for `rows` rows at once. All of it must clear the least change.
+
+    `least_noise` is a relative deviation between runs that is assumed even if these few agree better.
+    """
     before, after = np.log(base), np.log(new)
     base_us, new_us = math.exp(before.mean()), math.exp(after.mean())
     change = after.mean() - before.mean()
@@ -46,7 +51,7 @@ def judge(base: Sequence[float], new: Sequence[float], rules: Rules, rows: int =
         return Difference(base_us, new_us, _pct(change), None, None, threshold, "unknown")
 
     # Runs that agree to the tick are not free of noise: rounding alone has this variance.
-    rounding = max(tick**2 / 12, 1e-18)
+    rounding = max(tick**2 / 12, least_noise**2, 1e-18)
     if rules.paired:
         variance, freedom = max((after - before).var(ddof=1), 2 * rounding) / len(base), len(base) - 1.0
     else:

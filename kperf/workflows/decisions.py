@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import statistics
 from datetime import UTC, datetime
 
 from kperf.db import runs
@@ -21,9 +22,11 @@ def save(store: Store, comparison: Comparison, name: str, decision: str | None, 
         params = " ".join(filter(None, (row["label"], row["shape"], row.get("phase"), row.get("impl"))))
         paired = row["base_times"] if row["repeats_faster"] is not None else []
         for arm in (arm for arm in sides if row[f"{arm}_times"]):
-            stated = {"geomean_change_pct": row["change_pct"]} if arm == "new" and row["change_pct"] is not None else {}
-            tolerance = {"geomean_change_pct": 1e-9}
-            cells.append(Cell(row["regime"], arm, "base", params, row[f"{arm}_times"], paired, stated, tolerance))
+            times = row[f"{arm}_times"]
+            stated = {"median_us": statistics.median(times)}
+            if arm == "new" and row["change_pct"] is not None:
+                stated["geomean_change_pct"] = row["change_pct"]
+            cells.append(Cell(row["regime"], arm, "base", params, times, paired, stated, dict.fromkeys(stated, 1e-9)))
     changed = [
         f"{r['label']} {r['verdict']} ({r['change_pct']:+.1f} %)" for r in rows if r["verdict"] in ("faster", "slower")
     ]

@@ -50,12 +50,14 @@ VIEWS = {
             (SELECT count(*) FROM measurement WHERE run_id = r.id) AS measurements,
             (SELECT count(*) FROM run_warning WHERE run_id = r.id) AS warnings
         FROM run r""",
+    # `+ 0` makes SQLite look entries up by name, not scan a plan's entries for each kernel.
     "plan_kernels": """
         SELECT p.name AS plan,
             CASE WHEN EXISTS (SELECT 1 FROM measurement_kernel WHERE measurement_id = k.id) AND NOT EXISTS (
                 SELECT 1 FROM measurement_kernel u WHERE u.measurement_id = k.id AND NOT EXISTS (
                     SELECT 1 FROM plan_entry e
-                    WHERE e.short_name = u.short_name AND e.plan_id + 0 = p.id AND (NOT p.full_names OR e.name = u.name)))
+                    WHERE e.short_name = u.short_name AND e.plan_id + 0 = p.id
+                        AND (NOT p.full_names OR e.name = u.name)))
             THEN 'plan' ELSE 'outside' END AS section, k.*
         FROM "plan" p JOIN kernels k
             ON (p.hardware IS NULL OR p.hardware = k.hardware) AND (p.model IS NULL OR p.model = k.model)""",

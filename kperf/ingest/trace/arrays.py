@@ -67,7 +67,7 @@ def lookup(keys: Ints, wanted: Ints) -> Ints:
 
 def pick(values: Ints, rows: Ints, missing: int = NONE) -> Ints:
     """`values[rows]`, with `missing` where a row is NONE."""
-    return np.concatenate([values, np.array([missing], values.dtype)])[rows]
+    return np.take(np.concatenate([values, np.array([missing], values.dtype)]), rows)
 
 
 def totals(codes: Ints, values: Ints, size: int) -> Ints:

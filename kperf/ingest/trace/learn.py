@@ -14,7 +14,10 @@ from kperf.ingest.trace.sites import Pattern, Rule, Sequence
 
 _REACH = 8  # the most neighbours that a rule may name
 # (before, after), fewest first; what came before is the better guide to what a launch is.
-_CONTEXTS = [(total - after, after) for total in range(_REACH + 1) for after in range(total + 1)]
+_CONTEXTS = sorted(
+    ((before, after) for before in range(_REACH + 1) for after in range(_REACH + 1 - before)),
+    key=lambda context: context[0] + 3.5 * context[1],
+)
 _HEADER = """\
 # Site rules for `kperf ingest --sites`. A rule matches consecutive launches on one stream.
 # In a kernel's name (full or short) and grid, * and ? are wildcards.

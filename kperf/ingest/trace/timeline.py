@@ -29,7 +29,7 @@ def idle_before(trace: Trace, lane: Ints, step: Ints) -> Ints:
     for part in runs(lane):
         reach = np.maximum.accumulate(launches.end[part])
         np.maximum(since[part][1:], reach[:-1], out=since[part][1:])
-    gap = np.maximum(launches.start - since, 0)
+    gap: Ints = np.maximum(launches.start - since, 0)
     gap[since == -NEVER] = 0
     gap[(step == NONE) & (step != NONE).any()] = 0  # between steps, nothing was waited for
     return gap

@@ -1,0 +1,83 @@
+import itertools
+import os
+import shutil
+import socket
+import subprocess
+import tempfile
+from pathlib import Path
+
+import psycopg
+import pytest
+from hypothesis import HealthCheck, settings
+
+from scripts.dev import find_postgres
+from tests.support import Cli, unavailable
+
+settings.register_profile(
+    "quick", derandomize=True, max_examples=60, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+PASSWORD = "hunter-two"
+_names = itertools.count()
+
+
+@pytest.fixture(autouse=True)
+def _isolated(monkeypatch, tmp_path):
+    monkeypatch.delenv("KPERF_DB", raising=False)
+    monkeypatch.delenv("KPERF_OPS", raising=False)
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def postgres_server():
+    """A real server on a free local port. Its one user is a superuser, the worst case for read-only SQL."""
+    programs = find_postgres() or unavailable("PostgreSQL")
+    with tempfile.TemporaryDirectory(prefix="kperf-pg-") as name, socket.socket() as probe:
+        folder, user = Path(name), "nobody" if os.geteuid() == 0 else None  # PostgreSQL refuses to run as root
+        (folder / "password").write_text(PASSWORD)
+        if user:
+            shutil.chown(folder, user)
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+        probe.close()
+
+        def run(program, *arguments):
+            subprocess.run(
+                [programs / program, "-D", "data", *arguments], cwd=folder, user=user, check=True, capture_output=True
+            )
+
+        run("initdb", "-U", "kperf", "--pwfile=password", "--auth=md5", "--encoding=UTF8", "--locale=C", "--no-sync")
+        run("pg_ctl", "-l", "log", "-w", "-o", f"-p {port} -h 127.0.0.1 -k {folder} -c fsync=off", "start")
+        yield f"postgresql://kperf:{PASSWORD}@127.0.0.1:{port}"
+        run("pg_ctl", "-m", "immediate", "stop")
+
+
+def new_postgres(server):
+    name = f"test{next(_names)}"
+    with psycopg.connect(f"{server}/postgres", autocommit=True) as connection:
+        connection.execute(f"CREATE DATABASE {name}")
+    return f"{server}/{name}"
+
+
+def _database(request, folder):
+    return folder / "test.db" if request.param == "sqlite" else new_postgres(request.getfixturevalue("postgres_server"))
+
+
+@pytest.fixture
+def cli(tmp_path):
+    """On a new SQLite database."""
+    return Cli(tmp_path / "test.db")
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def either(request, tmp_path):
+    """On a new database of each engine."""
+    return Cli(_database(request, tmp_path))
+
+
+@pytest.fixture(scope="session", params=["sqlite", "postgres"])
+def demo(request, tmp_path_factory):
+    """On the demo data, in each engine. Tests must not change it."""
+    loaded = Cli(_database(request, tmp_path_factory.mktemp("demo")))
+    loaded("demo", "--no-serve")
+    return loaded

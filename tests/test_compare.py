@@ -1,0 +1,195 @@
+from itertools import combinations
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from kperf.db.store import Store
+from kperf.queries import compare, gate
+from kperf.queries.selection import current_runs
+from kperf.stats.difference import Rules, judge
+from kperf.stats.steps import change_points
+from tests.support import DEMO, ENCODER, Export, by_label, h200, record, write
+
+
+def test_only_norm_is_slower(demo):
+    rows = demo.rows("compare", "--base", "base-*", "--new", "slow-*")
+    assert [(row["label"], row["verdict"]) for row in rows if row["verdict"] not in ("same", "unknown")] == [
+        ("norm", "slower")
+    ]
+    assert (rows[0]["label"], round(rows[0]["change_pct"])) == ("norm", 9)
+    assert rows[0]["low_pct"] < rows[0]["change_pct"] < rows[0]["high_pct"]
+    steps = by_label(demo.rows("compare", "--base", "base-*", "--new", "slow-*", "--steps"))
+    assert (steps["step (wall time)"]["verdict"], steps["step (GPU busy)"]["verdict"]) == ("unknown", "same")
+
+
+def test_no_split_of_equal_runs_gives_a_verdict_or_fails_the_gate(cli):
+    cli("ingest", *DEMO.glob("repeats/base-*"))
+    with Store(cli.db).reading() as connection:
+        runs = current_runs(connection)
+        for base in (*combinations(runs, 4), *combinations(runs, 3), *combinations(runs, 5)):
+            found = compare.compare(connection, list(base), [run for run in runs if run not in base], compare.Terms())
+            assert {*found.rows["verdict"], *found.steps["verdict"]} <= {"same", "unknown"}
+            judged = gate.Gate(found)
+            gate.judge_comparison(judged, found)
+            assert judged.status == gate.PASS
+
+
+def test_the_interval_is_welchs():
+    base, new = [100, 103, 98, 101], [110, 118, 107]
+    theirs = stats.ttest_ind(np.log(new), np.log(base), equal_var=False).confidence_interval(1 - 0.05 / 7)
+    found = judge(base, new, Rules(), rows=7)
+    assert (found.low_pct, found.high_pct) == pytest.approx(100 * np.expm1(theirs))
+
+
+def test_one_tick_of_the_timer_is_no_verdict():
+    assert judge([1.28] * 8, [1.312] * 8, Rules()).verdict == "unknown"
+    assert judge([128] * 8, [131.2] * 8, Rules()).verdict == "slower"
+    assert judge([128] * 8, [129] * 8, Rules()).verdict == "same"
+
+
+def test_too_few_runs_show_the_change_and_say_what_is_needed(cli):
+    cli("ingest", h200("legacy.sqlite"), h200("graph-node.sqlite"))
+    sides = ("compare", "--base", "legacy", "--new", "graph-node")
+    norm = by_label([row for row in cli.rows(*sides) if row["regime"] == "decode"])["norm"]  # other kernels and phase
+    assert (norm["verdict"], round(norm["change_pct"]), norm["low_pct"]) == ("unknown", -85, None)
+    assert {row["regime"]: row["verdict"] for row in cli.rows(*sides)} == {
+        "decode": "unknown",
+        "prefill": "removed",
+        "": "added",
+    }
+    assert "at least 3 runs on each side" in cli(*sides).stderr
+
+
+def test_rows_that_differ_only_by_phase_or_kernel_stay_apart(cli, tmp_path):
+    for name, slower in (("a", 0), ("b", 5)):
+        export = Export().range("step", 0, 99).range("fwd", 1, 9).range("bwd", 10, 19)
+        export.kernel("k<Add>()", 20, 25, 2).kernel("k<Mul>()", 30, 35 + slower, 3).kernel("k<Add>()", 50, 60, 11)
+        cli("ingest", export.save(tmp_path / f"{name}.sqlite"))
+    rows = cli.rows("compare", "--base", "a", "--new", "b")
+    assert sorted((row["phase"], row["label"], round(row["change_pct"])) for row in rows) == [
+        ("bwd", "k[Add]", 0),
+        ("fwd", "k[Add]", 0),
+        ("fwd", "k[Mul]", 100),
+    ]
+
+
+def runs_of(cli, tmp_path, name, times, *options, **keys):
+    for number, time_us in enumerate(times, 1):
+        text = f"# {name} {number}\n" + record(time_us=time_us, bytes=45024000, **keys)
+        cli("ingest", write(tmp_path / f"{name}-{number}.toml", text), *options)
+
+
+def test_different_hardware_and_overlapping_sides_are_refused(cli, tmp_path):
+    runs_of(cli, tmp_path, "a", [10])
+    runs_of(cli, tmp_path, "b", [10], hardware="gb10")
+    assert "different hardware: gb10, h200" in cli.refuses("compare", "--base", "a*", "--new", "b*")
+    assert len(cli.rows("compare", "--base", "a*", "--new", "b*", "--allow-different-hardware")) == 1
+    assert "both sides" in cli.refuses("compare", "--base", "a*", "--new", "*")
+
+
+def test_one_file_under_three_names_is_one_run(cli):
+    for number in range(3):
+        cli("ingest", DEMO / "repeats/base-1.sqlite", "--run", f"a{number}")
+        cli("ingest", DEMO / "repeats/slow-1.sqlite", "--run", f"b{number}")
+    assert {row["verdict"] for row in cli.rows("compare", "--base", "a*", "--new", "b*")} == {"unknown"}
+
+
+def test_paired_runs_get_the_experiments_statistics_and_can_be_saved(either, tmp_path):
+    runs_of(either, tmp_path, "a", [100, 200, 300])
+    runs_of(either, tmp_path, "b", [90, 180.5, 269])
+    sides = ("compare", "--base", "a-*", "--new", "b-*")
+    assert either.rows(*sides)[0]["verdict"] == "unknown"
+    [row] = either.rows(*sides, "--paired", "--save", "tiles", "--decision", "kept", "--change", "wider tiles")
+    assert (row["verdict"], row["repeats_faster"], round(row["geomean_change_pct"])) == ("faster", 3, -10)
+    assert [(found["experiment"], found["decision"]) for found in either.rows("experiment", "search", "wider")] == [
+        ("tiles", "kept")
+    ]
+    assert [
+        (c["arm"], c["reference"], c["median_us"], c["agrees"]) for c in either.rows("experiment", "show", "tiles")
+    ] == [("base", "base", 200, True), ("new", "base", 180.5, True)]
+    assert "taken" in either.refuses(*sides, "--save", "tiles")
+    either("verify")
+
+
+def test_the_tutorials_measured_gain_is_within_the_predicted_bound(cli):
+    cli("ingest", *ENCODER.glob("eager-*"), *ENCODER.glob("fused-*"))
+    top, change = (
+        cli.rows("top", "--run", "eager-1")[0],
+        cli.rows("compare", "--base", "eager-*", "--new", "fused-*")[0],
+    )
+    assert (top["label"], change["label"], change["verdict"]) == ("attention", "attention", "faster")
+    assert 0.9 * top["recoverable_step_us"] < -change["step_effect_us"] < top["recoverable_step_us"]
+
+
+def test_change_points_are_found_and_not_invented():
+    random = np.random.default_rng(1)
+
+    def series(*levels):
+        return [[level * random.normal(1, 0.01)] for level in levels for _ in range(10)]
+
+    assert {at: step.verdict for at, step in change_points(series(50, 60, 50), Rules()).items()} == {
+        10: "slower",
+        20: "faster",
+    }
+    assert not any(change_points(series(50, 50, 50), Rules()) for _ in range(40))
+
+
+def test_history_finds_the_commit(demo):
+    rows = demo.rows("history", "norm", "--model", "decoder-repeats")
+    assert [(row["commit_sha"], row["runs"], row["step"]) for row in rows] == [
+        ("norm-8-warps", 8, None),
+        ("norm-1-warp", 4, "slower"),
+    ]
+
+
+def test_history_includes_earlier_versions_of_a_file(cli, tmp_path):
+    for number, time_us in enumerate([10, 10.1, 9.9, 20, 20.1, 19.9]):
+        cli("ingest", write(tmp_path / "m.toml", record(time_us=time_us, file="f.cu")), "--commit", f"c{number}")
+    assert [row["commit_sha"] for row in cli.rows("history", "k") if row["step"]] == ["c3"]
+
+
+def test_the_gate_fails_a_regression_and_writes_markdown(demo, tmp_path):
+    demo("check", "--markdown", "pr.md", code=1)
+    assert (
+        (tmp_path / "pr.md").read_text().startswith("## kperf check: regression\n\nnorm in decode is 9.1 % slower.\n")
+    )
+    demo("check", "--base", "base-[1-4]", "--new", "base-[5-8]")
+    demo("check", "--commit", "norm-8-warps", "--base-commit", "norm-1-warp")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        ("--commit", "absent"),
+        ("--new", "absent-*"),
+        ("--commit", "norm-8-warps"),
+        ("--new", "slow-[12]"),
+        ("--new", "slow-*", "--regime", "absent"),
+    ],
+)
+def test_the_gate_never_passes_without_evidence(demo, options):
+    assert "too little evidence" in demo("check", *options, code=3).stdout
+
+
+def test_the_gate_does_not_pass_what_did_not_match_or_is_too_noisy(cli, tmp_path):
+    runs_of(cli, tmp_path, "a", [10, 10, 10], "--commit", "a")
+    runs_of(cli, tmp_path, "b", [10, 10, 10], "--commit", "b", kernel="renamed")
+    runs_of(cli, tmp_path, "c", [10, 20, 30], "--commit", "c")
+    assert "nothing was compared" in cli("check", "--commit", "b", code=3).stdout
+    assert "k may be slower" in cli("check", "--commit", "c", "--base-commit", "a", code=3).stdout
+
+
+@pytest.mark.parametrize(
+    ("budget", "code"),
+    [
+        ('label = "k"\nmax_time_us = 25', 0),
+        ('label = "k"\nmax_time_us = 15', 1),
+        ('label = "*"\nmin_sol_pct = 60', 1),
+        ('label = "absent"\nmax_time_us = 25', 3),
+        ('label = "k"\nmax_time = 25', 2),
+    ],
+)
+def test_budgets(cli, tmp_path, budget, code):
+    runs_of(cli, tmp_path, "a", [20], "--commit", "a")
+    assert cli("check", "--budgets", write(tmp_path / "b.toml", f"[[budget]]\n{budget}\n"), code=code).exit_code == code

@@ -1,0 +1,231 @@
+import json
+import re
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.browser import chromium, fetch, serving, watched_page
+from tests.support import h200, record, write
+
+expect.set_options(timeout=30_000)
+POINT = ".scatterlayer .point"
+IMAGE = "<img src=x onerror=alert(1)>"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as started:
+        yield started
+
+
+@pytest.fixture(scope="module")
+def address(demo):
+    with serving(demo) as (url, _):
+        yield url
+
+
+@pytest.fixture
+def page(browser, address):
+    with watched_page(browser, address) as opened:
+        yield opened
+
+
+def labels(page, grid):
+    return page.locator(f'.grid-{grid} .ag-row [col-id="label"] a')
+
+
+def pick(page, label, option):
+    page.get_by_role("textbox", name=label, exact=True).click()
+    page.get_by_role("option", name=option, exact=True).click()
+
+
+def click_point(page, point):
+    point.scroll_into_view_if_needed()
+    box = point.bounding_box()
+    page.mouse.move(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2, steps=3)
+    expect(page.locator(".hovertext")).to_be_visible()
+    page.mouse.down()
+    page.mouse.up()
+
+
+def test_every_page_opens_from_the_menu_and_fits(page):
+    page.goto("/")
+    for title, text, drawn in [
+        ("Roofline", "Time against bytes on h200", POINT),
+        ("What if", "Steps per second", ".ag-row"),
+        ("Implementations", "tileops against the best alternative", POINT),
+        ("Experiments", "the reference arm is afd", POINT),
+        ("Compare", "1 slower", POINT),
+        ("History", "norm-1-warp", POINT),
+        ("Runs", "gb10-glm.toml", ".ag-row"),
+        ("SQL", "measurement_kernels", ".ag-row"),
+        ("Kernels", "Kernels outside this plan", ".ag-row"),
+    ]:
+        page.locator("nav").get_by_text(title, exact=True).click()
+        expect(page.locator("main")).to_contain_text(text)
+        expect(page.locator(drawn).first).to_be_visible()
+        assert page.evaluate("document.documentElement.scrollWidth") <= 1280
+
+
+def test_pickers_set_the_address_and_back_restores_the_view(page):
+    page.goto("/")
+    pick(page, "Regime", "decode")
+    expect(page.locator("main")).to_contain_text("The host, not the kernels, is the limit")
+    expect(labels(page, "outside")).to_have_text(["norm", "act"])
+    pick(page, "Hardware", "gb10")
+    expect(labels(page, "plan")).to_have_count(12)
+    expect(page).to_have_url(re.compile(r"/\?hardware=gb10$"))
+    page.go_back()
+    expect(labels(page, "outside")).to_have_text(["norm", "act"])
+    pick(page, "Plan", "none")
+    expect(labels(page, "kernels")).to_have_count(10)
+
+
+def test_sorting_and_searching_survive_a_reload(page):
+    page.goto("/?run=legacy&regime=decode")
+    page.locator('.grid-plan .ag-header-cell[col-id="sol_pct"]').click()
+    page.get_by_label("Search").fill("proj")
+    for _ in range(2):
+        expect(labels(page, "plan")).to_have_text(["gate_up_proj", "down_proj", "qkv_proj", "o_proj"])
+        expect(labels(page, "outside")).to_have_count(0)
+        page.reload()
+
+
+def test_filters_apply_to_the_tables_and_the_download(page):
+    page.goto("/?run=gb10-glm")
+    pick(page, "Flag", "fits_l2")
+    expect(labels(page, "outside")).to_have_count(1)
+    expect(page.locator(".flag")).to_have_attribute("title", re.compile("L2 cache"))
+    with page.expect_download() as download:
+        page.get_by_text("Download CSV").click()
+    assert len(download.value.path().read_text().splitlines()) == 2
+
+
+def test_a_point_opens_its_measurement(page):
+    page.goto("/roofline?run=legacy&regime=prefill")
+    click_point(page, page.locator(".scatterlayer").first.locator(".trace").last.locator(".point").first)
+    expect(page.locator("h1")).to_have_text("norm")
+    expect(page.locator("main")).to_contain_text("33,562,624 B / 4502.4 GB/s = 7.454 µs")
+    page.go_back()
+    expect(page.locator("main")).to_contain_text("Roofline of h200")
+
+
+def test_what_if_follows_the_rows_and_the_target(page):
+    page.goto("/what-if?run=legacy&regime=prefill")
+    expect(page.locator("#outlook")).to_contain_text("3 rows at 80 % SOL")
+    expect(page.locator(".ag-row-selected")).to_have_count(3)
+    page.locator('.ag-row[row-index="1"] .ag-checkbox-input').click()
+    expect(page.locator("#outlook")).to_contain_text("2 rows at 80 % SOL")
+    page.get_by_role("slider").press("End")
+    for _ in range(2):
+        expect(page.locator("#outlook")).to_contain_text("2 rows at 100 % SOL")
+        expect(page.locator("#outlook")).to_contain_text("6,749 µs")  # 8,121 less 877 for norm and 495 for act
+        page.reload()
+
+
+def test_forms(page):
+    page.goto("/compare")
+    page.get_by_label("Base runs").fill("base-[1-4]")
+    page.get_by_label("Paired").check()
+    page.get_by_role("button", name="Compare").click()
+    expect(page.locator(".grid-changes")).to_contain_text("faster in")
+    page.goto("/experiments")
+    page.get_by_label("Was it tried before?").fill("absent")
+    page.keyboard.press("Enter")
+    expect(page.locator("main")).to_contain_text("No experiment mentions")
+    page.goto("/history?label=norm")
+    expect(page.locator("main")).to_contain_text("slower at norm-1-warp")
+
+
+def test_the_console_reads_and_refuses_to_write(page):
+    page.goto("/sql")
+    for query, text in (
+        ("SELECT 6 * 7 AS answer", "42"),
+        ("DELETE FROM run", "only one read-only query"),
+        ("SELECT a.id FROM measurement a, run b", "The first 2,000 rows"),
+    ):
+        expect(page.locator(".ag-row, .notice.bad").first).to_be_visible()
+        page.get_by_label("Query").fill(query)
+        page.keyboard.press("Control+Enter")
+        expect(page.locator("main")).to_contain_text(text)
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "/nowhere",
+        "/?run=absent",
+        "/measurement?id=x",
+        "/measurement?id=99999999999",
+        "/what-if?sol=0",
+        "/history?label=absent",
+        "/compare?base=x&new=y",
+    ],
+)
+def test_a_bad_address_gets_a_message(page, path):
+    page.goto(path)
+    expect(page.locator(".notice.bad")).to_be_visible()
+
+
+def test_the_dark_theme_is_remembered(page):
+    page.goto("/")
+    page.get_by_label("Light or dark").click()
+    page.reload()
+    expect(page.locator(".card").first).to_have_css("background-color", "rgb(27, 31, 39)")
+
+
+def test_another_sites_name_is_not_answered(address):
+    assert "norm" in fetch(f"{address}/download/kernels.csv")
+    assert "not trusted" in fetch(f"{address}/download/kernels.csv", Host="rebound.example")
+
+
+def test_an_empty_database_says_what_to_run_and_a_new_ingest_shows(browser, cli, tmp_path):
+    with serving(cli) as (url, _), watched_page(browser, url) as page:
+        page.goto("/")
+        expect(page.locator("main")).to_contain_text("kperf ingest FILE")
+        assert not (tmp_path / "test.db").exists()
+        cli("ingest", h200("train.sqlite"))
+        page.reload()
+        expect(page.locator("main")).to_contain_text("Where the step goes")
+
+
+def test_hostile_names_stay_text_in_pages_plots_reports_and_downloads(browser, cli, tmp_path):
+    names = (IMAGE, "=1+1", "</script><b>x")
+    shared = {
+        "bytes": 10**7,
+        "flops": 10**7,
+        "peak_class": "bf16",
+        "regime": IMAGE,
+        "model": IMAGE,
+        "workload": IMAGE,
+        "traced_share_pct": 9,
+    }
+    for run, time_us in (("a", 100), ("b", 200)):
+        text = "".join(record(kernel=name, label=name, impl=IMAGE, time_us=time_us, **shared) for name in names)
+        cli("ingest", write(tmp_path / f"{run}.toml", text), "--commit", IMAGE + run, "--tag", IMAGE)
+    processes = [{"order": ["a", IMAGE], "median_us": {"a": {IMAGE: 1}, IMAGE: {IMAGE: 2}}}]
+    cli("ingest", write(tmp_path / "e.json", json.dumps({"change": IMAGE, "processes": processes})))
+    cli("report", "-o", "report.html")
+    with serving(cli) as (url, _), watched_page(browser, url) as page:
+        for path in (
+            "/",
+            "/roofline",
+            "/measurement?id=1",
+            "/what-if",
+            "/implementations",
+            "/experiments",
+            "/compare?base=a&new=b",
+            "/history",
+            "/runs",
+            "/sql?query=SELECT label FROM kernels",
+        ):
+            page.goto(path)
+            expect(page.locator(f".ag-row, {POINT}").first).to_be_attached()
+            expect(page.locator("main")).to_contain_text("<img src=x")
+            assert page.locator("main img, main b:text-is('x')").count() == 0
+        assert ",'=1+1," in fetch(f"{url}/download/kernels.csv")
+    with watched_page(browser, tmp_path.as_uri()) as page:
+        page.goto((tmp_path / "report.html").as_uri())
+        expect(page.locator(POINT)).to_have_count(12)
+        expect(page.locator("td", has_text=IMAGE).first).to_be_visible()
+        assert page.locator("img, b").count() == 0

@@ -1,0 +1,83 @@
+import json
+
+import pytest
+
+from kperf.records import EMPTY_SHA256
+from tests.support import CORPUS, needs_corpus, write
+
+PROCESSES = [
+    {"order": ["new", "old"], "median_us": {"new": {"1": a}, "old": {"1": b}}}
+    for a, b in ((10, 20), (40, 20), (10, 80))
+]
+
+
+def screen(change=100.0):
+    stated = {"median_us": 20.0, "geomean_change_pct": change, "repeats_faster": 1}
+    return {"processes": PROCESSES, "table": [{"tokens": 1, "new": {"median_us": 10.0}, "old": stated}]}
+
+
+@needs_corpus
+def test_all_66_checkable_cells_agree_and_empty_logs_are_flagged(either):
+    assert "13 of 28 log hashes are the hash of an empty file" in either("ingest", CORPUS / "experiments").stderr
+    listed = {row["experiment"].removeprefix("validation-v2.1-"): row for row in either.rows("experiment")}
+    assert {
+        name: (row["cells"] - row["unchecked"], row["disagree"], row["logs"], row["empty_logs"])
+        for name, row in listed.items()
+    } == {
+        "per-cta-counts-rejected": (36, 0, 0, 0),
+        "hybrid-buffers-rejected": (18, 0, 28, 13),
+        "attention-entry-sync": (12, 0, 50, 14),
+        "stream-rejected": (0, 0, 0, 0),
+    }
+    assert either.value("SELECT count(*) FROM experiment_cells WHERE agrees") == 66
+    assert listed["attention-entry-sync"]["decision"] == "kept"
+    assert "the reference arm is masked" in either("experiment", "show", "stream").stdout
+
+
+@pytest.mark.parametrize(
+    ("layout", "name"),
+    [
+        (screen(), "screen 1"),
+        ({"screen": screen()}, "screen 1"),
+        ({"screens": [screen() | {"hidden": 8}]}, "hidden=8"),
+        ({"screens": {"h100": screen()}}, "h100"),
+        ({"screens": {"h100": {"bf16": screen()}}}, "h100/bf16"),
+    ],
+)
+def test_every_layout_gives_the_same_cells(cli, tmp_path, layout, name):
+    cli("ingest", write(tmp_path / "e.json", json.dumps({"purpose": "why", **layout})))
+    cells = cli.sql(
+        "SELECT screen, arm, reference, params, median_us, round(geomean_change_pct, 6) AS g, repeats_faster, repeats, agrees FROM experiment_cells"
+    )
+    assert [list(cell.values()) for cell in cells] == [
+        [name, "new", "new", "tokens=1", 10, 0, 0, 3, 1],
+        [name, "old", "new", "tokens=1", 20, 100, 1, 3, 1],
+    ]
+
+
+def test_a_wrong_cell_is_flagged_and_shown_as_recomputed(cli, tmp_path):
+    assert "1 cells disagree" in cli("ingest", write(tmp_path / "e.json", json.dumps(screen(100.1)))).stderr
+    cell = cli.rows("experiment", "show", "e")[1]
+    assert (cell["agrees"], round(cell["geomean_change_pct"], 6)) == (False, 100)
+    assert cell["note"] == "geomean_change_pct is stated as 100.1, but the processes give 100"
+
+
+def test_log_lines_block_times_and_search(cli, tmp_path):
+    blocks = [{"order": ["a"], "blocks_us": {"a": {"1": [1, 2, 9]}}}]
+    logs = f"{EMPTY_SHA256}  one.log\n{'a' * 64}  two.log"
+    cli(
+        "ingest",
+        write(
+            tmp_path / "e.json",
+            json.dumps({"change": "Wider Tiles", "decision": "rejected", "log_sha256s": logs, "processes": blocks}),
+        ),
+    )
+    [found] = cli.rows("experiment", "search", "tiles", "REJECTED")
+    assert (found["logs"], found["empty_logs"], found["unchecked"]) == (2, 1, 1)
+    assert cli.value("SELECT median_us FROM experiment_cells") == 2
+    assert cli.rows("experiment", "search", "tiles", "kept") == []
+
+
+def test_a_zero_time_refuses_the_record(cli, tmp_path):
+    text = json.dumps(screen()).replace("80", "0")
+    assert "the time of old at 1 in process 3 is 0" in cli.refuses("ingest", write(tmp_path / "e.json", text))

@@ -1,0 +1,130 @@
+"""There is no GPU here: a script plays nsys with recorded exports, and a stand-in notes the NVTX calls."""
+
+import json
+import subprocess
+import sys
+import threading
+from types import SimpleNamespace
+
+import pytest
+
+import kperf
+from kperf import shapes
+from kperf.gpu import modules, ranges
+from kperf.roofline import ops
+from tests.support import ENCODER, write
+
+NSYS = f"""#!{sys.executable}
+import pathlib, shutil, subprocess, sys
+arguments = sys.argv[1:]
+output = arguments[arguments.index("--output") + 1]
+if arguments[0] == "export":
+    shutil.copyfile("{ENCODER}/eager-" + output[-8] + ".sqlite", output)
+    sys.exit()
+pathlib.Path("flags").write_text(" ".join(arguments))
+pathlib.Path(output + "SUFFIX").touch()
+sys.exit(subprocess.call(arguments[arguments.index("--output") + 2 :]))
+"""
+
+
+def program(path, text):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write(path, text).chmod(0o755)
+    return path
+
+
+def profile(cli, *arguments):
+    process = cli.process("profile", *arguments)
+    output, errors = process.communicate()
+    return process.returncode, output, errors
+
+
+def test_profile_captures_repeats_with_the_commit(cli, tmp_path):
+    for command in ("init -q", "-c user.name=t -c user.email=t@example.org commit -q --allow-empty -m m"):
+        subprocess.run(["git", *command.split()], check=True)
+    nsys = program(tmp_path / "nsys", NSYS.replace("SUFFIX", ".nsys-rep"))
+    code, _, errors = profile(cli, "--nsys", nsys, "--repeat", "2", "--run", "base", "--", "echo", "a b; $HOME")
+    assert (code, "\na b; $HOME\n" in errors) == (0, True), errors
+    assert "--cuda-graph-trace=node" in (tmp_path / "flags").read_text()
+    head = subprocess.check_output(["git", "rev-parse", "HEAD"], text=True).strip()
+    assert [(run["run"], run["commit_sha"]) for run in cli.rows("runs")] == [("base-1", head), ("base-2", head)]
+    assert {row["file"] for row in cli.rows("verify")} == {"same"}
+
+
+def test_a_failing_command_is_shown_and_nothing_is_ingested(cli, tmp_path):
+    nsys = program(tmp_path / "nsys", NSYS.replace("SUFFIX", ".nsys-rep"))
+    second_fails = "if [ -e once ]; then echo out of memory; exit 7; fi; touch once"
+    code, _, errors = profile(cli, "--nsys", nsys, "--repeat", "2", "--", "sh", "-c", second_fails)
+    assert (code, "\nout of memory\n" in errors, "failed with status 7" in errors) == (2, True, True)
+    assert cli.rows("runs") == []
+
+
+def test_a_stream_is_imported_by_the_importer_beside_nsys(cli, tmp_path):
+    nsys = program(tmp_path / "host/target/nsys", NSYS.replace("SUFFIX", ".qdstrm"))
+    assert "needs QdstrmImporter" in profile(cli, "--nsys", nsys, "--", "true")[2]
+    program(tmp_path / "host/desktop/QdstrmImporter", '#!/bin/sh\ntouch "$4"\n')
+    assert profile(cli, "--nsys", nsys, "--", "true")[0] == 0
+    assert [run["run"] for run in cli.rows("runs")] == ["true"]
+
+
+def test_missing_tools_are_named(cli, monkeypatch):
+    assert "--nsys PATH" in cli.refuses("profile", "--nsys", "absent", "--", "true")
+    monkeypatch.setitem(sys.modules, "torch", None)
+    assert "needs PyTorch" in cli.refuses("calibrate")
+
+
+@pytest.fixture
+def nvtx(monkeypatch):
+    calls = []
+    monkeypatch.setitem(sys.modules, "torch", None)
+    monkeypatch.setitem(
+        sys.modules, "nvtx", SimpleNamespace(push_range=calls.append, pop_range=lambda: calls.append("pop"))
+    )
+    ranges._nvtx.cache_clear()
+    yield calls
+    ranges._nvtx.cache_clear()
+
+
+def test_ranges_nest_decorate_and_close_on_an_error(nvtx):
+    @kperf.op("qkv", op="gemm", M=2, N=4, K=8, dtype="torch.bfloat16", wdtype=None)
+    def fails():
+        raise ZeroDivisionError
+
+    with pytest.raises(ZeroDivisionError), kperf.regime("decode"):
+        fails()
+    assert nvtx == ["decode", "qkv op=gemm M=2 N=4 K=8 dtype=bf16", "pop", "pop"]
+    with pytest.raises(TypeError, match="needs op= or bytes="):
+        kperf.op("x", M=2)
+
+
+def test_one_range_object_serves_two_threads(nvtx):
+    shared = kperf.regime("step")
+    with shared:
+        thread = threading.Thread(target=shared(lambda: None))
+        thread.start()
+        thread.join()
+    assert nvtx == ["step", "step", "pop", "pop"]
+
+
+def test_annotate_names_the_modules_of_a_real_model(tmp_path):
+    torch = pytest.importorskip("torch", reason="PyTorch is an optional extra")
+    nn = torch.nn
+    model = nn.Sequential(
+        nn.Conv2d(3, 4, 3, padding=1), nn.Sequential(nn.Linear(8, 16), nn.LayerNorm(16), nn.GELU(), nn.Flatten())
+    )
+    with torch.profiler.profile() as profiled:
+        with kperf.annotate(model, fold_indices=False):
+            model(torch.zeros(2, 3, 8, 8))
+        model(torch.zeros(2, 3, 8, 8))
+    profiled.export_chrome_trace(str(tmp_path / "t.json"))
+    events = json.loads((tmp_path / "t.json").read_text())["traceEvents"]
+    texts = [event["name"] for event in events if event.get("cat") == "user_annotation"]
+    assert texts[1:] == [
+        "1.0 op=gemm M=64 N=16 K=8 bias=1 dtype=fp32",
+        "1.1 op=layer_norm rows=64 N=16 dtype=fp32",
+        "1.2 op=elementwise n=1024 inputs=1 dtype=fp32",
+        "1.3 op=module type=Flatten input=2x4x8x16 dtype=fp32",
+    ]
+    assert ops.bundled().work(shapes.parse(texts[0])).flops == 2 * 2 * 4 * 64 * 27
+    with torch.autocast("cpu", torch.bfloat16):
+        assert modules.describe(model[1][0], [torch.zeros(1, 8)])["dtype"] == torch.bfloat16
