@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import os
 import shutil
 import sqlite3
 import tempfile
@@ -33,6 +34,7 @@ def lengthen(source, target, launches):
                 f"insert into main.{table} select {', '.join(columns)} from plays cross join one.{table}"
             )
         db.execute(f"update ANALYSIS_DETAILS set duration = {plays * length}, stopTime = startTime + {plays * length}")
+    os.sync()  # or the disk would still be busy with it while the first side is timed
     return target
 
 

@@ -105,7 +105,9 @@ def _shell(database: str) -> Any:
     )
     theme = {"primaryColor": "blue", "fontFamily": "var(--font)", "defaultRadius": "md"}
     return dmc.MantineProvider(
-        [dcc.Location("url", refresh=False), header, html.Main(id="page")], theme=theme, defaultColorScheme="auto"
+        [dcc.Location("url", refresh=False), header, html.Main(id="page")],
+        theme=theme,
+        defaultColorScheme="auto",
     )
 
 

@@ -11,7 +11,7 @@ from sqlalchemy import Connection, Row
 
 from kperf.errors import KperfError
 from kperf.queries import matching
-from kperf.queries.frames import Record, frame, id_list, query, records
+from kperf.queries.frames import Record, frame, id_list, query
 from kperf.queries.provenance import kernel_names
 from kperf.queries.selection import Filter, current_runs, narrowed
 from kperf.stats.difference import LEAST_RUNS, Difference, Rules, judge

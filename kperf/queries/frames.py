@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from sqlalchemy import Connection, text
 
@@ -19,14 +20,20 @@ _QUANTITIES = ("_us", "_pct", "_gbs", "ratio", "tflops")
 
 def query(connection: Connection, sql: str, **parameters: Any) -> pd.DataFrame:
     result = connection.execute(text(sql), parameters)
-    return frame(map(tuple, result), list(result.keys()))
+    return frame(result.all(), list(result.keys()))
 
 
 def frame(rows: Iterable[Any], columns: list[str]) -> pd.DataFrame:
-    """A column of numbers is numeric even if all of it is unknown."""
-    table = pd.DataFrame(list(rows), columns=columns)
-    numeric = [name for name in columns if name in _INTEGERS or name.endswith(_QUANTITIES)]
-    return table.astype({name: float for name in numeric if table[name].dtype == object})
+    """From sequences or dicts. A column of numbers is numeric even if all of it is unknown."""
+    listed = [[row.get(name) for name in columns] if isinstance(row, dict) else row for row in rows]
+    by_column = zip(*listed, strict=True) if listed else [()] * len(columns)
+    return pd.DataFrame({name: _column(name, values) for name, values in zip(columns, by_column, strict=True)})
+
+
+def _column(name: str, values: tuple[Any, ...]) -> Any:
+    if name in _INTEGERS or name.endswith(_QUANTITIES):
+        return np.array(values, np.int64 if name in _INTEGERS and None not in values else float)
+    return list(values) if values else np.array([], object)
 
 
 def records(table: pd.DataFrame) -> list[Record]:
@@ -34,8 +41,8 @@ def records(table: pd.DataFrame) -> list[Record]:
     columns = []
     for name, column in table.items():
         kind = int if name in _INTEGERS else bool if name in _BOOLEANS else None
-        pairs = zip(column.tolist(), column.isna().tolist(), strict=True)
-        columns.append([None if absent else kind(value) if kind else value for value, absent in pairs])
+        # Only NaN differs from itself.
+        columns.append([None if v is None or v != v else kind(v) if kind else v for v in column.tolist()])
     names = [str(name) for name in table.columns]
     return [dict(zip(names, values, strict=True)) for values in zip(*columns, strict=True)]
 

@@ -13,6 +13,7 @@ from kperf.expr import Expression, number
 from kperf.roofline import values
 
 _FIELDS = ("like", "aliases", "keys", "optional", "let", "bytes", "flops", "matrix", "no_floor")
+_NAME = re.compile(r"(?<!')\b[A-Za-z_]\w*\b(?![('])")
 _OVERRIDES = ("bytes", "flops", "peak_class")  # any declaration may state these
 
 
@@ -57,13 +58,15 @@ class _Scope:
         lines = []
         for name in (name for name in (*self.op.steps, *names) if name in self.known):
             text = self.op.formulas[name].text
-            filled = re.sub(r"(?<!')\b[A-Za-z_]\w*\b(?![('])", lambda word: self._shown(word[0]), text)
-            forms = [text, self._shown(name)] if " if " in text else [text, filled, self._shown(name)]
+            filled = text if " if " in text else _NAME.sub(lambda word: self._shown(word[0]), text)
+            forms = [text, filled, self._shown(name)]
             lines.append(" = ".join(dict.fromkeys([name, *forms])))
         return "\n".join(lines)
 
     def _shown(self, name: str) -> str:
         value = self.known.get(name, name)
+        if type(value) is int:
+            return str(value)
         tensors = isinstance(value, list) and any(isinstance(item, values.Tensor) for item in value)
         return name if tensors else shapes.spell(value)
 
@@ -120,7 +123,9 @@ class OpLibrary:
         """Raises KperfError, naming the key, where the declaration is faulty."""
         rest = dict(keys)
         stated = {key.lower(): rest.pop(key) for key in keys if key.lower() in ("op", *_OVERRIDES)}
-        counts = {key: _count(key, values.parse(key, stated[key])) for key in ("bytes", "flops") if key in stated}
+        counts: dict[str, int] = {
+            key: _count(key, values.parse(key, stated[key])) for key in ("bytes", "flops") if key in stated
+        }
         peak_class = peak_class_named(stated["peak_class"]) if "peak_class" in stated else None
         if "op" not in stated or ("bytes" in counts and _spelling(stated["op"]) not in self._by_spelling):
             _spare(rest, _OVERRIDES, "a declaration")

@@ -1,5 +1,6 @@
 """Where a series of times stepped: binary segmentation, with each split judged as a comparison."""
 
+import math
 from collections.abc import Sequence
 from itertools import chain
 
@@ -14,7 +15,7 @@ def change_points(points: Sequence[Sequence[float]], rules: Rules) -> dict[int, 
     pending = [(0, len(points))]
     while pending:
         low, high = pending.pop()
-        if (cut := _best_cut(points[low:high])) is not None:
+        if (cut := _best_cut(points[low:high], rules)) is not None:
             cuts.append(low + cut)
             pending += [(low, low + cut), (low + cut, high)]
     # Cutting first and pruning after finds a step that was later undone, which no single split shows.
@@ -33,12 +34,12 @@ def change_points(points: Sequence[Sequence[float]], rules: Rules) -> dict[int, 
         cuts.remove(min(doubtful, key=lambda cut: abs(found[cut].change_pct)))
 
 
-def _best_cut(points: Sequence[Sequence[float]]) -> int | None:
+def _best_cut(points: Sequence[Sequence[float]], rules: Rules) -> int | None:
     """The split that explains the most variance, with enough runs on both sides."""
-    counts = np.cumsum([len(times) for times in points])
-    sums = np.cumsum([np.log(times).sum() for times in points])
-    if len(points) < 2:
+    runs, logs = np.array([len(times) for times in points]), np.array([sum(map(math.log, times)) for times in points])
+    if len(points) < 2 or 100 * math.expm1(np.ptp(logs / runs)) < rules.min_change_pct:
         return None
+    counts, sums = np.cumsum(runs), np.cumsum(logs)
     left, right = counts[:-1], counts[-1] - counts[:-1]
     gain = left * right * (sums[:-1] / left - (sums[-1] - sums[:-1]) / right) ** 2
     gain[(left < LEAST_RUNS) | (right < LEAST_RUNS)] = 0

@@ -60,14 +60,14 @@ def lookup(keys: Ints, wanted: Ints) -> Ints:
     if not len(keys):
         return np.full(len(wanted), NONE)
     order = np.argsort(keys, kind="stable")
-    rows = order[np.searchsorted(keys[order], wanted).clip(max=len(keys) - 1)]
+    rows: Ints = order[np.searchsorted(keys[order], wanted).clip(max=len(keys) - 1)]
     rows[keys[rows] != wanted] = NONE
     return rows
 
 
 def pick(values: Ints, rows: Ints, missing: int = NONE) -> Ints:
     """`values[rows]`, with `missing` where a row is NONE."""
-    return np.take(np.concatenate([values, np.array([missing], values.dtype)]), rows)
+    return np.concatenate([values, np.array([missing], values.dtype)])[rows]
 
 
 def totals(codes: Ints, values: Ints, size: int) -> Ints:
