@@ -97,6 +97,11 @@ def _shallow(path: Path, parse: Callable[[], Any]) -> Any:
     return document
 
 
+def tidy(text: str) -> str:
+    """Text pasted from a page brings no-break spaces."""
+    return text.replace("\xa0", " ").strip()
+
+
 def folded(table: dict[str, Any]) -> dict[str, Any]:
     """The table with its keys in lower case, since people type them in any."""
     return {key.strip().lower(): value for key, value in table.items()}

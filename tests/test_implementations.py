@@ -65,6 +65,7 @@ def test_bands_and_the_summary(cli, tmp_path):
     "text",
     [
         TABLE,
+        TABLE + "Total,,,,,,1.541\n",
         "\ufeff" + TABLE.replace("\n", "\r\n"),
         "Nightly, 3 May\n\n" + TABLE.replace("\nSum", "\n,,,,,,\nSum"),
         TABLE.replace(HEADER, "Op, Workload, Shape, Params, DType, Impl, Time (ms)\n"),
@@ -136,3 +137,9 @@ def test_junit_rules(cli, tmp_path):
         cli.value("SELECT raw_text FROM measurement WHERE workload = 'y'")
         == case("y", **ours | {"a_timing": "events"}) + "\n"
     )
+
+
+def test_letter_case_and_type_spelling_do_not_part_a_workloads_rivals(cli, tmp_path):
+    text = 'op,workload,dtype,impl,time_us,bytes\nSum,Big\xa0one,f32,a,2.5,"1,024"\nSUM,big one,float32,b,5,1024\n'
+    assert [row["bytes"] for row in cli.load(write(tmp_path / "t.csv", text))] == [1024, 1024]
+    assert [row["ratio"] for row in cli.rows("impls")] == [2]

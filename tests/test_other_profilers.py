@@ -165,3 +165,12 @@ def test_nvbench_axes_become_the_shape_and_a_zero_mean_is_rejected(cli, tmp_path
     assert "1 rejected" in cli("ingest", write(tmp_path / "b.json", json.dumps(document))).stderr
     [row] = cli.rows("table")
     assert (row["shape"], row["bytes"], round(row["sol_pct"], 6)) == ("op=max", 500000, 50)
+
+
+def test_a_launch_list_with_its_header_in_words(cli, tmp_path):
+    text = "Start (ns);Duration (ns);Grd X;Grd Y;Bytes (MB);Name\n0;1500;1.024;2;;k\n2000;1500;1.024;2;;k\n4000;50;;;1,5;[CUDA memcpy Host-to-Device]\n"
+    rows = cli.load(write(tmp_path / "t.csv", text))
+    assert [(row["label"], row["shape"], row["calls"]) for row in rows] == [
+        ("[memcpy HtoD]", "bytes=1500000", 1),
+        ("k", "grid=1024x2", 2),
+    ]

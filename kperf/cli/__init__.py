@@ -1,6 +1,8 @@
 """The `kperf` command. Each command imports what it needs when it runs, so that `--help` answers at once."""
 
 import gc
+import io
+import sys
 from typing import Any
 
 import click
@@ -35,6 +37,8 @@ def main(ctx: click.Context, db: str | None) -> None:
     Exit codes: 0 done, 1 regression or failed verification, 2 bad input or usage, 3 too little evidence.
     """
     ctx.meta["db"] = db
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="replace")  # names, units and exports, whatever the locale
     gc.set_threshold(100_000)  # imports and ingest make many objects and almost no cycles
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from sqlalchemy import Connection, select
 
-from kperf import files, names, shapes
+from kperf import dtypes, files, names, shapes
 from kperf.db import profiles, rows, schema
 from kperf.records import EMPTY_SHA256, Experiment, Measurement, Reading, record_hash
 from kperf.stats.paired import recompute
@@ -43,7 +43,7 @@ def _measurements(connection: Connection, run_id: int, reading: Reading) -> None
     def values(position: int, row: Measurement) -> dict[str, Any]:
         place = (row.process, row.device, row.regime, row.gpu, row.model)
         line = lines.get(place[:3])
-        workload = (*place, row.label, row.workload, row.dtype, shapes.match_key(row.shape)) if row.impl else None
+        workload = (*place, *_workload(row)) if row.impl else None
         return {
             **{name: getattr(row, name) for name in AS_READ},
             **_hashed(row.raw_text),
@@ -70,6 +70,11 @@ def _measurements(connection: Connection, run_id: int, reading: Reading) -> None
         for index, (key, value) in enumerate(row.keys.items())
     )
     rows.insert(connection, schema.measurement_key, keys)
+
+
+def _workload(row: Measurement) -> tuple[str, ...]:
+    types = [dtypes.find(part) or part for part in (row.dtype or "").split("/")]
+    return row.label.casefold(), (row.workload or "").casefold(), shapes.match_key(row.shape), *types
 
 
 def _key_value(value: Any) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from kperf import limits
+from kperf import files, limits
 from kperf.errors import InputError
 
 NS_PER_UNIT = {"ns": 1, "us": 10**3, "ms": 10**6, "s": 10**9}
@@ -20,6 +20,7 @@ _UNIT_SPELLINGS = {
     **dict.fromkeys(("s", "sec", "second", "seconds"), "s"),
 }
 _ABSENT = {"", "none", "n/a", "na", "null", "-", "–", "—", "#n/a"}
+_TOTAL = re.compile(r"(grand )?totals?:?", re.I)
 _SPACES = re.compile(r"[\s'\u2019]")
 _GROUPED = {mark: re.compile(rf"[-+]?[1-9]\d{{0,2}}(?:[{mark}]\d{{3}})+") for mark in ",."}
 _NUMBER = re.compile(r"[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d{1,3})?|nan|inf(?:inity)?)", re.I | re.A)
@@ -45,7 +46,7 @@ def ns_per(unit: str) -> int | None:
 class Table:
     def __init__(self, path: Path, lines: list[str], header: int, separator: str) -> None:
         self.path, self.lines, self.separator, self.header_line = path, lines, separator, header + 1
-        self.titles = [title.strip() for title in _cells(lines[header], separator)]
+        self.titles = [files.tidy(title) for title in _cells(lines[header], separator)]
         self.columns = [key(title) for title in self.titles]
         self._decimal_mark: str | None = None
 
@@ -59,7 +60,7 @@ class Table:
         return None
 
     def rows(self, ragged: bool = False, notes: tuple[str, ...] = ("#",)) -> Iterator[Row]:
-        """Data rows, without empty ones, repeated headers, and lines that begin with one of `notes`."""
+        """Data rows, without empty ones, totals, repeated headers, and lines that begin with one of `notes`."""
         if twice := {column for column in self.columns if column and self.columns.count(column) > 1}:
             raise self.fault(self.header_line, f"the column {min(twice)!r} appears twice; remove one")
         width = max(index for index, column in enumerate(self.columns) if column) + 1
@@ -68,8 +69,8 @@ class Table:
         last = self.header_line
         for raw in self._guarded(reader):
             first, last = last + 1, self.header_line + reader.line_num
-            cells = [cell.strip() for cell in raw]
-            if not any(cells) or cells == self.titles:
+            cells = [files.tidy(cell) for cell in raw]
+            if not any(cells) or cells == self.titles or ("" in cells and _TOTAL.fullmatch(next(filter(None, cells)))):
                 continue
             if last == len(self.lines) and self.text(first, last).count('"') % 2:
                 raise self.fault(first, "a quote is never closed; the file may be truncated")
@@ -125,10 +126,17 @@ class Table:
         return Decimal(text)
 
     def count(self, row: Row, column: str | None) -> int | None:
-        value = self.number(row, column)
-        if value is not None and not (value.is_finite() and 0 <= value <= limits.COUNT):
-            raise self.fault(row.line, f"{column} is {row.cells[column or '']!r}; it must be from 0 to 2^63")
-        return None if value is None else round(value)
+        """A whole number, so a mark before three digits is for thousands unless the file shows otherwise."""
+        written = row.cells.get(column or "", "")
+        grouped = any(mark != self._decimal_mark and form.fullmatch(written) for mark, form in _GROUPED.items())
+        value = Decimal(re.sub("[,.]", "", written)) if grouped else self.number(row, column)
+        if value is not None and not (value.is_finite() and 0 <= value <= limits.COUNT and value == int(value)):
+            raise self.fault(row.line, f"{column} is {written!r}; it must be a whole number from 0 to 2^63")
+        return None if value is None else int(value)
+
+    def column(self, name: str) -> str:
+        """The key of a column whose name may be written in one word or several: `GrdX` or `Grd X`."""
+        return next((column for column in self.columns if column.replace("_", "") == name), name)
 
     def microseconds(self, row: Row, timed: tuple[str, int] | None) -> float | None:
         value = self.number(row, timed[0]) if timed else None

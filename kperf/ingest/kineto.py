@@ -53,6 +53,8 @@ class _Device(msgspec.Struct):
 
 
 def _id(value: Any, default: int = NONE) -> int:
+    if isinstance(value, float | str) and re.fullmatch(r"[0-9]{1,18}(\.0)?", str(value)):
+        value = int(str(value).removesuffix(".0"))
     return value if type(value) is int and 0 <= value < NEVER else default
 
 
@@ -105,9 +107,7 @@ class _Collector:
         key = (kind, name, bytes(args.grid), _id(args.bytes))
         if key not in self._symbols:
             if kind == "kernel":
-                symbol = Symbol(
-                    kind, name or "(unnamed)", "x".join(re.findall(r"\d+", key[2].decode(errors="replace")))
-                )
+                symbol = Symbol(kind, name, "x".join(re.findall(r"\d+", key[2].decode(errors="replace"))))
             else:
                 direction = _DIRECTION.search(name)
                 label = "[memset]" if kind == "memset" else f"[memcpy {direction[0] if direction else '?'}]"

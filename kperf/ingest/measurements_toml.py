@@ -126,7 +126,7 @@ def _missing(fields: dict[str, Any], table: str) -> list[tuple[str, str]]:
 
 
 def _measurement(fields: dict[str, Any], warn: Callable[[str], None]) -> Measurement:
-    regime, _, shape = fields.get("regime", "").partition(SHAPE_MARK)
+    regime, _, shape = fields.get("regime", "").replace("\xa0", " ").partition(SHAPE_MARK)
     kernel = fields.get("kernel", "").strip()
     stem = PurePosixPath(fields.get("file", "").replace("\\", "/")).stem
     values = {"label": "::".join(filter(None, (stem, names.short_name(kernel)))), "shape": shape.strip()}
@@ -157,7 +157,7 @@ def _measurement(fields: dict[str, Any], warn: Callable[[str], None]) -> Measure
 def _clauses(notes: str, warn: Callable[[str], None]) -> dict[str, Any]:
     """Only clauses that begin with the agreed words: elsewhere, the same words quote other kernels."""
     values: dict[str, Any] = {}
-    for clause in (part.strip() for part in notes.split(";")):
+    for clause in (files.tidy(part) for part in notes.split(";")):
         if match := _CALLS.match(clause):
             found = {"calls": float(re.sub(r"\D", "", match[1]))}
             found |= {"traced_share_pct": float(match[2].replace(",", "."))} if match[2] else {}

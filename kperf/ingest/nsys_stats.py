@@ -22,7 +22,7 @@ def is_summary(columns: set[str]) -> bool:
 
 
 def is_launch_list(columns: set[str]) -> bool:
-    return {"grdx", "name"} <= columns
+    return "name" in columns and {"start", "duration"} <= {column.partition("_")[0] for column in columns}
 
 
 def _symbol(name: str, grid: list[str], size: int | None = None) -> Symbol:
@@ -54,6 +54,7 @@ def read_summary(table: Table) -> Reading:
         )
     count_column = next((c for c in ("instances", "count", "operations") if c in columns), None)
     rows = [row for row in _rows(table) if row.cells.get("category", "").upper() != "CUDA_API"]
+    grid_column = table.column("gridxyz")
     labels = names.labels(row.cells[name_column] for row in rows)
     reading, rejects = Reading("nsys-stats"), Rejects()
     for row in rows:
@@ -61,10 +62,10 @@ def read_summary(table: Table) -> Reading:
         total_us = time_us and rejects.sound(table.microseconds(row, total), f"line {row.line}")
         if not time_us or not total_us:
             continue
-        symbol = _symbol(row.cells[name_column], re.findall(r"\d+", row.cells.get("gridxyz", "")))
+        symbol = _symbol(row.cells[name_column], re.findall(r"\d+", row.cells.get(grid_column, "")))
         is_kernel = symbol.kind == "kernel"
         label = labels[symbol.name] if is_kernel else symbol.name
-        site = bare_site(symbol, label or "(unnamed)", is_kernel and names.is_collective(symbol.name))
+        site = bare_site(symbol, label, is_kernel and names.is_collective(symbol.name))
         calls, share = table.count(row, count_column) or None, table.number(row, "time_%")
         reading.measurements.append(
             Measurement(
@@ -81,7 +82,7 @@ def read_summary(table: Table) -> Reading:
                 if share is not None and share.is_finite() and 0 <= share <= 100
                 else None,
                 kernels=[KernelUse(symbol.name, calls, total_us)] if is_kernel else [],
-                keys=dict(table.others(row, (name_column, count_column, total[0], middle[0], "time_%", "gridxyz"))),
+                keys=dict(table.others(row, (name_column, count_column, total[0], middle[0], "time_%", grid_column))),
                 raw_text=table.text(row.line, row.last_line),
                 line_start=row.line,
                 line_end=row.last_line,
@@ -109,10 +110,11 @@ def read_launch_list(table: Table) -> Trace:
     if not start or not duration:
         raise InputError.at(table.path, table.header_line, "needs the columns `Start (ns)` and `Duration (ns)`")
     size_column = next((c for c in table.columns if c.startswith("bytes_") and c[6:] in _BYTES), None)
+    axes = [table.column(f"grd{axis}") for axis in "xyz"]
     builder, streams, gpus = TraceBuilder(), Interned(), {}
     for row in _rows(table):
         begin, length = (_ns(table.number(row, column), scale) for column, scale in (start, duration))
-        grid = [str(axis) for column in ("grdx", "grdy", "grdz") if (axis := table.count(row, column)) is not None]
+        grid = [str(axis) for column in axes if (axis := table.count(row, column)) is not None]
         size = table.number(row, size_column)
         # Sizes are printed to three decimals of the unit; below 100 of those, the rounding would show in the floor.
         known = size is not None and size.is_finite() and (size >= Decimal("0.1") or size_column == "bytes_b")

@@ -73,7 +73,7 @@ def read(table: Table) -> Trace:
         guess = (threads[row.cells.get("thread_id")], start) if markers and not api else (NONE, 0)
         thread, issued = calls.get(row.cells.get("correlation_id"), guess)
         builder.launch(
-            Symbol("kernel", row.cells["kernel_name"] or "(unnamed)", grid, table="line"),
+            Symbol("kernel", row.cells["kernel_name"], grid, table="line"),
             *(start, end, row.line),
             device=_agent(row.cells.get("agent_id", "")),
             stream=queues[row.cells.get("queue_id"), row.cells.get("stream_id")],

@@ -43,7 +43,7 @@ class Profile:
 
 def slug(gpu: str) -> str:
     """`NVIDIA GeForce RTX 3060` is `rtx-3060`. A virtual function (`VF`) is the whole GPU."""
-    name = re.sub(r"^(nvidia |amd )?(geforce |tesla |instinct )?| vf$", "", gpu.strip().lower())
+    name = re.sub(r"^(nvidia |amd )?(geforce |tesla |instinct )?| vf$", "", files.tidy(gpu).lower())
     return re.sub(r"[\W_]+", "-", name).strip("-") or gpu
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import tomli_w
 from sqlalchemy import Connection, Table, select
 
+from kperf import files
 from kperf.db import profiles, schema
 from kperf.db.store import Store
 from kperf.errors import KperfError
@@ -48,7 +49,7 @@ def _children(connection: Connection, table: Table, run_id: int) -> dict[int, li
 
 def _record(row: Mapping[Any, Any], kernels: list[Any], keys: list[Any], from_records: bool) -> dict[str, Any]:
     record = {"label": row["label"], "hardware": row["gpu"], "regime": row["regime"]}
-    if SHAPE_MARK in row["regime"] or row["regime"] != row["regime"].strip():
+    if SHAPE_MARK in row["regime"] or row["regime"] != files.tidy(row["regime"]):
         record["regime_name"] = row["regime"]
     record |= {name: row[name] for name in (*FIELDS, "kind", "timing", "dtype")}
     record["comparable"] = None if row["comparable"] else False

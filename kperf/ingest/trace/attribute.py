@@ -145,7 +145,7 @@ def _bare(trace: Trace, calls: Calls, collective: Bools) -> None:
 
 
 def bare_site(symbol: Symbol, label: str, is_collective: bool) -> Site:
-    site = Site(label, symbol.shape, "collective" if is_collective else symbol.kind)
+    site = Site(label or "(unnamed)", symbol.shape, "collective" if is_collective else symbol.kind)
     if is_collective:
         site.no_floor = COLLECTIVE
     elif symbol.kind == "graph":
