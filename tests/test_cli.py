@@ -313,3 +313,8 @@ def test_the_python_api(tmp_path):
     assert db.sql("SELECT count(*) AS n FROM kernels")["n"].tolist() == [40]
     with pytest.raises(kperf.KperfError, match="no such file"):
         db.ingest(H200 / "absent")
+
+
+def test_top_says_when_copies_dominate(cli, tmp_path):
+    cli("ingest", Export().copy(1, 64, 0, 60).copy(8, 64, 60, 80).kernel("k", 80, 100).save(tmp_path / "t.sqlite"))
+    assert "Copies to and from the GPU take 60 % of its time" in cli("top").stdout

@@ -69,6 +69,7 @@ def _answer(scope: scopes.Scope, params: ui.Params) -> list[Any]:
     if focus is None:
         return []
     cards = [_step(focus.line, focus.rows, focus.regime)] if focus.line else []
+    cards += [ui.notice(text, "warn")] if (text := advice.transfers(focus)) else []
     names = ["label", "shape", "impl", *present.varying(focus.rows, "section")]
     ranked, unranked = [], []
     if len(best := focus.worthwhile().head(_TOP_ROWS)):

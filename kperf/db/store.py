@@ -124,7 +124,7 @@ class Store:
 
     def _back_up(self, connection: Connection, revision: str) -> Path:
         stem = self.path or Path(re.sub(r"\W", "_", self._url.database or "kperf"))
-        backup = Path(f"{stem}.{revision}.{datetime.now(UTC):%Y%m%dT%H%M%S}.bak")
+        backup = Path(f"{stem}.{revision}.{datetime.now(UTC):%Y%m%dT%H%M%S.%f}.bak")
         if self.is_sqlite:
             with closing(self._connect_sqlite()) as source, closing(sqlite3.connect(backup)) as target:
                 source.backup(target)

@@ -82,7 +82,14 @@ def outlook(result: top.WhatIf, line: Record | None, rows: str) -> str | None:
 def blind_spot(focus: top.Focus) -> str | None:
     if (share := focus.unranked_pct()) < 50:
         return None
-    return f"{share:.0f} % of the GPU time has no whole floor and cannot be ranked, so the largest rows come first."
+    hint = " No GPU is named: ingest with --hardware." * bool(focus.rows["hardware"].isna().all())
+    return f"{share:.0f} % of the GPU time has no whole floor, so the largest rows come first.{hint}"
+
+
+def transfers(focus: top.Focus) -> str | None:
+    if (share := focus.transfer_pct()) < 25:
+        return None
+    return f"Copies to and from the GPU take {share:.0f} % of its time: move less data, pin it, or overlap the copies."
 
 
 def _step_blocks(line: Record, table: pd.DataFrame) -> list[Block]:
@@ -121,11 +128,13 @@ def focus_blocks(focus: top.Focus, rows: int, target_sol_pct: float) -> list[Blo
             spent = ["time_us", *known(first, "own_step_us", "total_own_us")[:1], *share_column(first)]
             spent += [*["rate_gbs"] * int((first["kind"] == "memcpy").any()), "remedy"]
             apart += [Heading(heading, 3), Table.of(records(first), names + (spent if group == "no_floor" else floors))]
-            apart += [f"… and {count(len(found) - rows, 'smaller row')}."] * (len(found) > rows)
+            more = f"… and {count(len(found) - rows, 'smaller row')}; `kperf table --by label` adds up their shapes."
+            apart += [more] * (len(found) > rows)
     tables = [warning, *apart, *ranked] if (warning := blind_spot(focus)) else ranked + apart
     listed = table[table["id"].isin([id_ for part in shown for id_ in part["id"]])]
     notes = [_FUSE] * int(listed["remedy"].notna().any()) + legend(listed)
-    return [Heading(title), *(_step_blocks(line, table) if line else ()), *(tables or [_AT_THE_FLOOR]), *notes]
+    opening = [*(_step_blocks(line, table) if line else ()), *filter(None, [transfers(focus)])]
+    return [Heading(title), *opening, *(tables or [_AT_THE_FLOOR]), *notes]
 
 
 def top_blocks(focuses: list[top.Focus], total: int, rows: int, target_sol_pct: float) -> list[Block]:

@@ -113,8 +113,16 @@ class Focus:
 
     def unranked_pct(self) -> float:
         """The share of the time in rows that have no whole floor."""
+        return self._share_pct(self.rows["group"] != "ranked")
+
+    def transfer_pct(self) -> float:
+        """The share of the time in copies that leave the GPU."""
+        within = self.rows["label"].str.fullmatch(r"\[memcpy [DA]to[DA]\]")
+        return self._share_pct((self.rows["kind"] == "memcpy") & ~within)
+
+    def _share_pct(self, chosen: "pd.Series[bool]") -> float:
         size = weight_us(self.rows)
-        return float(100 * size[self.rows["group"] != "ranked"].sum() / size.sum()) if size.sum() else 0.0
+        return float(100 * size[chosen].sum() / size.sum()) if size.sum() else 0.0
 
 
 def focuses(connection: Connection, rows: pd.DataFrame, limit: int | None = None) -> tuple[list[Focus], int]:
