@@ -34,7 +34,7 @@ def plots(table: pd.DataFrame, profiles: list[Profile]) -> Iterator[tuple[str, s
             yield (
                 f"Time against bytes on {profile.name}",
                 _time_against_bytes(rows, profile),
-                "The height above the line is what tuning could win, unless compute sets the floor.",
+                "Tuning could win the height above the line, unless a row is compute-bound or overlapped.",
             )
 
 

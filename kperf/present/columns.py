@@ -19,7 +19,8 @@ def duration(value_us: float) -> str:
 
 
 def compact_shape(shape: str) -> str:
-    return re.sub(r"(?<!\S)(op|dtype)=", "", shape)
+    compact = re.sub(r"(?<!\S)(op|dtype)=", "", shape)
+    return compact if len(compact) <= 160 else f"{compact[:159]}…"  # an optimizer lists every tensor of the model
 
 
 def count(number: int, noun: str) -> str:
