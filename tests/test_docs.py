@@ -1,0 +1,103 @@
+"""Runs what the docs show. In a `console` block, each line below a command must be in its output; `…` skips text."""
+
+import re
+import shlex
+from pathlib import Path
+
+import click
+import pytest
+
+import kperf
+from kperf import files
+from kperf.cli import main
+from kperf.roofline import ops
+from kperf.roofline.floors import FLAGS
+from scripts.cli_reference import reference
+from tests.support import ROOT, Cli, write
+
+PAGES = sorted([ROOT / "README.md", *ROOT.glob("docs/*.md")])
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```$", page.read_text(), re.M | re.S)
+
+
+def expanded(word):
+    return sorted(map(str, Path().glob(word))) if "/" in word and "*" in word else [word]
+
+
+def squeezed(text):
+    return " ".join(text.split())
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "console")], ids=lambda page: page.name)
+def test_console_examples(page, tmp_path):
+    for folder in ("data", "tests"):
+        (tmp_path / folder).symlink_to(ROOT / folder)
+    for text in blocks(page, "toml"):
+        write(tmp_path / text.split()[1], text)
+    cli = Cli("kperf.db")
+    for example in re.split(r"^\$ kperf ", "".join(blocks(page, "console")), flags=re.M)[1:]:
+        command, *shown = example.splitlines()
+        words = [each for word in shlex.split(command, comments=True) for each in expanded(word)]
+        output = squeezed(cli(*words, code=1 if command.endswith("exits 1") else 0).output)
+        for line in shown:
+            assert re.search(".*".join(re.escape(squeezed(part)) for part in line.split("…")), output), (
+                command,
+                line,
+                output,
+            )
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_other_commands_parse_and_links_lead_somewhere(page):
+    for line in re.findall(
+        r"(?:^|run: )kperf (.*?)(?: &&.*)?$", "".join(blocks(page, "sh") + blocks(page, "yaml")), re.M
+    ):
+        command, words = main, shlex.split(line, comments=True)
+        while isinstance(command, click.Group) and words:
+            command = command.commands[words.pop(0)]
+        command.make_context("kperf", words)
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        linked = page.parent / target if target else page
+        assert linked.exists(), target
+        headings = re.findall(r"^#+ (.*)", linked.read_text(), re.M) if anchor else []
+        assert not anchor or anchor in [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings]
+
+
+def test_python_examples(tmp_path):
+    (tmp_path / "data").symlink_to(ROOT / "data")
+    exec(blocks(ROOT / "docs/python.md", "python")[0], {})
+    reader = {}
+    exec(blocks(ROOT / "docs/architecture.md", "python")[0], reader)
+    table = reader["Table"].find(tmp_path, "routine,begin_ns,finish_ns\nk,5,9\n", reader["is_header"])
+    assert reader["read"](table).launches.end.tolist() == [9]
+
+
+def test_the_documented_queries_are_the_consoles_and_find_something(demo):
+    queries = blocks(ROOT / "docs/sql.md", "sql")
+    assert queries == list(files.read_toml(files.DATA / "queries.toml").values())
+    assert all(demo.sql(query) for query in queries)
+
+
+def test_the_command_reference_is_current():
+    assert (ROOT / "docs/cli.md").read_text() == reference(), "run: python scripts/cli_reference.py > docs/cli.md"
+
+
+def test_every_op_flag_method_and_view_column_is_documented(demo):
+    def words(name):
+        return set(re.findall(r"\w+", (ROOT / "docs" / name).read_text()))
+
+    assert set(ops.bundled().ops) <= words("ops.md")
+    assert set(FLAGS) <= words("method.md")
+    assert {name for name in (*kperf.__all__, *vars(kperf.Database)) if not name.startswith("_")} <= words("python.md")
+    for view in (
+        "kernels",
+        "measurement_kernels",
+        "regimes",
+        "runs",
+        "implementations",
+        "experiment_cells",
+        "ceilings",
+    ):
+        assert set(demo.sql(f"SELECT * FROM {view} LIMIT 1")[0]) <= words("sql.md")
