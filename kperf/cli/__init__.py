@@ -1,5 +1,6 @@
 """The `kperf` command. Each command imports what it needs when it runs, so that `--help` answers at once."""
 
+import atexit
 import gc
 import io
 import sys
@@ -40,6 +41,7 @@ def main(ctx: click.Context, db: str | None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="replace")  # names, units and exports, whatever the locale
     gc.set_threshold(100_000)  # imports and ingest make many objects and almost no cycles
+    atexit.register(gc.freeze)  # nor is it worth looking for any on the way out
 
 
 for _module in (ingest, analysis, changes, upkeep, web, gpu):

@@ -89,6 +89,9 @@ def ingest(paths: tuple[Path, ...], **given: Any) -> None:
 
     PATHS are files or folders; the format is told from the content. Each file is stored whole or not at all.
     """
+    from kperf.ingest import head_start
+
+    head_start.begin(paths)
     ingest_files([(paths, request_of(given))])
 
 

@@ -10,6 +10,7 @@ from kperf import files, limits
 from kperf.errors import InputError, KperfError, UnknownFormat
 from kperf.ingest import (
     experiments,
+    head_start,
     junit,
     kineto,
     measurements_toml,
@@ -77,7 +78,7 @@ def _parse(path: Path) -> Reading | Trace:
     if head.startswith(b"SQLite format 3\0"):
         if path.suffix == ".gz":
             raise KperfError("is a compressed SQLite file; decompress it first")
-        return nsys.read(path)
+        return head_start.read(path)
     if head.startswith(nsys_report.MAGIC) or path.suffix in nsys_report.SUFFIXES:
         with tempfile.TemporaryDirectory(prefix="kperf-") as folder:
             return nsys.read(nsys_report.export(path, Path(folder) / "export.sqlite"))

@@ -14,7 +14,7 @@ import numpy as np
 from kperf.ingest.trace.model import Interned, Ints
 
 _CHUNK_ROWS = 1 << 16
-SEPARATOR = "\x1f"
+_SEPARATOR = "\x1f\x1e\x1d\x1c"  # long enough that no text holds it, even one of uninitialised memory
 
 
 class Export:
@@ -25,6 +25,7 @@ class Export:
 
     def rows(self, query: str) -> list[Any]:
         with closing(sqlite3.connect(self._uri, uri=True)) as connection:
+            connection.execute("pragma cache_size = 64")  # a scan never returns to a page
             connection.text_factory = lambda data: data.decode(errors="replace")
             return connection.execute(query).fetchall()
 
@@ -51,7 +52,7 @@ class Export:
         """
         joined = [f"group_concat({expression})" for expression in numbers]
         if text:
-            joined.append(f"group_concat({text.expression}, char({ord(SEPARATOR)}))")
+            joined.append(f"group_concat({text.expression}, '{_SEPARATOR}')")
 
         def chunk(low: int) -> list[Ints]:
             rows = f"rowid between {low} and {low + _CHUNK_ROWS - 1} and ({where})"
@@ -82,10 +83,10 @@ class Texts:
     """A text column, kept as one code per row and each distinct text once."""
 
     def __init__(self, expression: str, tidy: Callable[[str], str]) -> None:
-        self.expression = f"replace({expression}, char({ord(SEPARATOR)}), ' ')"
+        self.expression = expression
         self.distinct = Interned()
         self._tidy, self._lock = tidy, threading.Lock()
 
     def codes(self, joined: str) -> Ints:
         with self._lock:
-            return np.fromiter(map(self.distinct.__getitem__, self._tidy(joined).split(SEPARATOR)), np.int64)
+            return np.fromiter(map(self.distinct.__getitem__, self._tidy(joined).split(_SEPARATOR)), np.int64)
