@@ -8,8 +8,9 @@ from contextlib import closing
 import pytest
 
 import kperf
+from kperf.ingest import head_start
 from kperf.names import short_name
-from tests.support import CORPUS, H200, Export, by_label, h200, needs_corpus, read_csv, write
+from tests.support import CORPUS, H200, Cli, Export, by_label, h200, needs_corpus, read_csv, write
 
 FIGURES = ("calls", "launches", "time_us", "own_us", "total_own_us", "bytes", "flops")
 
@@ -91,6 +92,18 @@ def test_a_truncated_export_is_refused(cli, tmp_path):
     assert "truncated or damaged" in cli.refuses(
         "ingest", write(tmp_path / "t.sqlite", h200("fused.sqlite").read_bytes()[:200_000])
     )
+
+
+def test_a_head_start_changes_neither_results_nor_refusals(cli, tmp_path, monkeypatch):
+    expected = Cli(tmp_path / "plain.db").load(h200("fused.sqlite"))
+    monkeypatch.setattr(head_start, "_WORTHWHILE", range(2**40))
+    assert cli.load(h200("fused.sqlite")) == expected
+    assert "no format" in cli.refuses("ingest", write(tmp_path / "text.sqlite", "hello"))
+
+
+def test_control_characters_in_a_range_do_not_shift_the_others(cli, tmp_path):
+    export = Export().range("a\x1f", 0, 5).range("\x1f\x1e", 6, 8).range("decode", 10, 20).kernel("k", 14, 16, 13)
+    assert places(cli, export, tmp_path) == {"k": ("decode", "")}
 
 
 def test_a_report_needs_nsys_or_gets_the_command(cli, tmp_path, monkeypatch):

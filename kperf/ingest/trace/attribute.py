@@ -1,5 +1,6 @@
 """From a trace to its attributed launches: declared ops, then site rules, then framework ops, then bare launches."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
@@ -40,12 +41,14 @@ def attribute(trace: Trace, options: ReadOptions) -> Attribution:
     launches = trace.launches
     collective = np.array([s.kind == "kernel" and names.is_collective(s.name) for s in trace.symbols])
     issued = Moments(launches.thread, launches.issued)
-    placed = regimes.assign(trace, issued, options.regime_pattern)
+    calls = Calls(len(launches))
+    with ThreadPoolExecutor(1) as pool:  # NumPy releases the GIL
+        placing = pool.submit(regimes.assign, trace, issued, options.regime_pattern)
+        _declared(trace, lane, issued, calls)
+    placed = placing.result()
     if options.regime_pattern and not placed.regime.any():
         trace.warnings.append(f"--regime-pattern {options.regime_pattern!r} matches no range that launched anything.")
 
-    calls = Calls(len(launches))
-    _declared(trace, lane, issued, calls)
     if options.sites:
         sites.apply(sites.read_rules(options.sites), trace, lane, placed, calls)
     off_dram = collective | np.array([symbol.leaves_gpu for symbol in trace.symbols])

@@ -2,6 +2,7 @@
 
 import json
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -61,13 +62,21 @@ class _Calls:
 
 
 def summarize(found: Attribution) -> Reading:
+    trace, process = found.trace, found.process_numbers()
+    with ThreadPoolExecutor(1) as pool:  # NumPy releases the GIL
+        lines = pool.submit(timeline.timelines, trace, found.lane, process, found.regimes, found.own)
+        rows = _measurements(found, process)
+    warnings = trace.warnings + _blind_spots(found)
+    return Reading(trace.format, rows, lines.result(), sorted(set(trace.gpus.values()), key=repr), warnings=warnings)
+
+
+def _measurements(found: Attribution, process: Ints) -> list[Measurement]:
     trace, launches = found.trace, found.trace.launches
     calls = _Calls(found)
     size = len(calls.counts)
     if size > limits.MEASUREMENTS:
         raise KperfError(f"has {size:,} distinct measurements, past the limit of {limits.MEASUREMENTS:,}")
     of_launch = calls.measurement[calls.of_launch]
-    process = found.process_numbers()
     ranked = calls.ranked(calls.time)
     times = calls.time[ranked]
     traced = totals(calls.measurement, calls.time, size)
@@ -101,9 +110,7 @@ def summarize(found: Attribution) -> Reading:
     for row in rows:
         row.raw_text = json.dumps({name: getattr(row, name) for name in _HASHED}, ensure_ascii=False) + "\n"
     rows.sort(key=lambda row: (row.process, row.device, row.regime, row.phase, row.label, row.shape, row.raw_text))
-    lines = timeline.timelines(trace, found.lane, process, found.regimes, found.own)
-    warnings = trace.warnings + _blind_spots(found)
-    return Reading(trace.format, rows, lines, sorted(set(trace.gpus.values()), key=repr), warnings=warnings)
+    return rows
 
 
 def _measurement(found: Attribution, launch: int, time_us: float, figures: dict[str, Any]) -> Measurement:
