@@ -7,7 +7,7 @@ from typing import Any
 import dash_ag_grid as dag
 
 from kperf.dashboard.ui import Params, url
-from kperf.present.columns import cell, column
+from kperf.present.columns import cells_by_column, column
 from kperf.present.document import Table, plain
 from kperf.queries.frames import Record
 from kperf.roofline.floors import FLAGS
@@ -32,8 +32,7 @@ def grid(
     **props: Any,
 ) -> Any:
     """`link` names the column whose cells lead somewhere. A column that is blank throughout is left out."""
-    texts = {each: [cell(each, row[each]) for row in rows] for each in columns}
-    texts = {each: cells for each, cells in texts.items() if any(cells) or not rows}
+    texts = cells_by_column(rows, columns)
     # Long labels and shapes do not fit side by side at 1280 pixels, so the shape goes below.
     stacked = bool(link and link[0] == "label" and "shape" in texts and max(map(len, texts["label"]), default=0) > 24)
     below = texts.pop("shape") if stacked else None

@@ -12,27 +12,29 @@ from kperf.present import report as content
 from kperf.present.document import Block, Heading, as_markdown
 from kperf.queries import inventory, kernels, provenance, top
 from kperf.queries.selection import Filter
+from kperf.roofline.hardware import Profile
 
 _FOLDER = Path(__file__).parent
 
 
-def _gather(connection: Connection, where: Filter) -> tuple[kernels.Selection, list[Block], list[Block]]:
+def _gather(connection: Connection, where: Filter) -> tuple[kernels.Selection, list[Profile], list[Block], list[Block]]:
     selection = kernels.measurements(connection, where)
     selection.rows = provenance.with_links(connection, selection.rows)
     answer = content.answer(*top.focuses(connection, selection.rows, content.REGIMES))
-    return selection, answer, content.details(selection, inventory.profiles_of(connection, selection.rows))
+    profiles = inventory.profiles_of(connection, selection.rows)
+    return selection, profiles, answer, content.details(selection, profiles)
 
 
 def markdown(connection: Connection, where: Filter) -> str:
-    _, answer, details = _gather(connection, where)
+    *_, answer, details = _gather(connection, where)
     return as_markdown([Heading(content.TITLE, 1), *answer, *details])
 
 
 def html(connection: Connection, where: Filter) -> str:
-    selection, answer, details = _gather(connection, where)
+    selection, profiles, answer, details = _gather(connection, where)
     plots = [
         (title, plotly.io.to_html(figure, style.CONFIG, include_plotlyjs=False, full_html=False, validate=False), note)
-        for title, figure, note in roofline.plots(selection.rows, inventory.profiles_of(connection, selection.rows))
+        for title, figure, note in roofline.plots(selection.rows, profiles)
     ]
     templates = jinja2.Environment(loader=jinja2.FileSystemLoader(_FOLDER), autoescape=True, trim_blocks=True)
     return templates.get_template("report.html").render(

@@ -57,24 +57,12 @@ def resolve(connection: Connection, params: ui.Params) -> Scope | None:
             choices["hardware"],
             "model run regime plan rows",
             150,
-            clearable=True,
-            placeholder="any",
+            unset="any",
         ),
-        ui.picker(
-            "model",
-            "Model",
-            chosen.get("model"),
-            choices["model"],
-            "run regime plan rows",
-            250,
-            clearable=True,
-            placeholder="any",
-        ),
+        ui.picker("model", "Model", chosen.get("model"), choices["model"], "run regime plan rows", 250, unset="any"),
         ui.picker("run", "Run", chosen["run"], runs, "regime rows", 240),
         ui.picker("regime", "Regime", shown, [*regimes, *[_ALL_REGIMES] * (len(regimes) > 1), shown], "rows", 330),
         ui.picker("plan", "Plan", chosen["plan"], [*inventory.plans(connection)["plan"], NO_PLAN], "", 190),
     )
     focus = next(iter(top.focuses(connection, selection.rows, 1)[0]), None)
-    return Scope(
-        chosen, selection, focus, pickers, provenance.kernel_names(connection, selection.rows["run_id"].unique())
-    )
+    return Scope(chosen, selection, focus, pickers, provenance.kernel_names(connection, selection.rows["id"]))

@@ -69,9 +69,15 @@ def row(*children: Any, kind: str = "controls") -> Any:
 
 
 def picker(
-    name: str, label: str, value: str | None, options: Iterable[str], resets: str = "", width: int = 200, **props: Any
+    name: str,
+    label: str,
+    value: str | None,
+    options: Iterable[str],
+    resets: str = "",
+    width: int = 200,
+    unset: str = "",
 ) -> Any:
-    """Choosing sets `name` in the URL and drops the keys in `resets`."""
+    """Choosing sets `name` in the URL and drops the keys in `resets`. With a word for `unset`, it can be cleared."""
     return dmc.Select(
         id={"param": name, "was": (value or "").encode().hex(), "resets": resets},
         label=label,
@@ -81,7 +87,8 @@ def picker(
         limit=200,
         allowDeselect=False,
         w=width,
-        **props,
+        clearable=bool(unset),
+        placeholder=unset,
     )
 
 

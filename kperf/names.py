@@ -16,6 +16,7 @@ _NOISE = re.compile(
     r"|BFloat16|Half|__\w+|unnamed|anonymous|namespace|TensorIterator\w*|\w*OffsetCalculator|gpu_kernel_impl\w*"
     r"|[AB]?(Unary|Binary)Functor|ReduceOp|func_wrapper_t|(Load|Store)With\w+"
 )
+COPIES_WITHIN_GPU = {f"[memcpy {source}to{target}]" for source in "DA" for target in "DA"}
 _SAYS_NOTHING = {"kernel", "Kernel", "Kernel2", "device_kernel"}
 
 

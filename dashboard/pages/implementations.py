@@ -21,7 +21,7 @@ def layout(connection: Connection, params: ui.Params) -> Any:
     table = everything[everything["op"] == op] if op else everything
     pickers = ui.row(
         ui.picker("run", "Run", run, runs, "op", 260),
-        ui.picker("op", "Op", op, everything["op"], clearable=True, placeholder="all"),
+        ui.picker("op", "Op", op, everything["op"], unset="all"),
         ui.search(params, "op, workload, type…"),
         ui.download("implementations", run=run, op=op),
     )

@@ -84,7 +84,7 @@ def write(text: str, output: Path | None = None) -> None:
     if output is None:
         click.echo(text, nl=False)
         return
-    if (database := open_store().path) and output.resolve() == database.resolve():
+    if open_store().is_at(output):
         raise KperfError(f"{output} is the database; write to another file")
     output.write_text(text, encoding="utf-8", newline="\n")
     note(f"Wrote {output}.")

@@ -134,6 +134,9 @@ class Store:
                 clone(connection, copy)
         return backup
 
+    def is_at(self, path: Path) -> bool:
+        return self.path is not None and path.resolve() == self.path.resolve()
+
     def stored_path(self, path: Path) -> str:
         """Relative where the file is in the database's folder, so that the two can move together."""
         path = path.resolve()

@@ -1,7 +1,7 @@
 """How each column is titled and written. Units live here, and nowhere else."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 UNKNOWN = "?"
@@ -153,3 +153,9 @@ def column(name: str) -> Column:
 def cell(name: str, value: Any) -> str:
     spec = column(name)
     return spec.absent if value is None else spec.write(value)
+
+
+def cells_by_column(rows: Sequence[dict[str, Any]], names: Iterable[str]) -> dict[str, list[str]]:
+    """Leaves out a column that is blank in every row."""
+    written = {name: [cell(name, row[name]) for row in rows] for name in names}
+    return {name: cells for name, cells in written.items() if any(cells) or not rows}

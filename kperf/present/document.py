@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from tabulate import tabulate
 
-from kperf.present.columns import cell, column
+from kperf.present.columns import cells_by_column, column
 
 _WIDEST = 110
 _MAY_ELIDE = {"shape", "label", "why", "change", "note", "decision", "name", "reported names", "origin"}
@@ -35,9 +35,7 @@ class Table(NamedTuple):
 
     @classmethod
     def of(cls, rows: Sequence[dict[str, Any]], names: Iterable[str]) -> "Table":
-        """Leaves out a column that is blank in every row."""
-        written = {name: [cell(name, row[name]) for row in rows] for name in names}
-        written = {name: cells for name, cells in written.items() if any(cells) or not rows}
+        written = cells_by_column(rows, names)
         specs = [column(name) for name in written]
         place = list(written).index("lines") if "lines" in written else None
         links = {

@@ -12,7 +12,6 @@ from sqlalchemy import Connection, Row
 from kperf.errors import KperfError
 from kperf.queries import matching
 from kperf.queries.frames import Record, frame, id_list, query
-from kperf.queries.provenance import kernel_names
 from kperf.queries.selection import Filter, current_runs, narrowed
 from kperf.stats.difference import LEAST_RUNS, Difference, Rules, judge
 from kperf.stats.paired import paired_figures
@@ -67,11 +66,9 @@ def compare(connection: Connection, base: Runs, new: Runs, terms: Terms) -> Comp
     if terms.rules.paired and len(base) != len(new):
         raise KperfError(f"--paired needs as many runs on each side, not {len(base)} and {len(new)}")
     sides = [run.id for run in base], [run.id for run in new]
-    ids = id_list(sides[0] + sides[1])
-    table = query(connection, f"SELECT {matching.COLUMNS} FROM all_kernels WHERE run_id IN ({ids}) ORDER BY id")
-    table = narrowed(table, Filter(regime=terms.regime), "regime")
+    table = narrowed(matching.rows_of(connection, sides[0] + sides[1]), Filter(regime=terms.regime), "regime")
     _refuse_unlike(table, terms, notes)
-    series = matching.match(table, kernel_names(connection, sides[0] + sides[1]))
+    series = matching.match(connection, table)
     comparison = Comparison(
         base, new, terms, _rows(series, sides, terms.rules), _steps(connection, table, sides, terms.rules), notes
     )

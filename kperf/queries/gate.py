@@ -13,8 +13,7 @@ from kperf.errors import KperfError
 from kperf.ingest.budgets import Budget
 from kperf.queries import history, matching
 from kperf.queries.compare import WALL_TIME, Comparison, Runs, Terms, compare
-from kperf.queries.frames import frame, id_list, query, records
-from kperf.queries.provenance import kernel_names
+from kperf.queries.frames import frame, query, records
 from kperf.queries.selection import NoMatch, current_runs
 
 PASS, REGRESSION, NO_EVIDENCE = 0, 1, 3
@@ -139,11 +138,8 @@ def _looks_slower(row: dict[str, Any]) -> bool:
 
 
 def _judge_budgets(connection: Connection, gate: Gate, new: Runs, budgets: list[Budget]) -> None:
-    ids = [run.id for run in new]
-    table = query(
-        connection, f"SELECT {matching.COLUMNS} FROM all_kernels WHERE run_id IN ({id_list(ids)}) ORDER BY id"
-    )
-    found = matching.match(table, kernel_names(connection, ids), also=("hardware", "timing"))
+    table = matching.rows_of(connection, [run.id for run in new])
+    found = matching.match(connection, table, also=("hardware", "timing"))
     rows = []
     for budget in budgets:
         covered = [series for series in found if _covers(budget, series.example)]

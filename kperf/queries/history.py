@@ -52,7 +52,7 @@ def history(connection: Connection, label: str, where: Filter, rules: Rules, sha
         table = table.loc[[shapes.includes(each, shape) for each in table["shape"]]]
     groups = commits(connection)
     rows = []
-    found = matching.match(table, _kernels(connection, chosen), also=("hardware", "model", "timing"))
+    found = matching.match(connection, table, also=("hardware", "model", "timing"))
     for number, series in enumerate(sorted(found, key=lambda each: -len(each.rows)), 1):
         seen = [[run for run in group if run.id in series.rows] for group in groups]
         seen = [list({run.source_sha256: run for run in group}.values()) for group in seen if group]
@@ -94,13 +94,3 @@ def likely_label(connection: Connection) -> str:
         "ORDER BY coalesce(recoverable_pct, 0) DESC LIMIT 1",
     )
     return str(found["label"].iloc[0])
-
-
-def _kernels(connection: Connection, chosen: list[str]) -> dict[int, list[str]]:
-    m, kernel = schema.measurement.c, schema.measurement_kernel.c
-    names = defaultdict(list)
-    for id_, name in connection.execute(
-        select(m.id, kernel.name).where(kernel.measurement_id == m.id, m.label.in_(chosen))
-    ):
-        names[id_].append(name)
-    return names

@@ -74,7 +74,8 @@ def per_op(table: pd.DataFrame) -> pd.DataFrame:
         bands = [int((group["ratio_band"] == band).sum()) for band in ("ahead", "level", "behind")]
         spread = (statistics.geometric_mean(ratios), min(ratios)) if ratios else (None, None)
         median = statistics.median(sols) if sols else None
-        rows.append((run, op, subject, len(group), *spread, *bands, median, sum(sol >= 80 for sol in sols)))
+        at_ceiling = int((group["sol_band"] == "at ceiling").sum())
+        rows.append((run, op, subject, len(group), *spread, *bands, median, at_ceiling))
     return frame(rows, _SUMMARY.split())
 
 

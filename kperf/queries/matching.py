@@ -7,9 +7,11 @@ from statistics import fmean, geometric_mean
 from typing import Any
 
 import pandas as pd
+from sqlalchemy import Connection
 
 from kperf import shapes
-from kperf.queries.frames import Record, records
+from kperf.queries.frames import Record, id_list, query, records
+from kperf.queries.provenance import kernel_names
 
 COLUMNS = (
     "id, run, run_id, hardware, model, process, device, regime, phase, label, shape, impl, workload, kind, timing, "
@@ -43,8 +45,13 @@ def bare_label(row: Record) -> str:
     return re.sub(r"(?<=.)\[.*\]$", "", row["label"]) if row["kind"] in ("kernel", "collective") else str(row["label"])
 
 
-def match(table: pd.DataFrame, kernels: dict[int, list[str]], also: tuple[str, ...] = ()) -> list[Series]:
+def rows_of(connection: Connection, run_ids: list[int]) -> pd.DataFrame:
+    return query(connection, f"SELECT {COLUMNS} FROM all_kernels WHERE run_id IN ({id_list(run_ids)}) ORDER BY id")
+
+
+def match(connection: Connection, table: pd.DataFrame, also: tuple[str, ...] = ()) -> list[Series]:
     """By regime, label and shape; then by phase, kernel names or model, where one run has several such rows."""
+    kernels = kernel_names(connection, table["id"])
     groups: dict[Key, list[Record]] = defaultdict(list)
     for row in records(table):
         row["kernels"] = tuple(sorted(kernels.get(row["id"], ())))

@@ -18,7 +18,6 @@ class Explanation:
     row: Record  # the columns of `all_kernels`, with formula, raw_text, stated figures and source_url
     profile: Profile | None
     kernels: pd.DataFrame
-    keys: pd.DataFrame
 
 
 def explain(connection: Connection, id_: int) -> Explanation:
@@ -36,7 +35,6 @@ def explain(connection: Connection, id_: int) -> Explanation:
         row,
         profiles.catalog(connection).profiles.get(row["hardware"]),
         query(connection, f"SELECT name, short_name, launches, total_us FROM measurement_kernel {own}", id=id_),
-        query(connection, f"SELECT key, value FROM measurement_key {own}", id=id_),
     )
 
 
@@ -64,12 +62,12 @@ def _link(run: Record, row: Record) -> str | None:
     return url
 
 
-def kernel_names(connection: Connection, run_ids: Iterable[int]) -> dict[int, list[str]]:
+def kernel_names(connection: Connection, ids: Iterable[int]) -> dict[int, list[str]]:
     """The full names of each measurement's kernels."""
     found = query(
         connection,
-        "SELECT m.id, k.name FROM measurement_kernel k JOIN measurement m ON m.id = k.measurement_id "
-        f"WHERE m.run_id IN ({id_list(run_ids)}) ORDER BY m.id, k.position",
+        "SELECT measurement_id AS id, name FROM measurement_kernel "
+        f"WHERE measurement_id IN ({id_list(ids)}) ORDER BY measurement_id, position",
     )
     names: dict[int, list[str]] = {}
     for id_, name in zip(found["id"].tolist(), found["name"].tolist(), strict=True):

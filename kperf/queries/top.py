@@ -7,6 +7,7 @@ import pandas as pd
 from sqlalchemy import Connection
 
 from kperf.errors import KperfError
+from kperf.names import COPIES_WITHIN_GPU
 from kperf.queries import step
 from kperf.queries.frames import Record, records
 from kperf.queries.kernels import RANK, call_weight, weight_us
@@ -117,7 +118,7 @@ class Focus:
 
     def transfer_pct(self) -> float:
         """The share of the time in copies that leave the GPU."""
-        within = self.rows["label"].str.fullmatch(r"\[memcpy [DA]to[DA]\]")
+        within = self.rows["label"].isin(COPIES_WITHIN_GPU)
         return self._share_pct((self.rows["kind"] == "memcpy") & ~within)
 
     def _share_pct(self, chosen: "pd.Series[bool]") -> float:

@@ -116,18 +116,14 @@ def _expand(store: Store, paths: list[Path]) -> dict[Path, bool]:
             hidden = any(part.startswith(".") for part in each.relative_to(path).parts)
             exported = each.suffix in nsys_report.SUFFIXES and each.with_suffix(".sqlite").exists()
             wanted = each.suffix.lower() in formats.SUFFIXES and each.is_file() and not hidden and not exported
-            if wanted and not _is_the_database(store, each):
+            if wanted and not store.is_at(each):
                 found.setdefault(each, False)
     companions = {companion for path in found for companion in formats.companions(path)}
     return {path: named for path, named in found.items() if path not in companions}
 
 
-def _is_the_database(store: Store, path: Path) -> bool:
-    return store.path is not None and path.resolve() == store.path.resolve()
-
-
 def _hash(store: Store, path: Path) -> str:
-    if not path.is_file() or _is_the_database(store, path):
+    if not path.is_file() or store.is_at(path):
         raise InputError.at(path, None, "is not a file that can be ingested" if path.exists() else "no such file")
     return files.sha256(path)
 

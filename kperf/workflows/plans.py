@@ -10,7 +10,7 @@ from kperf.db import plans, profiles, schema
 from kperf.db.store import Store
 from kperf.errors import KperfError
 from kperf.ingest.plans import read_plan
-from kperf.queries.selection import choose, one_run
+from kperf.queries.selection import NO_PLAN, choose, one_run
 from kperf.records import Plan
 
 
@@ -31,7 +31,7 @@ def add_plan(
 ) -> Declared:
     if (file is None) == (from_run is None) or (regime is not None and file):
         raise KperfError("give either a FILE of kernel names or --from-run RUN; --regime goes with --from-run")
-    if not name.strip() or len(name) > 250 or name == "none":
+    if not name.strip() or len(name) > 250 or name == NO_PLAN:
         raise KperfError("a plan's name has 1 to 250 characters, and is not `none`")
     if file:
         plan, source, sha256 = read_plan(file), file.name, files.sha256(file)

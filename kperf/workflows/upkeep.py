@@ -37,7 +37,7 @@ def remove_profile(store: Store, name: str) -> int:
 def copy(source: Store, target: Store) -> int:
     """Copies one consistent state, ids included, into an empty database. Returns the number of runs."""
     occupied = KperfError(f"{target.name} already holds data; copy into a new or empty database")
-    if source.path and target.path and source.path.resolve() == target.path.resolve():
+    if target.path and source.is_at(target.path):
         raise occupied
     with source.reading() as theirs, target.writing() as ours:
         if any(ours.execute(select(table).limit(1)).first() for table in (schema.run, schema.plan, schema.profile)):

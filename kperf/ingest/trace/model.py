@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from kperf.names import COPIES_WITHIN_GPU
 from kperf.records import ReportedGpu
 
 Ints: TypeAlias = NDArray[np.signedinteger[Any]]
@@ -35,10 +36,7 @@ class Symbol(NamedTuple):
 
     @property
     def leaves_gpu(self) -> bool:
-        return self.kind == "memcpy" and self.name not in _WITHIN_GPU
-
-
-_WITHIN_GPU = {f"[memcpy {source}to{target}]" for source in "DA" for target in "DA"}
+        return self.kind == "memcpy" and self.name not in COPIES_WITHIN_GPU
 
 
 class FrameworkOp(NamedTuple):
