@@ -136,6 +136,18 @@ def test_the_memory_of_a_step_rises_to_its_peak(demo):
     assert min(found.values) < 0.7e9
 
 
+def test_memory_stays_in_use_until_it_is_released(cli):
+    def build(trace, now):
+        trace.kernel("work", now + 10, now + 990, now + 1)
+        for at, total, change in ((100, 5000, 4000), (600, 1000, -4000)):
+            memory = {"Total Allocated": total, "Bytes": change, "Device Type": 1, "Device Id": 0}
+            trace.events.append({"ph": "i", "name": "[memory]", "pid": 1, "tid": 1, "ts": now + at, "args": memory})
+
+    cli("ingest", steps(build, 1000))
+    found = picture(cli, run="made").series["memory"]
+    assert dict(zip(np.diff(found.edges), found.values, strict=True))[500_000] == 5000
+
+
 def test_a_long_series_is_reduced_and_keeps_its_peak():
     builder = TraceBuilder()
     builder.launch(Symbol("kernel", "one"), 0, 10, 1)

@@ -103,8 +103,8 @@ class _Collector:
             self.builder.launch(symbol, start, end, row, device=device % 2**31, stream=stream)
             self.launch_ids.extend((whole(args.correlation, -2), whole(args.external) or NONE))
         for _, _, args, start, *_ in batch.each(role == Role.ALLOCATION):
-            before = whole(args.allocated, 0) - min(whole(args.change, 0), 0)  # of a release
-            self.allocated.extend((whole(args.device_id, 0), start, before))
+            released = whole(-args.change, 0) if isinstance(args.change, int | float) else 0
+            self.allocated.extend((whole(args.device_id, 0), start, whole(args.allocated, 0) + released))
 
     def _add_ranges(self, batch: Batch, ranges: Ints, ops: Ints) -> None:
         index, texts = batch.texts(ops, args := batch.args(ops))
