@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from kperf.cli.common import db_option, note, open_store, output_option, traces_option, write
-from kperf.cli.ingest import ingest_files, request_of, run_options
+from kperf.cli.ingest import ingest_files, ingest_quietly, request_of, run_options
 from kperf.cli.trying import name_of, timeout_option
 
 
@@ -79,7 +79,6 @@ def _profile_torch(
     from kperf.cli.advice import advise
     from kperf.gpu import naming
     from kperf.runner import untouched
-    from kperf.workflows import ingest
 
     note(*untouched.NOTICE)
     batches = []
@@ -87,9 +86,7 @@ def _profile_torch(
         traces = untouched.capture(command, (folder / str(number)).absolute(), timeout_s)
         for rank, path in enumerate(traces):
             batches.append((path, request_of(given | naming.named(name, rank if len(traces) > 1 else None, job))))
-    outcomes = [each for path, request in batches for each in ingest.ingest(open_store(), [path], request)]
-    if error := next((each.error for each in outcomes if each.error), None):
-        raise error
+    outcomes = [each for path, request in batches for each in ingest_quietly(open_store(), [path], request)]
     runs = [each.summary.run for each in outcomes if each.summary]
     note(f"Stored {', '.join(runs)}.")
     last = outcomes[-1].job

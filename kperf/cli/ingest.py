@@ -117,14 +117,16 @@ def ingest_files(batches: "Iterable[tuple[Iterable[Path], Request]]", begun: "Be
         click.get_current_context().exit(2)
 
 
-def ingest_quietly(store: "Store", paths: Iterable[Path], request: "Request") -> None:
+def ingest_quietly(store: "Store", paths: Iterable[Path], request: "Request") -> list["Outcome"]:
     """For commands that go on to show the files. It says only what is wrong, and stops at a bad file."""
     from kperf.workflows import ingest as workflow
 
+    outcomes = []
     for outcome in workflow.ingest(store, paths, request, note):
         if outcome.error and not outcome.skipped:
             raise outcome.error
-        _report(outcome, is_quiet=True)
+        outcomes.append(_report(outcome, is_quiet=True))
+    return outcomes
 
 
 def _report(outcome: "Outcome", is_quiet: bool = False) -> "Outcome":
