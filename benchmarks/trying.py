@@ -70,7 +70,7 @@ def row(name, budget, folder):
     record = json.loads(next(folder.glob("kperf-traces/*/record.json")).read_text())
     if not (kept := [each for each in record["changes"] if each["outcome"] == "kept"]):
         return f"| {name} | none | | | | | {seconds:.0f} |"
-    remedies, after = [each["remedy"] for each in kept], kept[-1]["step_us"] / 1e3
+    remedies, after = kept[-1]["arm"].split(" + "), kept[-1]["step_us"] / 1e3
     before = after + sum(each["measured_us"] for each in kept) / 1e3
     figures = f"{before:.1f} | {after:.1f} | {before / after:.2f}× | {written_ms(name, remedies, folder):.1f}"
     return f"| {name} | {', '.join(remedies)} | {figures} | {seconds:.0f} |"

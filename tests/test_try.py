@@ -9,6 +9,7 @@ import sys
 import time
 import venv
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -51,7 +52,7 @@ def once(command, remedies=(), trace=False, timeout_s=100):
 
 
 def test_it_keeps_what_wins_and_prints_the_line_to_write(cli, monkeypatch):
-    monkeypatch.setattr(search.Search, "_has_time", lambda self, processes: processes == 1)  # for no repeats
+    monkeypatch.setattr(search.Search, "_can_repeat", lambda *given: False)
     write(Path("model.pt"), "precious")
     result = cli("try", "--", *script(TRAIN))
     assert "train.py:6: Call the function directly" in result.stdout
@@ -294,6 +295,48 @@ def test_noise_is_never_called_a_speed_up(cli, monkeypatch, with_it_us, blocks, 
     monkeypatch.setattr(untouched, "run", run)
     assert said in cli("try", "--remedy", "autocast", "bert.py").stdout
     assert json.loads(cli("export", "bert").stdout)["changes"][0]["outcome"] == outcome
+
+
+def searched(monkeypatch, step_us, predicted, budget_s=300):
+    """On a clock that each process moves by 20 s, or by 90 s if it is the first to compile."""
+    clock, compiled = [0], set()
+
+    def run(command, out, log, remedies, tasks, timeout_s, is_over):
+        seconds = 90 if "compile" in remedies and remedies not in compiled else 20
+        clock[0] += seconds
+        compiled.add(remedies)
+        facts = {"possible": dict.fromkeys(predicted), "has_gpu": True, "numerics": {}}
+        facts["blocks_us"] = [step_us(set(remedies)) * each for each in (0.999, 1, 1.001)]
+        return untouched.Outcome(Ended(0, seconds), facts, "was stopped" if is_over() else None, [out])
+
+    def advise(traces):
+        clock[0] += 8
+        return [SimpleNamespace(remedy=each, best_order=None, position=0) for each in predicted]
+
+    def predict(traces, since, remedies):
+        return [sum(map(predicted.get, remedies))] * 3
+
+    monkeypatch.setattr(untouched, "run", run)
+    monkeypatch.setattr(search, "time", SimpleNamespace(monotonic=lambda: clock[0]))
+    found = search.Search(search.Plan(("train",), (), False, budget_s, 9), Path(), advise, predict, id, began=0)
+    found.run()
+    return found, clock[0]
+
+
+def test_remedies_that_win_nothing_alone_are_tried_together(monkeypatch):
+    both = {"channels-last", "autocast"}
+    found, _ = searched(monkeypatch, lambda arm: 600 if arm == both else 1000, dict.fromkeys(both, 100))
+    assert [(each.remedies, each.outcome) for each in found.attempts] == [
+        *((("channels-last",), "no gain"), (("autocast",), "no gain"), (("channels-last", "autocast"), "kept"))
+    ]
+    assert found.is_repeated((), found.kept)
+
+
+def test_small_gains_leave_time_for_the_compiler_and_for_storing_the_runs(monkeypatch):
+    gains = {"pin-memory": 50, "fuse-optimizer": 50, "channels-last": 50, "compile": 400}
+    found, seconds = searched(monkeypatch, lambda arm: 1000 - sum(map(gains.get, arm)), gains)
+    assert found.kept == tuple(gains) and found.kept in found.captures
+    assert seconds + 2 * 8 <= 300 and not any(each.problem for each in found.results)
 
 
 def test_the_compiler_does_not_put_a_checkpoint_back():

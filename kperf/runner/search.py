@@ -6,7 +6,6 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,10 +21,12 @@ EXACT = ("debugging-off", "keep-allocator-cache", "store-activations", "loader-w
 REMEDIES = (*EXACT, "allow-tf32", "autocast", "channels-last", "fuse-optimizer", "compile-optimizer", "compile")
 AS_WRITTEN, KEPT, NO_GAIN, NO_EFFECT = "as written", "kept", "no gain", "did not take effect"
 UNPROVEN = "not proven"
+_IN_VAIN = (NO_GAIN, UNPROVEN)
 _ON_CPU = (*EXACT, "fuse-optimizer")  # worth a try where there is no trace to go by
 _LEAST, _CLEAR = 0.02, 0.15  # of the step. A gain between the two needs more processes before it is believed
 _MOST_RUNS = 6  # processes of one arm, while a gain is neither proven nor refuted
-_AGAIN = 0.05  # a remedy that won nothing is tried again if it is now predicted to win so much
+_AGAIN = 0.05  # what won nothing is tried again, later or in company, if it is then predicted to win so much
+_COMPILING = 5  # a process that compiles takes about as long as so many that do not
 Remedies = tuple[str, ...]
 
 
@@ -39,14 +40,14 @@ class Plan(NamedTuple):
 
 @dataclass
 class Attempt:
-    remedy: str
+    remedies: Remedies  # one, unless each of them won nothing alone
     after: Remedies  # what was kept before it
     predicted: Sequence[float] | None  # low, likely and high, in µs
     outcome: str
 
     @property
     def arm(self) -> Remedies:
-        return (*self.after, self.remedy)
+        return (*self.after, *self.remedies)
 
 
 class Capture(NamedTuple):
@@ -60,7 +61,7 @@ class Search:
     plan: Plan
     folder: Path
     advise: Callable[[Sequence[Path]], Sequence[Finding]]
-    predict: Callable[[Sequence[Path], Remedies, str], Sequence[float] | None]
+    predict: Callable[[Sequence[Path], Remedies, Remedies], Sequence[float] | None]
     notify: Callable[[str], None]
     kept: Remedies = ()
     attempts: list[Attempt] = field(default_factory=list)
@@ -69,14 +70,25 @@ class Search:
     results: list[Result] = field(default_factory=list)
     untried: list[str] = field(default_factory=list)  # for want of time
     began: float = field(default_factory=time.monotonic)
+    analysis_s: float = 0  # the longest that a trace took to analyse
 
-    def left_s(self) -> float:
-        return self.plan.budget_s - (time.monotonic() - self.began)
+    def _spent_s(self) -> float:
+        return time.monotonic() - self.began
 
-    def _has_time(self, processes: float) -> bool:
-        """For so many more, and the last capture."""
-        usual_s = min(each.ended.seconds for same in self.outcomes.values() for each in same)
-        return self.left_s() > (processes + (self.kept not in self.captures)) * usual_s
+    def _left_s(self) -> float:
+        """Storing the runs before and after is part of the budget."""
+        return self.plan.budget_s - self._spent_s() - 2 * self.analysis_s
+
+    def _process_s(self, arm: Remedies) -> float:
+        """The quickest one counts, since the next finds its caches warm."""
+        return min(each.ended.seconds for each in self.outcomes[arm])
+
+    def _usual_s(self) -> float:
+        return min(self._process_s(arm) for arm, same in self.outcomes.items() if same)
+
+    def _has_time(self, seconds: float) -> bool:
+        """For so many more, and then for a trace of what is kept."""
+        return self._left_s() > seconds + self._usual_s() + self.analysis_s
 
     def _time(self, arm: Remedies, trace: bool = False) -> str | None:
         """Runs one process, and returns its problem."""
@@ -84,8 +96,8 @@ class Search:
         out.mkdir()
         log, is_first = out.with_suffix(".log"), not self.results
         doing = "Timing and tracing" if trace else "Timing"
-        self.notify(f"[{self.plan.budget_s - self.left_s():.0f} s] {doing}: {name_of(arm)}")
-        tasks, is_over = (["time", "trace"], bool) if trace else (["time"], lambda: self.left_s() < 0)
+        self.notify(f"[{self._spent_s():.0f} s] {doing}: {name_of(arm)}")
+        tasks, is_over = ["time", "trace"] if trace else ["time"], lambda: not is_first and self._left_s() < 0
         outcome = untouched.run(self.plan.command, out, log, arm, tasks, self.plan.timeout_s, is_over)
         problem = untouched.required(outcome, log).problem if is_first else outcome.problem
         if not problem and arm and not drift.is_finite(outcome.facts) and drift.is_finite(self.outcomes[()][0].facts):
@@ -96,8 +108,9 @@ class Search:
         trial = Trial(own, 1 + sum(each.trial.arm == own for each in self.results), out, log, outcome.ended)
         self.results.append(Result(trial, {} if problem else {("", "step"): _step_us(outcome)}, problem))
         if trace:
-            traces = outcome.traces if outcome.facts.get("has_gpu") else ()
+            traces, since_s = outcome.traces if outcome.facts.get("has_gpu") else (), self._spent_s()
             self.captures[arm] = Capture(traces, self.advise(traces) if traces else (), outcome.facts)
+            self.analysis_s = max(self.analysis_s, self._spent_s() - since_s)
         return problem
 
     def step_us(self, arm: Remedies) -> float:
@@ -119,14 +132,14 @@ class Search:
     def is_repeated(self, *arms: Remedies) -> bool:
         return all(len(self.outcomes[arm]) >= LEAST_RUNS for arm in arms)
 
-    def _try(self, remedy: str, predicted: Sequence[float] | None) -> None:
-        self.attempts.append(attempt := Attempt(remedy, self.kept, predicted, "was interrupted"))
+    def _try(self, remedies: Remedies, predicted: Sequence[float] | None, waiting: Sequence[str]) -> None:
+        self.attempts.append(attempt := Attempt(remedies, self.kept, predicted, "was interrupted"))
         if problem := self._time(attempt.arm):
             attempt.outcome = problem
-        elif remedy not in self.outcomes[attempt.arm][0].facts["possible"]:
+        elif any(each not in self.outcomes[attempt.arm][0].facts["possible"] for each in remedies):
             attempt.outcome = NO_EFFECT
         else:
-            attempt.outcome = self._judged(attempt)
+            attempt.outcome = self._judged(attempt, waiting)
         self.kept = attempt.arm if attempt.outcome == KEPT else self.kept
 
     def _share(self, before: Remedies, after: Remedies) -> float:
@@ -145,18 +158,23 @@ class Search:
         is_open = self._share(before, after) > _LEAST and not self._is_proven(before, after)
         return is_open and min(len(self.outcomes[arm]) for arm in (before, after)) < _MOST_RUNS
 
-    def _repeat(self, *arms: Remedies) -> str | None:
-        return self._time(min(arms, key=lambda arm: len(self.outcomes[arm])))
+    def _fewest(self, arms: Sequence[Remedies]) -> Remedies:
+        return min(arms, key=lambda arm: len(self.outcomes[arm]))
 
-    def _judged(self, attempt: Attempt) -> str:
+    def _can_repeat(self, arms: Sequence[Remedies], waiting: Sequence[str] = ()) -> bool:
+        """A remedy that is still untried comes before any repeat."""
+        trials = sum(_COMPILING if each == "compile" else 1 for each in waiting)
+        return self._has_time(self._process_s(self._fewest(arms)) + trials * self._usual_s())
+
+    def _judged(self, attempt: Attempt, waiting: Sequence[str]) -> str:
         arms = attempt.after, attempt.arm
         # Beyond three processes, only a large gain is worth the time that other remedies need.
         while (
             self._may_be_proven(*arms)
             and (not self.is_repeated(*arms) or self._share(*arms) >= _CLEAR)
-            and self._has_time(4)
+            and self._can_repeat(arms, waiting)
         ):
-            if problem := self._repeat(*arms):
+            if problem := self._time(self._fewest(arms)):
                 return problem
         if self._share(*arms) <= _LEAST:
             return NO_GAIN
@@ -174,36 +192,47 @@ class Search:
         return sorted(filter(None, found), key=lambda each: last.index(each) + 1 if each in last else 0)
 
     def _round(self, capture: Capture) -> None:
-        since = self.kept
-        for remedy in self.plan.remedies or self._candidates(capture):
-            predicted = self.predict(capture.traces, self.kept[len(since) :], remedy) if capture.traces else None
-            earlier = [each for each in self.attempts if each.remedy == remedy]
-            share = predicted[1] / self.step_us(self.kept) if predicted else 0
-            if earlier and not (
-                len(earlier) == 1
-                and earlier[0].outcome in (NO_GAIN, UNPROVEN)
-                and earlier[0].after != self.kept
-                and share > _AGAIN
-            ):
-                continue
+        since, waiting = self.kept, list(self.plan.remedies or self._candidates(capture))
+
+        def predict(remedies: Remedies) -> Sequence[float] | None:
+            return self.predict(capture.traces, self.kept[len(since) :], remedies) if capture.traces else None
+
+        def promises(remedies: Remedies, share: float) -> bool:
+            return (predict(remedies) or (0, 0))[1] > share * self.step_us(self.kept)
+
+        def is_due(remedy: str) -> bool:
             if remedy == "allow-tf32" and "autocast" in self.kept and not self.plan.remedies:
+                return False
+            earlier = [each for each in self.attempts if each.remedies == (remedy,)]
+            if remedy in self.kept or len(earlier) != 1:
+                return remedy not in self.kept and not earlier
+            return earlier[0].outcome in _IN_VAIN and earlier[0].after != self.kept and promises((remedy,), _AGAIN)
+
+        idle: list[str] = []  # each won nothing alone, as when the host hides what the GPU gains
+        while waiting := list(filter(is_due, waiting)):
+            remedy = waiting.pop(0)
+            if self._left_s() < self._usual_s():
+                self.untried += [] if remedy in self.untried else [remedy]
                 continue
-            if self._has_time(1):
-                self._try(remedy, predicted)
-            elif remedy not in self.untried:
-                self.untried.append(remedy)
+            self._try((remedy,), predict((remedy,)), waiting)
+            if self.attempts[-1].outcome in _IN_VAIN and promises((remedy,), _LEAST):
+                idle = [each for each in (*idle, remedy) if each not in self.kept]
+                together = tuple(each for each in idle if each != "allow-tf32" or "autocast" not in idle)
+                is_new = remedy in together and len(together) > 1
+                if is_new and promises(together, _AGAIN) and self._left_s() > self._usual_s():
+                    self._try(together, predict(together), waiting)
 
     def run(self) -> None:
         if self.plan.exact and (inexact := [each for each in self.plan.remedies if each not in EXACT]):
             raise KperfError(f"--exact leaves out {inexact[0]}, which --remedy asks for")
-        while self.kept not in self.captures and (not self.results or self.left_s() > 0):
-            self._time(self.kept, trace=True)
-            self._round(self.captures[self.kept])
+        while self.kept not in self.captures and (not self.results or self._has_time(0)):
+            if not self._time(self.kept, trace=True):
+                self._round(self.captures[self.kept])
         # What time is left goes to repeats: first of the two ends, which the speed-up rests on.
-        chain = [self.kept[:size] for size in range(len(self.kept) + 1)]
-        for arms in [((), self.kept), *pairwise(chain)] if self.kept else ():
-            while self._has_time(1.5) and (not self.is_repeated(*arms) or self._may_be_proven(*arms)):
-                if self._repeat(*arms):
+        links = [(each.after, each.arm) for each in self.attempts if each.outcome == KEPT]
+        for arms in [((), self.kept), *links] if links else ():
+            while self._can_repeat(arms) and (not self.is_repeated(*arms) or self._may_be_proven(*arms)):
+                if self._time(self._fewest(arms)):
                     return
 
 

@@ -32,10 +32,10 @@ class Adviser:
         self.advisors[traces[0]] = findings.advisor_of(regime, Catalog(self.profiles))
         return regime.findings
 
-    def predict(self, traces: Sequence[Path], since: Remedies, remedy: str) -> Sequence[float] | None:
-        """What it wins after the remedies that were kept since the trace."""
+    def predict(self, traces: Sequence[Path], since: Remedies, tried: Remedies) -> Sequence[float] | None:
+        """What they win after the remedies that were kept since the trace."""
         advisor = self.advisors[traces[0]]
-        if not advisor or not (own := [each for each in advisor.changes if each.remedy == remedy]):
+        if not advisor or not (own := [each for each in advisor.changes if each.remedy in tried]):
             return None
         earlier = [each for each in advisor.changes if each.remedy in since]
         both, before = advisor.estimate([*earlier, *own]), advisor.gain_us(advisor.combined(earlier))
@@ -44,7 +44,11 @@ class Adviser:
 
 
 def _change(search: Search, attempt: Attempt) -> dict[str, Any]:
-    found: dict[str, Any] = {"arm": name_of(attempt.arm), "remedy": attempt.remedy, "outcome": attempt.outcome}
+    found: dict[str, Any] = {
+        "arm": name_of(attempt.arm),
+        "remedy": name_of(attempt.remedies),
+        "outcome": attempt.outcome,
+    }
     found |= zip(
         ("predicted_low_us", "predicted_us", "predicted_high_us"), attempt.predicted or (None, None, None), strict=True
     )
@@ -83,7 +87,7 @@ def _notes(search: Search, changes: list[dict[str, Any]]) -> list[str]:
         notes.append(
             "Some intervals rest on fewer than three processes, and may be too narrow; a larger --budget repeats them."
         )
-    if weak := [each.remedy for each in kept if not search.is_above_zero(each.after, each.arm)]:
+    if weak := [name_of(each.remedies) for each in kept if not search.is_above_zero(each.after, each.arm)]:
         notes.append(f"The repeats did not confirm the gain of {', '.join(weak)}. Time it on a quieter machine.")
     if search.untried:
         notes.append(f"The budget ran out before {', '.join(search.untried)} could be tried.")
@@ -110,16 +114,12 @@ def conclusion(search: Search) -> str:
 
 def for_a_person(search: Search) -> list[Finding]:
     """The findings of the last trace that no trial has settled."""
-    settled = {
-        each.remedy
-        for each in search.attempts
-        if search.outcomes[each.arm] and each.outcome not in (NO_EFFECT, UNPROVEN)
-    }
-    return (
-        [each for each in list(search.captures.values())[-1].findings if each.remedy not in settled]
-        if search.captures
-        else []
-    )
+    timed = [
+        each for each in search.attempts if search.outcomes[each.arm] and each.outcome not in (NO_EFFECT, UNPROVEN)
+    ]
+    settled = {remedy for each in timed for remedy in each.remedies}
+    last = next((each.findings for each in reversed(search.captures.values()) if each.traces), ())
+    return [each for each in last if each.remedy not in settled]
 
 
 def record(search: Search, **about: Any) -> dict[str, Any]:
