@@ -4,6 +4,7 @@ python benchmarks/trying.py BUDGET NAME ...
 """
 
 import json
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -55,11 +56,14 @@ def written_ms(name, kept, folder):
         assert old in text, old
         text = text.replace(old, new, 1)
     (script := folder / "edited.py").write_text(text)
-    (out := folder / "edited").mkdir()
-    outcome = untouched.required(
-        untouched.run([sys.executable, str(script)], out, log := folder / "log", (), ["time"], 120), log
-    )
-    return sorted(outcome.facts["blocks_us"])[1] / 1e3
+    steps_us, log = [], folder / "edited.log"
+    with untouched.shared_bytecode() as variables:
+        for number in range(3):
+            (out := folder / f"edited-{number}").mkdir()
+            outcome = untouched.run([sys.executable, str(script)], out, log, (), ["time"], 120, variables=variables)
+            steps_us.append(statistics.median(untouched.required(outcome, log).facts["blocks_us"]))
+            print("Written in, the blocks of steps took", outcome.facts["blocks_us"], file=sys.stderr)
+    return statistics.geometric_mean(steps_us) / 1e3
 
 
 def row(name, budget, folder):

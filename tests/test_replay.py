@@ -1,5 +1,7 @@
 """What holds for the replay of any step. The steps come from a small model of a host and a GPU."""
 
+import json
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -9,7 +11,7 @@ from kperf.records import ReadOptions
 from kperf.replay.edits import Edit
 from kperf.roofline.hardware import Catalog
 from kperf.workflows import unstored
-from tests.support import PyTorch
+from tests.support import PyTorch, steps
 
 # The host's time before a launch, its kernel's, its stream, and whether the host then waits for the GPU.
 LAUNCH = st.tuples(
@@ -89,3 +91,20 @@ def test_a_launch_that_goes_leaves_the_stall_before_it(edit):
     [run] = unstored.runs([trace.save("model")], ReadOptions(), [], lambda message: None)
     advisor = findings.advisor_of(run.regimes[0], Catalog())
     assert advisor.replay.mean_us([edit] * len(advisor.steps), 0) == pytest.approx(9900, abs=5)
+
+
+@pytest.mark.parametrize(
+    ("kernel_us", "timed_us", "step_us"),
+    [(10, 1500, 1500), (10, 3800, 3800), (10, 9000, 4000), (99, 1500, 4000), (50, 1500, 2100)],
+    ids=["quicker host", "slower host", "no slower than traced", "bound by the GPU", "no quicker than its kernels"],
+)
+def test_a_step_that_was_timed_with_no_profiler_sets_the_hosts_pace(cli, kernel_us, timed_us, step_us):
+    def build(trace, now):
+        for began in range(now + 10, now + 4000, 100):
+            trace.op("aten::relu", began, began + 20).kernel("relu", began + 9, began + 9 + kernel_us, began + 2)
+
+    path = steps(build, 4000)
+    path.write_text(json.dumps({"kperfTimedStepNs": 1000 * timed_us} | json.loads(path.read_text())))
+    cli("ingest", path)
+    assert cli.value("select untraced_step_us from regimes") == pytest.approx(step_us, rel=0.05)
+    assert (cli.value("select max(gain_us) from findings") or 0) < step_us

@@ -153,6 +153,25 @@ def test_an_inference_loop_is_traced_in_another_environment_behind_a_wrapper(mon
     assert any("serve.py" in each.get("name", "") for each in events) and not Path("after").exists()
 
 
+@pytest.mark.parametrize(("steps", "is_timed"), [(10**9, True), (12, False)])
+def test_a_trace_states_the_timed_step_and_a_short_program_still_gets_one(steps, is_timed):
+    command = script(HEAD + LOOP.replace("10**9", str(steps)) + "    time.sleep(0.01)")
+    (out := Path("out").absolute()).mkdir()
+    outcome = untouched.timed_and_traced(command, out, Path("log"), (), 100)
+    stated_ns = json.loads(outcome.traces[0].read_text()).get("kperfTimedStepNs")
+    assert stated_ns == (round(1e3 * sorted(outcome.facts["blocks_us"])[1]) if is_timed else None)
+
+
+def test_trials_share_their_bytecode_where_python_would_keep_none(monkeypatch):
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
+    write(Path("layers.py"), "")
+    (out := Path("out").absolute()).mkdir()
+    with untouched.shared_bytecode() as variables:
+        untouched.run(script("import layers"), out, Path("log"), (), ["time"], 100, variables=variables)
+        assert list((cache := Path(variables["PYTHONPYCACHEPREFIX"])).rglob("layers.*.pyc"))
+    assert not cache.exists() and not Path("__pycache__").exists()
+
+
 def test_torchrun_gives_a_trace_for_each_rank_though_a_wrapper_resets_the_path(monkeypatch):
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=":")
     script(
@@ -232,7 +251,7 @@ for number, batch in enumerate(torch.utils.data.DataLoader(torch.randn(1, 3, 9, 
 def test_the_search_follows_the_findings_and_goes_on_past_failures(cli, monkeypatch):
     """The processes are stood in for, with a GPU's recorded traces."""
 
-    def run(command, out, log, remedies, tasks, timeout_s, is_over):
+    def run(command, out, log, remedies, tasks, timeout_s, is_over, variables):
         write(log, "output")
         step_us = 9400 if "allow-tf32" in remedies else 32800
         outputs = [(2, [1, float("nan") if "autocast" in remedies else 1])]
@@ -285,12 +304,12 @@ while True:
 def test_noise_is_never_called_a_speed_up(cli, monkeypatch, with_it_us, blocks, outcome, said):
     times = {(): itertools.cycle([1000, 1005, 995]), ("autocast",): itertools.cycle(with_it_us)}
 
-    def run(command, out, log, remedies, tasks, timeout_s, is_over):
+    def run(command, out, log, remedies, tasks, timeout_s, is_over, variables):
         write(log, "output")
         step_us = next(times[remedies])
         facts = {"stack": "pytorch", "sites": {}, "possible": {"autocast": {}}, "has_gpu": False, "numerics": {}}
         facts |= {"blocks_us": [step_us * each for each in blocks], "peak_memory_bytes": 9}
-        return untouched.Outcome(Ended(0, 0.1), facts)
+        return untouched.Outcome(Ended(0, 0.1), facts, traces=[out])
 
     monkeypatch.setattr(untouched, "run", run)
     assert said in cli("try", "--remedy", "autocast", "bert.py").stdout
@@ -301,7 +320,7 @@ def searched(monkeypatch, step_us, predicted, budget_s=300):
     """On a clock that each process moves by 20 s, or by 90 s if it is the first to compile."""
     clock, compiled = [0], set()
 
-    def run(command, out, log, remedies, tasks, timeout_s, is_over):
+    def run(command, out, log, remedies, tasks, timeout_s, is_over, variables):
         seconds = 90 if "compile" in remedies and remedies not in compiled else 20
         clock[0] += seconds
         compiled.add(remedies)
@@ -367,7 +386,7 @@ def test_profile_stores_an_untouched_programs_traces_and_ends_with_its_findings(
     padding = (b" " * size for size in itertools.count())  # so that no two captures are one file
 
     def run(command, out, log, remedies, tasks, timeout_s):
-        assert (list(command), tasks) == (["python", "bert.py"], ["trace"])
+        assert (list(command), tasks) == (["python", "bert.py"], ["time", "trace"])
         texts = [gzip.decompress(path.read_bytes()) + next(padding) for path in sorted(DEMO.glob(pattern))]
         traces = [write(out / f"rank{rank}.json", text) for rank, text in enumerate(texts)]
         return untouched.Outcome(Ended(0, 0.1), {"has_gpu": True}, None, traces)

@@ -236,6 +236,8 @@ def read(path: Path, content: str | None = None) -> Trace:
     collector = (content is None and _on_all_cores(path)) or _Collector().read(EventStream(path, Event, content))
     header = {key: msgspec.Raw(value) for key, value in collector.header.items()}
     trace = replace(collector.trace(), world=kineto_comms.world(header, collector.clock.origin))
+    if (timed_ns := whole(bytes(header.get("kperfTimedStepNs", b"")).decode("latin-1").strip())) > 0:
+        trace = replace(trace, timed_step_us=timed_ns / 1e3)
     try:
         devices = msgspec.json.decode(header.get("deviceProperties", b"[]"), type=list[_Device] | None) or []
     except (msgspec.ValidationError, UnicodeDecodeError) as error:

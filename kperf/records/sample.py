@@ -96,6 +96,7 @@ class SampleStep(msgspec.Struct, frozen=True):
     is_last: bool = False  # the capture ends with it
     bandwidth: Series | None = None  # of DRAM, by sampled metrics
     memory: Series | None = None  # of PyTorch's tensors, on the host's clock
+    timed_us: float | None = None  # the regime's mean step, as its process timed it before the profiler started
 
 
 def pack(steps: list[SampleStep]) -> bytes:

@@ -49,6 +49,7 @@ class Task(NamedTuple):
 class Program:
     issues: list[Issue]  # the last one stands for the end of the step, and launches nothing
     tasks: list[Task]
+    pace: float = 1.0  # corrects the host's times, where the step was also timed with no profiler
     _thinking: dict[float, list[float]] = field(default_factory=dict, init=False)
 
     def thinking_us(self, profiler: float) -> list[float]:
@@ -61,7 +62,7 @@ class Program:
             for issue in self.issues:
                 owed += profiler * issue.overhead_us
                 taken = min(owed, (1 - constants.LEAST_HOST_SHARE) * issue.think_us) if issue.actor == MAIN else 0
-                result.append(issue.think_us - taken)
+                result.append(min(self.pace * (issue.think_us - taken), issue.think_us))
                 owed = 0.9 * (owed - taken)
         return self._thinking[profiler]
 

@@ -3,10 +3,12 @@
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from kperf.records.sample import SampleStep
 from kperf.replay import ranks
+from kperf.replay.constants import OVERHEAD
 from kperf.replay.edits import Edit
 from kperf.replay.engine import Played
 from kperf.replay.fitting import shortened
@@ -16,6 +18,8 @@ from kperf.replay.ranks import Counterparts, RankProgram, Rendezvous
 _MOST_BEFORE = 3  # usual steps before a rarer one
 _STARVED = 0.25  # of the step
 _HANDOVER_US = 3000  # taking over a batch that is ready took up to 2 ms
+_PACES = [2 ** (step / 32) for step in range(-128, 65)]
+_CLOSE = 1.03  # two timings of one step differ by so much
 
 
 class RankSamples(NamedTuple):
@@ -34,10 +38,29 @@ class Replay:
         own = job[0]
         self.weights, self.lead_us = [sample.weight for sample in own.samples], lead_us
         self.ranks = [[_part(rank, own, index) for index in range(len(own.samples))] for rank in job]
-        self._quick = [parts for parts, rank in zip(self.ranks, job, strict=True) if not rank.is_late]
+        self._is_late = [rank.is_late for rank in job]
         self._traced_us = sum(sample.weight * (sample.end - sample.begin) for sample in own.samples) / 1e3
         self._starved = [_starved(sample, self._traced_us) for sample in own.samples]
         self._unedited: dict[tuple[tuple[int, ...], float], float] = {}
+        if timed_us := own.samples[0].timed_us:
+            self._fit(timed_us)
+
+    def _fit(self, timed_us: float) -> None:
+        """The profiler's cost is an estimate. A timed step is better, so the host's pace is set to give that.
+
+        It is changed no further than the step responds: one that waits for the GPU says little about its host.
+        """
+
+        def mean_us(pace: float) -> float:
+            self.ranks = [[replace(p, program=replace(p.program, pace=pace)) for p in parts] for parts in self.ranks]
+            self._unedited.clear()
+            return self.mean_us([Edit()] * len(self.weights), OVERHEAD.likely)
+
+        least_us, most_us = _CLOSE * mean_us(_PACES[0]), mean_us(_PACES[-1]) / _CLOSE
+        if max(timed_us, least_us) * _CLOSE < (estimate_us := mean_us(1)):
+            mean_us(_PACES[bisect_left(_PACES, max(timed_us, least_us), key=mean_us)])
+        elif min(timed_us, most_us) > _CLOSE * estimate_us:
+            mean_us(_PACES[bisect_left(_PACES, min(timed_us, most_us), key=mean_us)])
 
     @property
     def programs(self) -> list[Program]:
@@ -69,9 +92,10 @@ class Replay:
         if is_unedited and (cycle, profiler) in self._unedited:
             return self._unedited[cycle, profiler]
         period_us = max(each.period_us for each in ranks.played(self.ranks, cycle, edits, profiler))
-        if edits[0].on_time and self._quick:
+        quick = [parts for parts, is_late in zip(self.ranks, self._is_late, strict=True) if not is_late]
+        if edits[0].on_time and quick:
             # Without a stage, a pipeline would lose its bubbles too. So no more is won than the straggler is behind.
-            without_us = max(each.period_us for each in ranks.played(self._quick, cycle, edits, profiler))
+            without_us = max(each.period_us for each in ranks.played(quick, cycle, edits, profiler))
             period_us = max(without_us, period_us - self.lead_us * len(cycle) / sum(self.weights))
         if is_unedited:
             self._unedited[cycle, profiler] = period_us

@@ -1,4 +1,4 @@
-"""How far an arm's outputs and gradients are from those of the program as it is written, in the first two steps."""
+"""How far an arm's outputs and gradients are from those of the program as it is written."""
 
 from typing import Any
 

@@ -105,8 +105,12 @@ def record(arms: Sequence[Arm], results: Sequence[Result], **about: Any) -> dict
     ]
     found["notes"] = list(dict.fromkeys(f"{each.trial.arm.name}: {note}" for each in results for note in each.notes))
     logs = [{"log": each.trial.log.name, "log_sha256": files.sha256(each.trial.log)} for each in results]
-    written = (path for each in results for path in sorted(each.trial.out.rglob("*")) if path.is_file())
-    hashes = {f"{path.parent.name}/{path.name}": files.sha256(path) for path in written}
+    hashes = {
+        path.relative_to(each.trial.out.parent).as_posix(): files.sha256(path)
+        for each in results
+        for path in sorted(each.trial.out.rglob("*"))
+        if path.is_file()
+    }
     return {key: value for key, value in found.items() if value} | {
         "screens": screens,
         "logs": logs,

@@ -71,6 +71,7 @@ class Search:
     untried: list[str] = field(default_factory=list)  # for want of time
     began: float = field(default_factory=time.monotonic)
     analysis_s: float = 0  # the longest that a trace took to analyse
+    variables: dict[str, str] = field(default_factory=dict)  # of each process
 
     def _spent_s(self) -> float:
         return time.monotonic() - self.began
@@ -97,8 +98,11 @@ class Search:
         log, is_first = out.with_suffix(".log"), not self.results
         doing = "Timing and tracing" if trace else "Timing"
         self.notify(f"[{self._spent_s():.0f} s] {doing}: {name_of(arm)}")
-        tasks, is_over = ["time", "trace"] if trace else ["time"], lambda: not is_first and self._left_s() < 0
-        outcome = untouched.run(self.plan.command, out, log, arm, tasks, self.plan.timeout_s, is_over)
+        limits = self.plan.timeout_s, lambda: not is_first and self._left_s() < 0, self.variables
+        if trace:
+            outcome = untouched.timed_and_traced(self.plan.command, out, log, arm, *limits)
+        else:
+            outcome = untouched.run(self.plan.command, out, log, arm, ["time"], *limits)
         problem = untouched.required(outcome, log).problem if is_first else outcome.problem
         if not problem and arm and not drift.is_finite(outcome.facts) and drift.is_finite(self.outcomes[()][0].facts):
             problem = "gave NaN"
@@ -225,6 +229,10 @@ class Search:
     def run(self) -> None:
         if self.plan.exact and (inexact := [each for each in self.plan.remedies if each not in EXACT]):
             raise KperfError(f"--exact leaves out {inexact[0]}, which --remedy asks for")
+        with untouched.shared_bytecode() as self.variables:
+            self._search()
+
+    def _search(self) -> None:
         while self.kept not in self.captures and (not self.results or self._has_time(0)):
             if not self._time(self.kept, trace=True):
                 self._round(self.captures[self.kept])

@@ -5,8 +5,8 @@ import json
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -74,6 +74,14 @@ def _environment(scratch: Path, out: Path, remedies: Sequence[str], tasks: Seque
     }
 
 
+@contextmanager
+def shared_bytecode() -> Iterator[dict[str, str]]:
+    """Variables for a series of runs. Many containers keep no bytecode, so each process compiles PyTorch anew."""
+    with tempfile.TemporaryDirectory(prefix="kperf-") as folder:
+        is_off = os.environ.get("PYTHONDONTWRITEBYTECODE")
+        yield {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": folder} if is_off else {}
+
+
 def _unguarded(scratch: Path) -> str | None:
     """The command of a process that has loaded PyTorch without kperf inside."""
     for each in psutil.Process().children(recursive=True):
@@ -99,6 +107,7 @@ def run(
     tasks: Sequence[str],
     timeout_s: float,
     is_over: Callable[[], bool] = bool,
+    variables: Mapping[str, str] = {},
 ) -> Outcome:
     """The tasks are `time` and `trace`. `timeout_s` is the longest time with no step, and `is_over` may stop it."""
     with tempfile.TemporaryDirectory(prefix="kperf-") as name:
@@ -123,7 +132,8 @@ def run(
             return bool(stopped) or _is_done(reports)
 
         try:
-            ended = processes.run(command, log, _environment(scratch, out, remedies, tasks), should_stop=should_stop)
+            environment = {**variables, **_environment(scratch, out, remedies, tasks)}
+            ended = processes.run(command, log, environment, should_stop=should_stop)
         finally:
             _remove_made_folders(scratch)
     reports = _reports(out)
@@ -170,10 +180,20 @@ def required(outcome: Outcome, log: Path) -> Outcome:
     return outcome
 
 
+def timed_and_traced(command: Sequence[str], out: Path, log: Path, remedies: Sequence[str], *rest: Any) -> Outcome:
+    """A program with too few steps for both runs a second time, for the trace."""
+    outcome = run(command, out, log, remedies, ["time", "trace"], *rest)
+    if outcome.problem or outcome.traces:
+        return outcome
+    (again := out / "traced").mkdir()
+    traced = run(command, again, log, remedies, ["trace"], *rest)
+    return traced if traced.problem else outcome._replace(traces=traced.traces)
+
+
 def capture(command: Sequence[str], out: Path, timeout_s: float) -> Sequence[Path]:
     """A trace for each rank."""
     out.mkdir()
-    outcome = required(run(command, out, log := out.with_suffix(".log"), (), ["trace"], timeout_s), log)
+    outcome = required(timed_and_traced(command, out, log := out.with_suffix(".log"), (), timeout_s), log)
     if not outcome.facts["has_gpu"]:
         raise KperfError(f"the program uses no GPU, so there are no findings; its trace is {outcome.traces[0]}")
     return outcome.traces

@@ -43,7 +43,7 @@ class Sampler:
         usual = int(np.sort(between[between != NONE])[((between != NONE).sum() - 1) // 2]) if between.max() > 0 else 0
         return np.asarray(self.spans.end[line] - self.spans.begin[line] + np.where(between == NONE, usual, between))
 
-    def samples(self, line: slice, is_outlier: Bools, measurement: Ints) -> list[SampleStep]:
+    def samples(self, line: slice, is_outlier: Bools, measurement: Ints, timed_us: float | None) -> list[SampleStep]:
         """The one with the most weight comes first."""
         steady = np.flatnonzero(~is_outlier)
         spans, lengths, work = line.start + steady, self.lengths(line)[steady], self.work[line][steady]
@@ -61,7 +61,7 @@ class Sampler:
                 step = cut(self.found, gaps, window, span - line.start + 1, measurement)
                 step = replace(step, weight=count * len(members) / len(steady), collectives_before=collectives)
                 is_last = span == line.stop - 1 and window.end == whole.end
-                found.append(replace(step, is_part=window is not whole, is_last=is_last))
+                found.append(replace(step, is_part=window is not whole, is_last=is_last, timed_us=timed_us))
         return sorted(found, key=lambda step: -step.weight)
 
     def _loading(self, spans: Ints) -> Ints:

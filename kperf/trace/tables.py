@@ -199,6 +199,7 @@ class Trace:
     notes: Notes | None = None
     messages: Sequence[Message] = ()
     world: World = field(default_factory=World)
+    timed_step_us: float | None = None  # a step of the PyTorch profiler, timed before that started
 
     def warning(self, *texts: str) -> "Trace":
         """The same trace with more warnings."""

@@ -158,7 +158,8 @@ class Folding:
         wanted = [number for number, line in enumerate(lines) if line.steps or line.waits]
         for number in sorted(wanted, key=lambda number: -(lines[number].span_us or 0))[: limits.SAMPLED_REGIMES]:
             part = self.parts[number]
-            samples = self.sampler.samples(part, self.is_outlier[part], measurement)
+            timed_us = self.found.trace.timed_step_us if lines[number].regime == "ProfilerStep" else None
+            samples = self.sampler.samples(part, self.is_outlier[part], measurement, timed_us)
             lines[number] = replace(lines[number], samples=sample.pack(samples))
         return lines
 

@@ -97,9 +97,9 @@ class Watcher:
         module._compiled_call_impl = call  # as `Module.compile` does, so it is neither copied nor saved
 
     def _is_due(self, name: str) -> bool:
-        """Once in each of the first two steps. Only the second shows what a change of the optimizer does."""
+        """Once a step. The second step's outputs show what a change of the optimizer does."""
         steps: int = self.report.facts["steps"]
-        return steps < 2 and self.sampled_in.get(name) != steps
+        return steps < (2 if name == "outputs" else 1) and self.sampled_in.get(name) != steps
 
     def _keep(self, name: str, tensors: Iterable[Any]) -> None:
         self.sampled_in[name] = self.report.facts["steps"]
@@ -202,6 +202,8 @@ class Watcher:
             schedule=self.torch.profiler.schedule(wait=0, warmup=1, active=TRACED, repeat=1),
             on_trace_ready=export,
         )
+        if blocks := self.report.facts["blocks_us"]:
+            self.profiler.preset_metadata_json("kperfTimedStepNs", str(round(1e3 * sorted(blocks)[BLOCKS // 2])))
         self.profiler.start()
 
     def _ended_early(self) -> None:
