@@ -28,23 +28,36 @@ EDITS = {
     },
     "finetune": {
         "autocast": ("logging_steps", "bf16=True, logging_steps"),
+        "loader-workers": (
+            "logging_steps",
+            "dataloader_num_workers=8, dataloader_persistent_workers=True, logging_steps",
+        ),
         "store-activations": ("gradient_checkpointing=True", "gradient_checkpointing=False"),
         "compile": ("logging_steps", "torch_compile=True, logging_steps"),
     },
     "module": {
         "autocast": ("max_epochs", 'precision="bf16-mixed", max_epochs'),
+        "loader-workers": ("batch_size=64", "batch_size=64, num_workers=8, persistent_workers=True"),
+        "pin-memory": ("batch_size=64", "batch_size=64, pin_memory=True"),
         "debugging-off": ("detect_anomaly=True, ", ""),
         "fuse-optimizer": ("lr=1e-4", "lr=1e-4, fused=True"),
-        "compile": ("\n\n    def training_step", "\n        self.net.compile()\n\n    def training_step"),
+        "compile": (
+            "\n\n    def training_step",
+            "\n        self.net = torch.compile(self.net)\n\n    def training_step",
+        ),
     },
     "embed": {
         "autocast": ("vectors = ", f"{AUTOCAST}vectors = "),
         "keep-allocator-cache": ("torch.cuda.empty_cache()", ""),
-        "compile": ("texts = ", "model.compile()\ntexts = "),
+        "compile": ("texts = ", "model = torch.compile(model)\ntexts = "),
     },
     "recomputed": {
         "store-activations": ("checkpoint(block, x, use_reentrant=False)", "block(x)"),
         "fuse-optimizer": ("lr=1e-5", "lr=1e-5, fused=True"),
+        "compile-optimizer": (
+            "for _ in range(100",
+            "optimizer.step = torch.compile(optimizer.step)\nfor _ in range(100",
+        ),
         "compile": ("optimizer = ", "model.compile()\noptimizer = "),
     },
 }

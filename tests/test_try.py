@@ -15,6 +15,7 @@ import psutil
 import pytest
 import torch
 
+from kperf.analysis import remedies
 from kperf.runner import search, tried, untouched
 from kperf.runner.processes import Ended
 from tests.support import DEMO, write
@@ -356,6 +357,39 @@ def test_small_gains_leave_time_for_the_compiler_and_for_storing_the_runs(monkey
     found, seconds = searched(monkeypatch, lambda arm: 1000 - sum(map(gains.get, arm)), gains)
     assert found.kept == tuple(gains) and found.kept in found.captures
     assert seconds + 2 * 8 <= 300 and not any(each.problem for each in found.results)
+
+
+def test_kperf_does_not_trip_over_unusual_models():
+    text = """
+import dataclasses
+torch.backends.fp32_precision = "tf32"
+torch.nn.Linear(4, 4, device="meta")(torch.ones(4, device="meta"))
+Result = dataclasses.make_dataclass("Result", ["value"])
+class Net(torch.nn.LazyLinear):
+    cls_to_become = None
+    def forward(self, x):
+        return Result(super().forward(x))
+net = Net(4)
+net(torch.ones(4))
+optimizer = torch.optim.SGD(net.parameters(), lr=0.01)
+torch.vmap(model)(torch.ones(3, 4))
+while True:
+    net(torch.ones(4)).value.sum().backward()
+    model(torch.nested.nested_tensor([torch.ones(2, 4), torch.ones(3, 4)]))
+    optimizer.step()
+"""
+    outcome = once(script(HEAD + text))
+    assert outcome.problem is None
+    assert [size for size, _ in outcome.facts["numerics"]["outputs"]] == [4]
+
+
+@pytest.mark.parametrize("is_off", [False, True])
+def test_compile_reaches_pytorchs_own_classes_or_says_that_it_took_no_effect(monkeypatch, is_off):
+    monkeypatch.setenv("TORCHDYNAMO_DISABLE", str(int(is_off)))
+    text = "import functools\ntorch.compile = functools.partial(torch.compile, backend='eager')\n"
+    possible = once(script(HEAD + text + "model = torch.nn.Sequential(model)" + LOOP), ["compile"]).facts["possible"]
+    assert ("compile" in possible) != is_off
+    assert is_off or "`model = torch.compile(model)`" in remedies.edit("compile", "pytorch", possible["compile"])[1]
 
 
 def test_the_compiler_does_not_put_a_checkpoint_back():

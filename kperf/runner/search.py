@@ -216,7 +216,8 @@ class Search:
         while waiting := list(filter(is_due, waiting)):
             remedy = waiting.pop(0)
             if self._left_s() < self._usual_s():
-                self.untried += [] if remedy in self.untried else [remedy]
+                is_known = remedy in self.untried or any(remedy in each.remedies for each in self.attempts)
+                self.untried += [] if is_known else [remedy]
                 continue
             self._try((remedy,), predict((remedy,)), waiting)
             if self.attempts[-1].outcome in _IN_VAIN and promises((remedy,), _LEAST):

@@ -105,19 +105,22 @@ class Changes:
     def model(self, module: Any, call: Call) -> Call:
         """Changes a module that the program calls itself, and returns how to call it."""
         torch, weights = self.torch, list(module.parameters())
-        device, is_wide = weights[0].device.type, any(each.dtype == torch.float32 for each in weights)
+        device = next(each for each in weights if not each.is_meta).device.type
+        is_wide = any(each.dtype == torch.float32 for each in weights)
         is_cast = torch.is_autocast_enabled(device) or hasattr(module, "_original_forward")  # which Accelerate sets
         if any(getattr(each, "gradient_checkpointing", False) is True for each in module.modules()) and self._does(
             "store-activations"
         ):
             for each in (each for each in module.modules() if hasattr(each, "gradient_checkpointing")):
                 each.gradient_checkpointing = False
-        is_exact = device == "cuda" and not (torch.backends.cuda.matmul.allow_tf32 and torch.backends.cudnn.allow_tf32)
-        if is_wide and is_exact and not is_cast and self._does("allow-tf32"):
-            torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = True
+        # Once a program has used the newer switch, asking the older one is an error.
+        matmul = torch.backends.cuda.matmul
+        has_tf32 = matmul.fp32_precision == "tf32" if hasattr(matmul, "fp32_precision") else matmul.allow_tf32
+        if device == "cuda" and is_wide and not has_tf32 and not is_cast and self._does("allow-tf32"):
+            torch.set_float32_matmul_precision("high")
         is_compiled = any(hasattr(each, "_orig_mod") or each._compiled_call_impl for each in module.modules())
-        if not is_compiled and self._does("compile"):
-            call = torch.compile(call)
+        if not is_compiled and self._does("compile", is_pytorchs=False):
+            call = self._compiled(module, call)
         filters = [each for each in weights if each.dim() == 4]
         if not all(each.is_contiguous(memory_format=torch.channels_last) for each in filters) and self._does(
             "channels-last"
@@ -131,6 +134,19 @@ class Changes:
         ):
             call = self._widened(torch.autocast(device, torch.bfloat16)(call))
         return call
+
+    def _compiled(self, module: Any, call: Call) -> Any:
+        """The compiler never starts in PyTorch's own classes, such as Sequential, so those need a frame around them."""
+        if not str(getattr(module.forward, "__module__", "")).startswith("torch.nn."):
+            return self.torch.compile(call)
+        self.report.facts["possible"]["compile"]["is_pytorchs"] = True
+        return self.torch.compile(lambda *arguments, **options: call(*arguments, **options))
+
+    def verify(self) -> None:
+        """The compiler may be turned off, or give up in silence."""
+        for remedy in {"compile", "compile-optimizer"}.intersection(self.chosen):
+            if not self.torch._dynamo.utils.counters["stats"]["unique_graphs"]:
+                self.report.facts["possible"].pop(remedy, None)
 
     def _widened(self, call: Call) -> Call:
         """The program goes on with the results as it did, in 32 bits."""

@@ -68,7 +68,7 @@ class Watcher:
                 return self.module_call(module, *arguments, **options)
             self.torch.nn.Module.__call__ = self.module_call
             try:
-                if id(module) not in self.adopted and next(module.parameters(), None) is not None:
+                if id(module) not in self.adopted and self._has_weights(module):
                     self._adopt(module)
                 return self.module_call(module, *arguments, **options)
             finally:
@@ -76,6 +76,11 @@ class Watcher:
                     self.torch.nn.Module.__call__ = self.finder
 
         return call
+
+    def _has_weights(self, module: Any) -> bool:
+        """A lazy module gets them in its first call, and one on the meta device has none."""
+        weights = list(module.parameters())
+        return not any(map(self.torch.nn.parameter.is_lazy, weights)) and not all(each.is_meta for each in weights)
 
     def _adopt(self, module: Any) -> None:
         self.adopted.update(map(id, module.modules()))
@@ -222,6 +227,7 @@ class Watcher:
         return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
     def _finish(self) -> None:
+        self.changes.verify()
         self.numerics["weights"] = numerics.sample(self.torch, self.weights)
         peak, has_gpu = self.peak or self._peak(), self.torch.cuda.is_initialized()
         self.report.write(is_done=True, peak_memory_bytes=peak, has_gpu=has_gpu, numerics=self.numerics)
