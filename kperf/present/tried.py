@@ -24,5 +24,5 @@ def blocks(record: Mapping[str, Any], left: Sequence[Finding]) -> list[Block]:
     if left:
         page.append(Heading("What needs a person", 3))
     for each in left[:_SHOWN]:
-        page.append(WithCode(f"{each.title}, at {each.site}. It wins {findings.gain(each, True)}. {each.change}"))
+        page.append(WithCode(f"{each.title}. It wins {findings.gain(each, True)}. {each.change} Where: {each.site}"))
     return page + ([f"`kperf advise` lists {len(left) - _SHOWN} more."] if len(left) > _SHOWN else [])
