@@ -9,8 +9,10 @@ from pathlib import Path
 import pytest
 
 import kperf
+from kperf import limits
+from kperf.records import ReadOptions
 from kperf.records.names import short_name
-from kperf.workflows import prefetch
+from kperf.workflows import prefetch, reading
 from tests.support import CORPUS, H200, Cli, Export, by_label, h200, needs_corpus, read_csv, write
 
 FIGURES = ("calls", "launches", "time_us", "own_us", "total_own_us", "bytes", "flops")
@@ -247,3 +249,11 @@ def test_an_op_whose_range_holds_another_has_no_floor(cli):
     rows = by_label(cli.load(export.save(Path("t.sqlite"))))
     assert (rows["block"]["floor_us"], rows["copy"]["bytes"]) == (None, 4000)
     assert "holds another op's" in rows["block"]["floor_note"]
+
+
+def test_many_cores_read_the_same_as_one(monkeypatch):
+    def read_on(cores):
+        monkeypatch.setattr(limits, "cores", lambda: cores)
+        return reading.read(h200("train.sqlite"), ReadOptions())
+
+    assert read_on(16) == read_on(1)

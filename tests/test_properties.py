@@ -8,6 +8,7 @@ import re
 from contextlib import suppress
 from dataclasses import replace
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -17,6 +18,7 @@ from kperf.ingest.plans import read_plan
 from kperf.parsing.expr import Expression
 from kperf.records import ReadOptions
 from kperf.roofline import ops, values
+from kperf.trace import arrays
 from kperf.workflows.reading import read
 from tests import test_benchmark_formats as benchmarks
 from tests.support import DEMO, H200, Cli, Export, record, write
@@ -288,3 +290,12 @@ def test_a_damaged_export_is_read_soundly_or_refused_by_name(tmp_path):
             assert "t.sqlite" in str(error)
             refused += 1
     assert 10 < refused < 190
+
+
+@given(st.lists(st.tuples(st.integers(-2, 2), st.sampled_from([-1, 0, 2**40]), st.integers(1, 20)), max_size=12))
+def test_rows_are_grouped_in_sorted_order_however_long_their_runs(runs):
+    rows = [(first, second) for first, second, length in runs for _ in range(length)]
+    codes, first = arrays.group(*np.array(rows, np.int64).reshape(-1, 2).T)
+    distinct = sorted(set(rows))
+    assert codes.tolist() == list(map(distinct.index, rows))
+    assert first.tolist() == list(map(rows.index, distinct))

@@ -169,6 +169,9 @@ def ingest(paths: tuple[Path, ...], **given: Any) -> None:
     PATHS are files or folders; the format is told from the content. Each file is stored whole or not at all.
     A file that is stored already keeps its commit, and the options that are left out.
     """
+    from kperf.cli import tuning
+
+    tuning.for_ingest()
     from kperf.workflows import prefetch
 
     begun = prefetch.begin(paths, options_of(given))

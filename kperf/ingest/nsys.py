@@ -1,10 +1,13 @@
 """Nsight Systems SQLite exports, schema 2.9 (2022) and later."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 import apsw
 import numpy as np
@@ -46,6 +49,7 @@ _BLOCK = """ifnull(
     (blockX * blockY * blockZ << 48) | (registersPerThread << 32) | (staticSharedMemory + dynamicSharedMemory), 0)"""
 _PID = (1 << 24) - 1
 _Place = tuple[int, int]
+_Table = TypeVar("_Table")
 
 
 def read(path: Path) -> Trace:
@@ -72,13 +76,24 @@ def _sound(path: Path) -> Iterator[None]:
         raise InputError.at(path, None, problem) from error
 
 
+def _begun(read_table: Callable[[Export], _Table], export: Export) -> Callable[[], _Table]:
+    """With cores to spare, tables are read side by side. Without, that would only take more memory."""
+    if limits.cores() <= 2:
+        return partial(read_table, export)
+    pool = ThreadPoolExecutor(1)
+    future = pool.submit(read_table, export)
+    pool.shutdown(wait=False)
+    return future.result
+
+
 def _trace(export: Export) -> Trace:
     symbols = Interned()
     has_graphs = bool(export.strings_where("value glob 'cu*GraphLaunch*'"))
+    read_calls, read_ranges = _begun(_host_calls, export), _begun(_ranges, export)
     parts = [_launches(export, table, symbols, has_graphs) for table in _KINDS]
     columns = {name: np.concatenate([part.pop(name) for part in parts]) for name in list(parts[0])}
     correlation, node_ids = columns.pop("correlation"), columns.pop("node_id")
-    host_calls, call_names, call = _host_calls(export, columns["process"], correlation)
+    host_calls, call_names, call = _joined(*read_calls(), columns["process"], correlation)
     captures, node = _captures(export, columns["process"], node_ids)
     launches = Launches(
         **columns,
@@ -88,7 +103,7 @@ def _trace(export: Export) -> Trace:
         replay=np.where(node_ids == 0, NONE, correlation),
         node=node,
     )
-    ranges, texts = _ranges(export)
+    ranges, texts = read_ranges()
     gpus, boards = _gpus(export, launches)
     trace = Trace("nsys", launches, list(symbols), ranges, texts, host_calls, call_names, captures, gpus, boards)
     notes, messages = nsys_comms.notes(export)
@@ -146,8 +161,8 @@ def _symbol(kind: str, table: str, names: dict[int, str], first: int, second: in
     return Symbol(kind, name, bytes=second, table=where, pageable=bool(pageable))
 
 
-def _host_calls(export: Export, process: Ints, correlation: Ints) -> tuple[HostCalls, list[str], Ints]:
-    """The API calls, their names, and each launch's call."""
+def _host_calls(export: Export) -> tuple[HostCalls, list[str], Ints]:
+    """The API calls, their names, and their correlation ids."""
     table = _PREFIX + "RUNTIME"
     known = export.strings_where("value glob 'cu*' and length(value) < 64")
     queries = [int(id_) for id_, name in known.items() if re.match(_QUERY, name)]
@@ -160,10 +175,15 @@ def _host_calls(export: Export, process: Ints, correlation: Ints) -> tuple[HostC
     name, name_ids = factorize(packed >> 32)
     spelt = export.strings(name_ids)
     names = [re.sub(r"_v\d+$", "", str(spelt.get(id_, ""))) for id_ in name_ids.tolist()]
-    # Correlation ids are unique only within a process.
+    return HostCalls(start, start + np.maximum(duration, 0), thread, name), names, packed & 0xFFFFFFFF
+
+
+def _joined(
+    calls: HostCalls, names: list[str], call_ids: Ints, process: Ints, correlation: Ints
+) -> tuple[HostCalls, list[str], Ints]:
+    """The calls, their names, and each launch's call. Correlation ids are unique only within a process."""
     processes = factorize(process)[1]
-    keys = lookup(processes, thread >> THREAD_BITS) << 32 | packed & 0xFFFFFFFF
-    calls = HostCalls(start, start + np.maximum(duration, 0), thread, name)
+    keys = lookup(processes, calls.thread >> THREAD_BITS) << 32 | call_ids
     if len(set(names)) < len(names):  # nsys 2022 lists each call twice, with and without its version
         once = np.sort(np.unique(keys, return_index=True)[1])
         calls, keys = calls.take(once), keys[once]

@@ -1,6 +1,5 @@
 """Reads whole columns of an nsys SQLite export into arrays, without changing the file."""
 
-import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +10,7 @@ from typing import Any
 import apsw
 import numpy as np
 
+from kperf import limits
 from kperf.trace.builder import Interned
 from kperf.trace.tables import Ints
 
@@ -70,7 +70,7 @@ class Export:
                 raise ValueError(f"{table} has rows without a time or an id")
             return arrays
 
-        with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
+        with ThreadPoolExecutor(min(limits.cores(), 16)) as pool:
             chunks = [arrays for arrays in pool.map(chunk, self._chunk_starts(table)) if arrays]
         empty = np.zeros(0, np.int64)
         return [np.concatenate([empty, *(arrays.pop(0) for arrays in chunks)]) for _ in joined]

@@ -17,7 +17,7 @@ def factorize(values: Ints) -> tuple[Ints, Ints]:
     if span == 1:
         return np.zeros(len(values), np.int32), values[:1]
     if span <= 2 * len(values) + 1024:  # a table is several times faster than a sort
-        offsets = values - low
+        offsets = np.subtract(values, low, dtype=np.intp)  # any other type of index is converted at each use
         present = np.zeros(span, bool)
         present[offsets] = True
         return (np.cumsum(present, dtype=np.int32) - 1)[offsets], np.flatnonzero(present) + low
@@ -28,12 +28,16 @@ def factorize(values: Ints) -> tuple[Ints, Ints]:
 
 def group(*keys: Ints) -> tuple[Ints, Ints]:
     """Dense codes for the distinct rows of the columns, in sorted order, and the first row of each."""
+    heads = np.flatnonzero(np.logical_or.reduce([changes(key) for key in keys]))
+    if 4 * len(heads) < len(keys[0]):  # lanes and steps come in long runs, and one row of each will do
+        codes, first = group(*(key[heads] for key in keys))
+        return np.repeat(codes, np.diff(heads, append=len(keys[0]))), heads[first]
     codes, distinct = factorize(keys[0])
     for key in keys[1:]:
         if len(key) and key.min() != key.max():
             inner, values = factorize(key)
             codes, distinct = factorize(codes.astype(np.int64) * len(values) + inner)
-    first, heads = np.full(len(distinct), len(codes)), np.flatnonzero(changes(codes))
+    first = np.full(len(distinct), len(codes))
     np.minimum.at(first, codes[heads], heads)
     return codes, first
 
