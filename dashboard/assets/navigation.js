@@ -61,6 +61,7 @@
         const page = pageName(), unseen = [];
         if (/^(roofline|ranks|compare|history|implementations|experiments|measurement)$/.test(page))
           unseen.push({ namespace: "dash_core_components", type: "Graph", props: {} });
+        else if (/^(what-if|runs|sql|)$/.test(page)) unseen.push({ namespace: "dash_ag_grid", type: "AgGrid", props: {} });
         return [visit(), unseen];
       },
       pin({ visit, params, scope }) {

@@ -49,4 +49,5 @@ def figure(rows: list[Record]) -> style.Figure:
         ),
         shapes=[style.rule("y", 1)],
         showlegend=True,
+        margin=style.MARGIN | {"b": min(30 + 4 * max(map(len, ops)), 110)},
     )

@@ -15,6 +15,8 @@ VERDICTS = {
     "unknown": (GREY, "circle-open"),
 }
 CONFIG: Any = {"displayModeBar": False, "responsive": True}
+# Room for the usual labels and a legend. Plotly widens a margin that is too small, but draws everything twice to do so.
+MARGIN = {"l": 84, "r": 16, "t": 40, "b": 48}
 HOVER = {"hovertemplate": "%{hovertext}<extra></extra>"}
 
 
@@ -42,7 +44,7 @@ def axis(title: str = "", **settings: Any) -> dict[str, Any]:
 def figure(data: list[dict[str, Any]], height: int, **layout: Any) -> Figure:
     base = {
         "height": height,
-        "margin": {"l": 10, "r": 16, "t": 28, "b": 10},
+        "margin": MARGIN,
         "paper_bgcolor": "rgba(0,0,0,0)",
         "plot_bgcolor": "rgba(0,0,0,0)",
         "font": {"family": "Inter, system-ui, sans-serif", "size": 12, "color": GREY},
