@@ -271,6 +271,7 @@ def test_the_search_follows_the_findings_and_goes_on_past_failures(cli, monkeypa
     assert (changes[1]["predicted_us"], changes[1]["measured_us"]) == pytest.approx((23_400, 23_400), rel=0.01)
     assert changes[1]["low_us"] < 23_400 < changes[1]["high_us"]
     assert "which is 3.49× as fast" in text and "bert.py:7: Before this runs, add" in text
+    assert "bert.py:7: Before this runs, add" in cli("experiment", "show", "bert").stdout
     assert "Gone: Matrix products run in fp32" in cli("compare", "--base", "bert.before", "--new", "bert.after").stdout
     assert "did not take effect" in cli("try", "--remedy", "channels-last", "bert.py").stdout
     assert "kperf has tried nothing" in cli("try", "--exact", "bert.py").stdout

@@ -104,8 +104,10 @@ def passages(document: Node) -> Iterator[tuple[str, str]]:
 
 
 def texts(document: Node) -> dict[str, str]:
-    """The record's own words, such as `motivation` and `scope`."""
-    return {key: text for key, text in document.items() if isinstance(text, str) and "sha256" not in key.lower()}
+    """The record's own words, such as `motivation` and `scope`, and the lines that `kperf try` printed."""
+    found = {key: text for key, text in document.items() if isinstance(text, str) and "sha256" not in key.lower()}
+    lines = document["lines"] if changes(document) and isinstance(document.get("lines"), list) else []
+    return found | {f"line {number} to write": str(line) for number, line in enumerate(lines, 1)}
 
 
 def changes(document: Node) -> list[Node]:
