@@ -47,7 +47,7 @@ def _detail(detail: experiments.Detail, params: ui.Params) -> list[Any]:
     shown = [
         ui.card(
             detail.about["experiment"],
-            ui.facts((title, ui.prose(text)) for title, text in changes.about(detail)),
+            ui.facts(changes.about(detail)),
             *warnings,
         )
     ]
