@@ -1,4 +1,4 @@
-"""Writes a populated database of today's schema, and what its views show, as the fixture for later migrations."""
+"""Writes today's schema as SQL, and a populated database with its views' rows, as the fixture for later migrations."""
 
 import json
 import shutil
@@ -9,6 +9,8 @@ import tempfile
 from contextlib import closing
 from pathlib import Path
 
+from sqlalchemy import create_engine
+
 from kperf.db import migrate
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -18,6 +20,19 @@ VIEWS = (
     *("kernels", "measurement_kernels", "regimes", "steps", "waits", "runs", "plan_kernels", "implementations"),
     *("experiment_cells", "ceilings", "record_keys", "findings", "jobs", "ranks", "collectives"),
 )
+
+
+def schema_dump():
+    """What the migrations make of an empty SQLite database."""
+    with create_engine("sqlite://").connect() as connection:
+        migrate.upgrade(connection)
+        found = connection.exec_driver_sql(
+            """SELECT sql FROM sqlite_master WHERE name NOT LIKE 'sqlite_%'
+            ORDER BY type = 'view', type = 'index', rowid"""
+        )
+        statements = [*found.scalars(), f"INSERT INTO alembic_version VALUES ('{TARGET.stem}')"]
+    text = "-- Written by scripts/freeze_database.py from the migrations.\n" + ";\n".join(statements) + ";"
+    return "".join(f"{line.rstrip()}\n" for line in text.splitlines())
 
 
 def populate(folder):
@@ -43,7 +58,9 @@ def populate(folder):
 def main():
     if TARGET.exists():
         sys.exit(f"{TARGET.name} exists, and a released fixture never changes")
-    TARGET.parent.mkdir(exist_ok=True)
+    for older in migrate.SCRIPTS.glob("*.sql"):
+        older.unlink()
+    (migrate.SCRIPTS / f"{TARGET.stem}.sql").write_text(schema_dump())
     with tempfile.TemporaryDirectory() as name:
         populate(Path(name))
         shutil.copy(Path(name) / "kperf.db", TARGET)

@@ -10,9 +10,7 @@ from pathlib import Path
 import psycopg
 import pytest
 from hypothesis import HealthCheck, settings
-from sqlalchemy import inspect
 
-from kperf.db import migrate
 from scripts.dev import find_postgres
 from tests.browser import chromium, proxy, serving, watched_page
 from tests.support import Cli, unavailable
@@ -23,7 +21,7 @@ settings.register_profile(
 settings.load_profile("quick")
 gc.set_threshold(50_000)  # with PyTorch and Dash loaded, full collections are slow
 PASSWORD = "hunter-two"
-_names, _demos, _schema = itertools.count(), {}, []
+_names, _demos = itertools.count(), {}
 
 
 @pytest.fixture(autouse=True)
@@ -33,25 +31,6 @@ def _isolated(monkeypatch, tmp_path):
     monkeypatch.setenv("KPERF_DEBUG", "1")
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
     monkeypatch.chdir(tmp_path)
-
-
-@pytest.fixture(autouse=True)
-def _quick_schema(request, monkeypatch):
-    """Migrating an empty database takes longer than most tests, so only the first is, and the rest copy its schema."""
-    upgrade = migrate.upgrade
-
-    def quickly(connection, revision="head"):
-        if revision != "head" or connection.dialect.name != "sqlite" or inspect(connection).get_table_names():
-            upgrade(connection, revision)
-        elif _schema:
-            for statement in _schema:
-                connection.exec_driver_sql(statement)
-        else:
-            upgrade(connection)
-            _schema.extend(list(connection.connection.driver_connection.iterdump())[1:-1])  # less BEGIN and COMMIT
-
-    if request.path.name != "test_database.py":
-        monkeypatch.setattr(migrate, "upgrade", quickly)
 
 
 @pytest.fixture(scope="session")

@@ -14,6 +14,7 @@ from alembic.migration import MigrationContext
 from kperf.db import migrate, schema
 from kperf.db.store import Store
 from kperf.errors import DatabaseError
+from scripts import freeze_database
 from tests.browser import fetch, serving
 from tests.conftest import PASSWORD, new_postgres
 from tests.support import DEMO, ROOT, Cli, h200, record, write
@@ -49,6 +50,15 @@ def contents(cli):
 def finish(process):
     output, errors = process.communicate(timeout=300)
     return process.returncode, output + errors
+
+
+def test_a_new_sqlite_database_has_what_the_migrations_make():
+    def statements(text):
+        """Alembic lists the constraints of a table that it has copied in any order."""
+        return sorted(sorted(line.rstrip(",") for line in each.splitlines()) for each in text.split(";\n"))
+
+    dump = migrate.SCRIPTS / f"{migrate.revisions()[-1]}.sql"
+    assert statements(dump.read_text()) == statements(freeze_database.schema_dump())
 
 
 def test_the_models_and_the_migrations_agree(either):

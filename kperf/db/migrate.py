@@ -30,6 +30,16 @@ def revision_of(connection: Connection, name: str) -> str | None:
     raise DatabaseError(f"{name} is not a kperf database, and was left untouched; {hint}")
 
 
+def create(connection: Connection, revision: str = "head") -> None:
+    """Fills an empty database. A dump of what the migrations make spares SQLite a third of a second of Alembic."""
+    dump = SCRIPTS / f"{revisions()[-1] if revision == 'head' else revision}.sql"
+    if connection.dialect.name == "sqlite" and dump.exists():
+        for statement in dump.read_text(encoding="utf-8").split(";\n"):
+            connection.exec_driver_sql(statement)
+    else:
+        upgrade(connection, revision)
+
+
 def upgrade(connection: Connection, revision: str = "head") -> None:
     from alembic import command
     from alembic.config import Config

@@ -151,7 +151,7 @@ class Store:
             if revision == migrate.revisions()[-1]:
                 return None
             if revision is None:
-                return migrate.upgrade(connection)
+                return migrate.create(connection)
             connection.execute(text("UPDATE alembic_version SET version_num = version_num"))  # may it be written?
             try:
                 backup = self._backup_path(revision)
@@ -205,7 +205,7 @@ class Store:
         try:
             with self._transaction(write=True) as connection:
                 if is_empty := migrate.revision_of(connection, self.name) is None:
-                    migrate.upgrade(connection, revision)
+                    migrate.create(connection, revision)
                     yield connection
         except BaseException:
             if is_new and self.path and self.path.is_file() and not self.path.stat().st_size:
