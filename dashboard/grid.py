@@ -159,7 +159,6 @@ def _grid(name: str, data: list[Record], definitions: list[dict[str, Any]], para
         "enableCellTextSelection": True,
         "ensureDomOrder": True,
         "animateRows": False,
-        "rowBuffer": 4,
         "context": {"name": name, "flags": FLAGS, "searched": searched},
         **props.pop("options", {}),
     }
