@@ -30,7 +30,9 @@ def find_postgres():
 
 
 def find_chromium():
-    return next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    """The headless shell takes a fifth less time than the whole browser."""
+    names = ("chromium-headless-shell", "chromium", "chromium-browser", "google-chrome")
+    return next(filter(None, map(shutil.which, names)), None)
 
 
 def find_firefox():
@@ -57,7 +59,7 @@ def install_packages(extras):
 def install_programs():
     """Two browsers and a database server, from Debian if possible. Tests that lack one skip, except in CI."""
     present = {"chromium": find_chromium(), "postgresql": find_postgres(), "sqlite3": shutil.which("sqlite3")}
-    present["firefox-esr"] = find_firefox()
+    present |= {"firefox-esr": find_firefox(), "chromium-headless-shell": find_chromium()}
     missing = [name for name, path in present.items() if not path]
     if missing and shutil.which("apt-get") and (os.geteuid() == 0 or shutil.which("sudo")):
         apt = [*(["sudo"] if os.geteuid() else []), "env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq"]

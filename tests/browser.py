@@ -20,6 +20,9 @@ PREFIX, POINT = "/user/someone/proxy/8050", ".scatterlayer .point"
 # For what the browser does by itself, whichever database the page came from.
 on_one_engine = pytest.mark.parametrize("demo", ["sqlite"], indirect=True)
 _QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
+_LOCAL_ONLY = (
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"  # intercepting requests would turn the cache off
+)
 
 
 @contextmanager
@@ -72,33 +75,42 @@ def fetch(url, **headers):
 
 @contextmanager
 def chromium():
+    """One tab for many tests, since a new one must fetch and compile all the scripts again."""
     with sync_playwright() as playwright:
         path = find_chromium() or playwright.chromium.executable_path
         if not Path(path).exists():
             unavailable("Chromium")
-        yield playwright.chromium.launch(executable_path=path, args=_QUIET)
+        yield playwright.chromium.launch(executable_path=path, args=[*_QUIET, _LOCAL_ONLY]).new_page()
 
 
 @contextmanager
-def watched_page(browser, address, width=1280, tolerated=None):
+def watched_page(page, address, width=1280, tolerated=None):
     """`page.open` takes a path below the address."""
-    context = browser.new_context(viewport={"width": width, "height": 800})
-    page, problems = context.new_page(), []
+    problems = []
+
+    def note_outside(request):
+        if not request.url.startswith((address, "blob:", "data:")):
+            problems.append(f"outside request: {request.url}")
+
+    listeners = {
+        "request": note_outside,
+        "console": lambda message: message.type in ("error", "warning") and problems.append(message.text),
+        "pageerror": lambda error: problems.append(str(error)),
+        "dialog": lambda dialog: (problems.append("a script ran"), dialog.dismiss()),
+    }
+    page.set_viewport_size({"width": width, "height": 800})
     page.open = lambda path: page.goto(address + path)
-
-    def local_only(route):
-        if route.request.url.startswith(address):
-            route.continue_()
-        else:
-            problems.append(f"outside request: {route.request.url}")
-            route.abort()
-
-    context.route("**/*", local_only)
-    page.on("console", lambda message: message.type in ("error", "warning") and problems.append(message.text))
-    page.on("pageerror", lambda error: problems.append(str(error)))
-    page.on("dialog", lambda dialog: (problems.append("a script ran"), dialog.dismiss()))
-    yield page
-    context.close()
+    for event, listener in listeners.items():
+        page.on(event, listener)
+    try:
+        yield page
+    finally:
+        for event, listener in listeners.items():
+            page.remove_listener(event, listener)
+        page.keyboard.up("Control")  # which a test may have held
+        # A page that is still drawing could note its choices again, so they are cleared as it goes.
+        page.evaluate("addEventListener('pagehide', () => { localStorage.clear(); sessionStorage.clear() })")
+        page.goto("about:blank")
     assert [problem for problem in problems if not (tolerated and re.search(tolerated, problem))] == []
 
 
