@@ -92,7 +92,7 @@ def main(arguments):
         for folder in ("kperf", "dashboard", "migrations"):  # the tests start kperf hundreds of times
             compileall.compile_dir(ROOT / folder, quiet=1)
         os.chdir(ROOT)
-        command = ["pytest", "--numprocesses=2", "--dist=loadfile", *arguments[1:]]
+        command = ["pytest", "--numprocesses=2", "--dist=loadfile", "--no-loadscope-reorder", *arguments[1:]]
     os.execv(PYTHON, [PYTHON, "-m", *command])
 
 
