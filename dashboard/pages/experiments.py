@@ -44,13 +44,7 @@ def layout(connection: Connection, params: ui.Params) -> ui.Page:
 
 def _detail(detail: experiments.Detail, params: ui.Params) -> list[Any]:
     warnings = [ui.notice(text, "warn") for text in (*changes.warnings(detail.about), *detail.remarks)]
-    shown = [
-        ui.card(
-            detail.about["experiment"],
-            ui.facts(changes.about(detail)),
-            *warnings,
-        )
-    ]
+    shown = [ui.card(detail.about["experiment"], ui.facts(changes.about(detail)), *warnings)]
     if detail.judged is not None:
         return [*shown, *change_cards.judged(detail.judged, detail.judged["threshold_pct"].min(), params, None)]
     if rows := changes.gain_rows(detail.changes):

@@ -92,8 +92,8 @@ class Replay:
         if is_unedited and (cycle, profiler) in self._unedited:
             return self._unedited[cycle, profiler]
         period_us = max(each.period_us for each in ranks.played(self.ranks, cycle, edits, profiler))
-        quick = [parts for parts, is_late in zip(self.ranks, self._is_late, strict=True) if not is_late]
-        if edits[0].on_time and quick:
+        if edits[0].on_time and not all(self._is_late):
+            quick = [parts for parts, is_late in zip(self.ranks, self._is_late, strict=True) if not is_late]
             # Without a stage, a pipeline would lose its bubbles too. So no more is won than the straggler is behind.
             without_us = max(each.period_us for each in ranks.played(quick, cycle, edits, profiler))
             period_us = max(without_us, period_us - self.lead_us * len(cycle) / sum(self.weights))

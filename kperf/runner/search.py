@@ -205,11 +205,12 @@ class Search:
             return (predict(remedies) or (0, 0))[1] > share * self.step_us(self.kept)
 
         def is_due(remedy: str) -> bool:
-            if remedy == "allow-tf32" and "autocast" in self.kept and not self.plan.remedies:
+            is_covered = remedy == "allow-tf32" and "autocast" in self.kept and not self.plan.remedies
+            if remedy in self.kept or is_covered:
                 return False
             earlier = [each for each in self.attempts if each.remedies == (remedy,)]
-            if remedy in self.kept or len(earlier) != 1:
-                return remedy not in self.kept and not earlier
+            if len(earlier) != 1:
+                return not earlier
             return earlier[0].outcome in _IN_VAIN and earlier[0].after != self.kept and promises((remedy,), _AGAIN)
 
         idle: list[str] = []  # each won nothing alone, as when the host hides what the GPU gains
