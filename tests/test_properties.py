@@ -299,3 +299,10 @@ def test_rows_are_grouped_in_sorted_order_however_long_their_runs(runs):
     distinct = sorted(set(rows))
     assert codes.tolist() == list(map(distinct.index, rows))
     assert first.tolist() == list(map(rows.index, distinct))
+
+
+@given(st.lists(st.integers(-5, 9)), st.lists(st.integers(-9, 20)), st.sampled_from([1, 10**12]))
+def test_lookup_finds_the_first_row_whether_the_keys_are_dense_or_not(keys, wanted, spacing):
+    rows = arrays.lookup(spacing * np.array(keys, np.int64), spacing * np.array(wanted, np.int64))
+    assert rows.tolist() == [keys.index(each) if each in keys else -1 for each in wanted]
+    assert arrays.pick(np.array(keys, np.int64), rows, 99).tolist() == [each if each in keys else 99 for each in wanted]

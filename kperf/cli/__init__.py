@@ -71,7 +71,7 @@ def main(ctx: click.Context, db: str | None) -> None:
     ctx.meta["db"] = db
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="replace")  # names, units and exports, whatever the locale
-    gc.set_threshold(100_000, 100)  # imports and ingest make many objects and almost no cycles
+    gc.set_threshold(1_000_000, 100)  # imports and ingest make many objects and almost no cycles
     atexit.register(gc.freeze)  # nor is it worth looking for any on the way out
 
 

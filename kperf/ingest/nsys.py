@@ -1,13 +1,10 @@
 """Nsight Systems SQLite exports, schema 2.9 (2022) and later."""
 
 import re
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
-from typing import TypeVar
 
 import apsw
 import numpy as np
@@ -15,7 +12,7 @@ import numpy as np
 from kperf import limits
 from kperf.errors import InputError, NotForIngest
 from kperf.ingest import nsys_comms, nsys_metrics
-from kperf.ingest.nsys_tables import Export, Texts
+from kperf.ingest.nsys_tables import Export, Selected, Selection, texts, tuples
 from kperf.records import ReportedGpu
 from kperf.trace.arrays import factorize, group, lookup, pick
 from kperf.trace.builder import Interned
@@ -49,12 +46,11 @@ _BLOCK = """ifnull(
     (blockX * blockY * blockZ << 48) | (registersPerThread << 32) | (staticSharedMemory + dynamicSharedMemory), 0)"""
 _PID = (1 << 24) - 1
 _Place = tuple[int, int]
-_Table = TypeVar("_Table")
 
 
 def read(path: Path) -> Trace:
-    with _sound(path):
-        return _trace(opened(path))
+    with _sound(path), closing(opened(path)) as export:
+        return _trace(export)
 
 
 def opened(path: Path) -> Export:
@@ -76,24 +72,15 @@ def _sound(path: Path) -> Iterator[None]:
         raise InputError.at(path, None, problem) from error
 
 
-def _begun(read_table: Callable[[Export], _Table], export: Export) -> Callable[[], _Table]:
-    """With cores to spare, tables are read side by side. Without, that would only take more memory."""
-    if limits.cores() <= 2:
-        return partial(read_table, export)
-    pool = ThreadPoolExecutor(1)
-    future = pool.submit(read_table, export)
-    pool.shutdown(wait=False)
-    return future.result
-
-
 def _trace(export: Export) -> Trace:
     symbols = Interned()
     has_graphs = bool(export.strings_where("value glob 'cu*GraphLaunch*'"))
-    read_calls, read_ranges = _begun(_host_calls, export), _begun(_ranges, export)
-    parts = [_launches(export, table, symbols, has_graphs) for table in _KINDS]
+    selections = {table: _select_launches(export, table, has_graphs) for table in _KINDS}
+    wait_for_calls, wait_for_ranges = _select_calls(export), _select_ranges(export)
+    parts = [_launches(export, table, wait(), symbols) for table, wait in selections.items()]
     columns = {name: np.concatenate([part.pop(name) for part in parts]) for name in list(parts[0])}
     correlation, node_ids = columns.pop("correlation"), columns.pop("node_id")
-    host_calls, call_names, call = _joined(*read_calls(), columns["process"], correlation)
+    host_calls, call_names, call = _joined(*_host_calls(export, wait_for_calls()), columns["process"], correlation)
     captures, node = _captures(export, columns["process"], node_ids)
     launches = Launches(
         **columns,
@@ -103,17 +90,16 @@ def _trace(export: Export) -> Trace:
         replay=np.where(node_ids == 0, NONE, correlation),
         node=node,
     )
-    ranges, texts = read_ranges()
+    ranges, meanings = _ranges(wait_for_ranges())
     gpus, boards = _gpus(export, launches)
-    trace = Trace("nsys", launches, list(symbols), ranges, texts, host_calls, call_names, captures, gpus, boards)
+    trace = Trace("nsys", launches, list(symbols), ranges, meanings, host_calls, call_names, captures, gpus, boards)
     notes, messages = nsys_comms.notes(export)
     peaks = {board: gpus[place].bandwidth_gbs for place, board in boards.items()}
     trace = replace(trace, metrics=nsys_metrics.read(export, peaks))
     return replace(trace, notes=notes, messages=messages, world=nsys_comms.world(export))
 
 
-def _launches(export: Export, name: str, symbols: Interned, has_graphs: bool) -> dict[str, Ints]:
-    """The columns of one table."""
+def _select_launches(export: Export, name: str, has_graphs: bool) -> Selection:
     table, kind = _PREFIX + name, _KINDS[name]
     present = export.columns(table)
     pageable = "ifnull(srcKind = 0 or dstKind = 0, 0)" if "srcKind" in present else "0"  # ENUM_CUDA_MEM_KIND
@@ -127,20 +113,26 @@ def _launches(export: Export, name: str, symbols: Interned, has_graphs: bool) ->
     node = ["ifnull(graphNodeId, 0)"] if "graphNodeId" in present and has_graphs else []
     # Every column costs a tenth of a second per million rows, so small ones share one.
     queue = "(ifnull(streamId, 0) << 16) | deviceId"
-    start, duration, process, place, correlation, first, second, third, *node_id = export.fetch(
-        table, "start", '"end" - start', "ifnull(globalPid, 0) >> 24", queue, "ifnull(correlationId, 0)", *what, *node
-    )
-    codes, rows = group(first, second, third)
-    names = export.strings(first[rows]) if kind == "kernel" else {}
-    figures = zip(first[rows].tolist(), second[rows].tolist(), third[rows].tolist(), strict=True)
-    found = [_symbol(kind, table, names, *each) for each in figures]
+    launched = tuples(*what, "ifnull(globalPid, 0) >> 24", queue)
+    return export.select(table, "start", '"end" - start', "ifnull(correlationId, 0)", *node, coded=launched)
+
+
+def _launches(export: Export, name: str, selected: Selected, symbols: Interned) -> dict[str, Ints]:
+    """The columns of one table."""
+    table, kind = _PREFIX + name, _KINDS[name]
+    (start, duration, correlation, *node_id, codes), launched = selected
+    figures = [each[:3] for each in launched]
+    names = export.strings(each[0] for each in figures) if kind == "kernel" else {}
+    # Sorted, so that their order does not depend on the order of the rows.
+    numbers = {each: symbols[_symbol(kind, table, names, *each)] for each in sorted(set(figures))}
+    process, queue = np.array([each[3:] for each in launched], np.int64).reshape(-1, 2).T
     return {
         "start": start,
-        "end": start + duration,
-        "process": process,
-        "device": (place & 0xFFFF).astype(np.int32),
-        "stream": (place >> 16).astype(np.int32),
-        "symbol": np.array([symbols[symbol] for symbol in found], np.int32)[codes],
+        "end": np.add(start, duration, out=duration),
+        "process": process[codes],
+        "device": (queue & 0xFFFF).astype(np.int32)[codes],
+        "stream": (queue >> 16).astype(np.int32)[codes],
+        "symbol": np.array([numbers[each] for each in figures], np.int32)[codes],
         "row": export.row_ids(table, len(start)),
         "correlation": correlation,
         "node_id": node_id[0] if node_id else np.full(len(start), kind == "graph", np.int8),
@@ -161,19 +153,21 @@ def _symbol(kind: str, table: str, names: dict[int, str], first: int, second: in
     return Symbol(kind, name, bytes=second, table=where, pageable=bool(pageable))
 
 
-def _host_calls(export: Export) -> tuple[HostCalls, list[str], Ints]:
-    """The API calls, their names, and their correlation ids."""
+def _select_calls(export: Export) -> Selection:
     table = _PREFIX + "RUNTIME"
     known = export.strings_where("value glob 'cu*' and length(value) < 64")
     queries = [int(id_) for id_, name in known.items() if re.match(_QUERY, name)]
     # For a few ids, a chain of comparisons is faster than NOT IN.
     where = " and ".join([*(f"nameId <> {id_}" for id_ in queries[:40]), "correlationId > 0", "globalTid is not null"])
     length = 'ifnull("end" - start, 0)' if "end" in export.columns(table) else "0"
-    start, duration, thread, packed = export.fetch(
-        table, "start", length, "globalTid", "ifnull(nameId, 0) << 32 | correlationId", where=where
-    )
+    return export.select(table, "start", length, "globalTid", "ifnull(nameId, 0) << 32 | correlationId", where=where)
+
+
+def _host_calls(export: Export, selected: Selected) -> tuple[HostCalls, list[str], Ints]:
+    """The API calls, their names, and their correlation ids."""
+    start, duration, thread, packed = selected.columns
     name, name_ids = factorize(packed >> 32)
-    spelt = export.strings(name_ids)
+    spelt = export.strings(name_ids.tolist())
     names = [re.sub(r"_v\d+$", "", str(spelt.get(id_, ""))) for id_ in name_ids.tolist()]
     return HostCalls(start, start + np.maximum(duration, 0), thread, name), names, packed & 0xFFFFFFFF
 
@@ -182,12 +176,13 @@ def _joined(
     calls: HostCalls, names: list[str], call_ids: Ints, process: Ints, correlation: Ints
 ) -> tuple[HostCalls, list[str], Ints]:
     """The calls, their names, and each launch's call. Correlation ids are unique only within a process."""
-    processes = factorize(process)[1]
-    keys = lookup(processes, calls.thread >> THREAD_BITS) << 32 | call_ids
+    number, processes = factorize(process)
+    places = len(processes) + 1  # the calls of a process that launched nothing are at NONE
+    keys = call_ids * places + lookup(processes, calls.thread >> THREAD_BITS)
     if len(set(names)) < len(names):  # nsys 2022 lists each call twice, with and without its version
         once = np.sort(np.unique(keys, return_index=True)[1])
         calls, keys = calls.take(once), keys[once]
-    return calls, names, lookup(keys, lookup(processes, process) << 32 | correlation).astype(np.int32)
+    return calls, names, lookup(keys, correlation * places + number).astype(np.int32)
 
 
 def _captures(export: Export, process: Ints, node_ids: Ints) -> tuple[Captures | None, Ints]:
@@ -215,22 +210,25 @@ def _captures(export: Export, process: Ints, node_ids: Ints) -> tuple[Captures |
     return Captures(*np.array(events, np.int64).reshape(-1, 2).T), capture
 
 
-def _ranges(export: Export) -> tuple[Ranges, list[Text]]:
+def _select_ranges(export: Export) -> Selection:
     table = "NVTX_EVENTS"
     present = export.columns(table)
     registered = "(select value from StringIds where id = textId)" if "textId" in present else "null"
-    texts = Texts(f"coalesce(text, {registered}, '')", _without_counters)
+    text = texts(f"coalesce(text, {registered}, '')", _without_counters)
     domain = "ifnull(domainId, 0)" if "domainId" in present else "0"
     where = f'eventType in ({_RANGE_TYPES}) and globalTid is not null and ifnull("end", start) >= start'
-    start, duration, thread, domains, text = export.fetch(
-        table, "start", 'ifnull("end" - start, -1)', "globalTid", domain, where=where, text=texts
-    )
+    length = 'ifnull("end" - start, -1)'
+    return export.select(table, "start", length, "globalTid", domain, where=where, coded=text)
+
+
+def _ranges(selected: Selected) -> tuple[Ranges, list[Text]]:
+    start, duration, thread, domains, text = selected.columns
     end = np.where(duration < 0, NEVER, start + duration)
-    return Ranges(start, end, thread, text, domains), [_meaning(each) for each in texts.distinct]
+    return Ranges(start, end, thread, text, domains), [_meaning(each) for each in selected.distinct]
 
 
-def _without_counters(texts: str) -> str:
-    return _EMIT_COUNTERS.sub("", texts) if ", op_id = " in texts or ", seq = " in texts else texts
+def _without_counters(joined: str) -> str:
+    return _EMIT_COUNTERS.sub("", joined) if ", op_id = " in joined or ", seq = " in joined else joined
 
 
 def _meaning(text: str) -> Text:

@@ -1,16 +1,17 @@
 """Reads whole columns of an nsys SQLite export into arrays, without changing the file."""
 
-import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import apsw
 import numpy as np
 
 from kperf import limits
+from kperf.trace.arrays import group
 from kperf.trace.builder import Interned
 from kperf.trace.tables import Ints
 
@@ -20,11 +21,31 @@ _CHUNK_ROWS = 1 << 16
 _SEPARATOR = "\x1f\x1e\x1d\x1c"  # long enough that no text holds it, even one of uninitialised memory
 
 
+class Selected(NamedTuple):
+    columns: list[Ints]
+    distinct: list[Any]  # if there are any, the last column holds indices into them
+
+
+class Coded(NamedTuple):
+    """Values that are kept as one code per row, and each distinct one once."""
+
+    joined: list[str]  # SQL
+    decode: Callable[[list[Any], int], Selected]  # from what that gives for so many rows
+
+
+Selection = Callable[[], Selected]  # waits for a reading that has begun
+
+
 class Export:
     def __init__(self, path: Path) -> None:
         # immutable: no lock, journal or -shm file is ever made beside the export.
         self._uri = f"{path.resolve().as_uri()}?mode=ro&immutable=1"
         self.tables = {name for (name,) in self.rows("select name from sqlite_master where type = 'table'")}
+        # One queue for all tables: the first is worked on while the next are still being read.
+        self._pool = ThreadPoolExecutor(min(limits.cores(), 16))
+
+    def close(self) -> None:
+        self._pool.shutdown(cancel_futures=True)
 
     def rows(self, query: str) -> list[Any]:
         with closing(apsw.Connection(self._uri, _FLAGS)) as connection:
@@ -41,57 +62,92 @@ class Export:
         """Unless someone deleted rows, they need not be read."""
         return np.arange(1, count + 1) if self.last_row(table) == count else self.fetch(table, "rowid")[0]
 
-    def strings(self, ids: Ints) -> dict[int, str]:
+    def strings(self, ids: Iterable[int]) -> dict[int, str]:
         """Only the strings asked for: the table also holds the program's environment and command line."""
-        return self.strings_where(f"id in ({','.join(map(str, np.unique(ids).tolist()))})")
+        return self.strings_where(f"id in ({','.join(map(str, set(ids)))})")
 
     def strings_where(self, condition: str) -> dict[int, str]:
         found = self.rows(f"select id, cast(ifnull(value, '') as blob) from StringIds where {condition}")
         return {id_: value.decode(errors="replace") for id_, value in found}
 
-    def fetch(self, table: str, *numbers: str, where: str = "1", text: "Texts | None" = None) -> list[Ints]:
-        """One array per expression, none of which may be NULL; then the codes of `text`, if given.
+    def fetch(self, table: str, *numbers: str, where: str = "1") -> list[Ints]:
+        return self.select(table, *numbers, where=where)().columns
+
+    def select(self, table: str, *numbers: str, where: str = "1", coded: Coded | None = None) -> Selection:
+        """Begins to read one array per expression, none of which may be NULL; then the codes of `coded`, if given.
 
         SQLite joins each column into one string and NumPy parses it. Both release the GIL, and
         no Python object is made per row: this is several times faster than a cursor.
         """
-        joined = [f"group_concat({expression})" for expression in numbers]
-        if text:
-            joined.append(f"cast(group_concat({text.expression}, '{_SEPARATOR}') as blob)")
+        joined = [*map(_joined, numbers), *(coded.joined if coded else [])]
 
-        def chunk(low: int) -> list[Ints]:
+        def chunk(low: int) -> Selected | None:
             rows = f"rowid between {low} and {low + _CHUNK_ROWS - 1} and ({where})"
             count, *values = self.rows(f"select count(*), {', '.join(joined)} from {table} where {rows}")[0]
             if not count:
-                return []
-            arrays: list[Ints] = [np.fromstring(value or "", np.int64, sep=",") for value in values[: len(numbers)]]
-            arrays += [text.codes((values[-1] or b"").decode(errors="replace"))] if text else []
-            if any(len(array) != count for array in arrays):
-                raise ValueError(f"{table} has rows without a time or an id")
-            return arrays
+                return None
+            try:
+                columns = [_parsed(value, count) for value in values[: len(numbers)]]
+                codes, distinct = coded.decode(values[len(numbers) :], count) if coded else ([], [])
+            except ValueError as error:
+                raise ValueError(f"{table} has rows without a time or an id") from error
+            return Selected([*columns, *codes], distinct)
 
-        with ThreadPoolExecutor(min(limits.cores(), 16)) as pool:
-            chunks = [arrays for arrays in pool.map(chunk, self._chunk_starts(table)) if arrays]
-        empty = np.zeros(0, np.int64)
-        return [np.concatenate([empty, *(arrays.pop(0) for arrays in chunks)]) for _ in joined]
+        starts = self._chunk_starts(table)
+        return partial(_gathered, self._pool.map(chunk, starts), len(numbers) + bool(coded), len(starts) * _CHUNK_ROWS)
 
     def _chunk_starts(self, table: str) -> list[int]:
-        starts: list[int] = []
-        query = f"select min(rowid) from {table}"
-        while table in self.tables and (start := self.rows(query)[0][0]) is not None:
-            starts.append(start)
-            query = f"select min(rowid) from {table} where rowid >= {start + _CHUNK_ROWS}"
-        return starts
+        """Row ids may have gaps of any size."""
+        if table not in self.tables:
+            return []
+        following = f"select (select min(rowid) from {table} where rowid >= low + {_CHUNK_ROWS}) from starts"
+        starts = f"select min(rowid) from {table} union all {following} where low is not null"
+        return [low for (low,) in self.rows(f"with recursive starts(low) as ({starts}) select low from starts")[:-1]]
 
 
-class Texts:
-    """A text column, kept as one code per row and each distinct text once."""
+def texts(expression: str, tidy: Callable[[str], str]) -> Coded:
+    def decode(values: list[Any], count: int) -> Selected:
+        distinct = Interned()
+        codes = distinct.numbers(tidy((values[0] or b"").decode(errors="replace")).split(_SEPARATOR))
+        return Selected([_whole(codes, count)], list(distinct))
 
-    def __init__(self, expression: str, tidy: Callable[[str], str]) -> None:
-        self.expression = expression
-        self.distinct = Interned()
-        self._tidy, self._lock = tidy, threading.Lock()
+    return Coded([f"cast(group_concat({expression}, '{_SEPARATOR}') as blob)"], decode)
 
-    def codes(self, joined: str) -> Ints:
-        with self._lock:
-            return np.fromiter(map(self.distinct.__getitem__, self._tidy(joined).split(_SEPARATOR)), np.int64)
+
+def tuples(*expressions: str) -> Coded:
+    """For columns of numbers that repeat together."""
+
+    def decode(values: list[Any], count: int) -> Selected:
+        columns = [_parsed(value, count) for value in values]
+        codes, first = group(*columns)
+        return Selected([codes], list(zip(*(column[first].tolist() for column in columns), strict=True)))
+
+    return Coded(list(map(_joined, expressions)), decode)
+
+
+def _joined(expression: str) -> str:
+    return f"group_concat({expression})"
+
+
+def _parsed(joined: str | None, count: int) -> Ints:
+    return _whole(np.fromstring(joined or "", np.int64, sep=","), count)
+
+
+def _whole(column: Ints, count: int) -> Ints:
+    if len(column) != count:
+        raise ValueError("a column has empty cells")
+    return column
+
+
+def _gathered(chunks: Iterator[Selected | None], width: int, most_rows: int) -> Selected:
+    """Each chunk is copied as it comes, so that the next ones can use its memory."""
+    columns, size, distinct = [np.empty(most_rows, np.int64) for _ in range(width)], 0, Interned()
+    for arrays, values in filter(None, chunks):
+        if values:
+            arrays[-1] = distinct.numbers(values).take(arrays[-1])
+        for column, array in zip(columns, arrays, strict=True):
+            column[size : size + len(array)] = array
+        size += len(arrays[0])
+    for column in columns:
+        column.resize(size, refcheck=False)
+    return Selected(list(columns), list(distinct))

@@ -37,8 +37,12 @@ def reading(path: Path) -> Iterator[None]:
 
 
 def sha256(path: Path) -> str:
+    """In large blocks: hashlib.file_digest's small ones each wait for the GIL while another thread works."""
+    digest = hashlib.sha256()
     with reading(path), path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+        while block := file.read(8 * limits.MIB):
+            digest.update(block)
+    return digest.hexdigest()
 
 
 def likely_size(path: Path) -> int:

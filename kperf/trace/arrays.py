@@ -16,14 +16,19 @@ def factorize(values: Ints) -> tuple[Ints, Ints]:
     span = int(values.max()) - low + 1
     if span == 1:
         return np.zeros(len(values), np.int32), values[:1]
-    if span <= 2 * len(values) + 1024:  # a table is several times faster than a sort
+    if _fits_table(span, len(values)):
         offsets = np.subtract(values, low, dtype=np.intp)  # any other type of index is converted at each use
         present = np.zeros(span, bool)
         present[offsets] = True
-        return (np.cumsum(present, dtype=np.int32) - 1)[offsets], np.flatnonzero(present) + low
+        return (np.cumsum(present, dtype=np.int32) - 1).take(offsets), np.flatnonzero(present) + low
     ordered = np.sort(values)
     distinct = ordered[changes(ordered)]
     return np.searchsorted(distinct, values).astype(np.int32), distinct
+
+
+def _fits_table(span: int, rows: int) -> bool:
+    """A table with a cell for every possible value is several times faster than a sort or a search."""
+    return span <= 2 * rows + 1024
 
 
 def group(*keys: Ints) -> tuple[Ints, Ints]:
@@ -65,6 +70,12 @@ def lookup(keys: Ints, wanted: Ints) -> Ints:
     """For each wanted value, the first row of `keys` that holds it, or NONE."""
     if not len(keys):
         return np.full(len(wanted), NONE)
+    low, high = int(keys.min()), int(keys.max())
+    if _fits_table(high - low + 1, len(keys) + len(wanted)):
+        table = np.full(high - low + 3, len(keys))  # its ends are for values outside
+        np.minimum.at(table, np.subtract(keys, low - 1, dtype=np.intp), np.arange(len(keys)))
+        table[table == len(keys)] = NONE
+        return table.take(np.subtract(wanted, low - 1, dtype=np.intp), mode="clip")
     order = np.argsort(keys, kind="stable")
     rows: Ints = order[np.searchsorted(keys[order], wanted).clip(max=len(keys) - 1)]
     rows[keys[rows] != wanted] = NONE
@@ -73,7 +84,11 @@ def lookup(keys: Ints, wanted: Ints) -> Ints:
 
 def pick(values: Ints, rows: Ints, missing: int = NONE) -> Ints:
     """`values[rows]`, with `missing` where a row is NONE."""
-    return np.concatenate([values, np.array([missing], values.dtype)])[rows]
+    if not len(values):
+        return np.full(len(rows), missing, values.dtype)
+    picked = values.take(rows)
+    picked[rows == NONE] = missing
+    return picked
 
 
 def totals(codes: Ints, values: Ints, size: int) -> Ints:

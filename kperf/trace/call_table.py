@@ -1,13 +1,29 @@
 """The calls of a trace by measurement, and statistics over them."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kperf.trace.analysis import Analysis
-from kperf.trace.arrays import changes, group, uncovered_start
-from kperf.trace.tables import Ints
+from kperf.trace.arrays import changes, group, totals, uncovered_start
+from kperf.trace.tables import Ints, Launches
+
+
+class Uses(NamedTuple):
+    """A row for each measurement and symbol that it launched."""
+
+    of_launch: Ints  # a column beside the launches: each one's row here
+    first: Ints  # its first launch
+    measurement: Ints
+    launches: Ints
+    spent: Ints
+
+    @classmethod
+    def of(cls, launches: Launches, measurement: Ints) -> "Uses":
+        use, first = group(measurement, launches.symbol)
+        spent = totals(use, launches.end - launches.start, len(first))
+        return cls(use, first, measurement[first], np.bincount(use), spent)
 
 
 class CallTable:

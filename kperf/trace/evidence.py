@@ -9,27 +9,22 @@ from kperf import limits
 from kperf.records import Launch, counters
 from kperf.trace import gpu_metrics
 from kperf.trace.analysis import Analysis
-from kperf.trace.arrays import changes, group, split, totals
-from kperf.trace.call_table import CallTable
+from kperf.trace.arrays import changes, split, totals
+from kperf.trace.call_table import CallTable, Uses
 from kperf.trace.tables import Ints
 
 _NOTHING = Launch()
 
 
 class Evidence:
-    def __init__(self, found: Analysis, calls: CallTable, of_launch: Ints) -> None:
-        """`of_launch` holds each launch's measurement."""
-        self.found, self.calls, launches = found, calls, found.trace.launches
-        duration, size = launches.end - launches.start, len(calls.counts)
-        pair, first = group(of_launch, launches.symbol)
-        spent, number = totals(pair, duration, len(first)), np.bincount(pair)
-        order = np.lexsort((-spent, of_launch[first]))
-        chief = order[changes(of_launch[first][order])]
-        self._example = first[chief].tolist()
-        self._share = (spent[chief] / totals(of_launch[first], spent, size)).tolist()
-        self._mean_us = (spent[chief] / number[chief] / 1e3).tolist()
-        self._is_chief = pair == chief[of_launch] if found.counted.figures else None
-        self._of_launch = of_launch
+    def __init__(self, found: Analysis, calls: CallTable, uses: Uses) -> None:
+        self.found, self.calls = found, calls
+        order = np.lexsort((-uses.spent, uses.measurement))
+        chief = order[changes(uses.measurement[order])]
+        self._example = uses.first[chief].tolist()
+        self._share = (uses.spent[chief] / totals(uses.measurement, uses.spent, len(chief))).tolist()
+        self._mean_us = (uses.spent[chief] / uses.launches[chief] / 1e3).tolist()
+        self._uses, self._chief = uses, chief
 
     def of(self, index: int) -> tuple[Launch, dict[str, float]]:
         """Also returns the counters that add up over a call, such as `counted_bytes`."""
@@ -71,10 +66,11 @@ class Evidence:
     @cached_property
     def _counted(self) -> dict[int, dict[str, float]]:
         found: dict[int, dict[str, float]] = {}
-        if self._is_chief is not None:
-            rows = np.flatnonzero(self._is_chief)
+        if self.found.counted.figures:
+            rows = np.flatnonzero(np.isin(self._uses.of_launch, self._chief))
+            measurement = self._uses.measurement[self._uses.of_launch[rows]]
             for name in self.found.counted.figures.keys() & counters.FIGURES:
-                _add_medians(found, name, self._of_launch[rows], self.found.counted.of(name, rows))
+                _add_medians(found, name, measurement, self.found.counted.of(name, rows))
         return found
 
     @cached_property

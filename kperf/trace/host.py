@@ -15,7 +15,7 @@ BLOCKING = re.compile(r"Synchronize|^(cu|cuda|hip)(Memcpy(?!.*Async)|(Mem|Host)?
 
 def named(trace: Trace, pattern: re.Pattern[str] | str) -> Bools:
     """The host calls whose name matches."""
-    return np.array([bool(re.search(pattern, name)) for name in trace.call_names], bool)[trace.host_calls.name]
+    return trace.per_call([bool(re.search(pattern, name)) for name in trace.call_names])
 
 
 def accepted(trace: Trace, rows: Ints) -> Ints:

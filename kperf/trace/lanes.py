@@ -73,5 +73,5 @@ def _alone_at_the_ends(found: Analysis, lane: slice, start: Ints, end: Ints) -> 
     reach = np.maximum.accumulate(found.trace.launches.end[lane][others])
     following = np.searchsorted(starts, start, side="right")
     is_covered = pick(reach, following - 1, -NEVER) > start
-    head = np.where(is_covered, 0, np.minimum(pick(starts, following, NEVER), end) - start)
+    head = np.where(is_covered, 0, np.minimum(np.append(starts, NEVER)[following], end) - start)
     return head, end - np.clip(pick(reach, np.searchsorted(starts, end) - 1, -NEVER), start, end)

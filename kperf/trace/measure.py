@@ -18,7 +18,7 @@ from kperf.trace import gpu_metrics, lanes, modules, timelines, waits
 from kperf.trace.analysis import Analysis
 from kperf.trace.arrays import group, totals
 from kperf.trace.blind_spots import blind_spots
-from kperf.trace.call_table import CallTable
+from kperf.trace.call_table import CallTable, Uses
 from kperf.trace.evidence import Evidence
 from kperf.trace.ops.calls import Site
 from kperf.trace.ops.unattributed import HOST_COPY
@@ -59,6 +59,7 @@ def _measurements(found: Analysis, calls: CallTable, stepped: Spans, process: In
     if size > limits.MEASUREMENTS:
         raise KperfError(f"has {size:,} distinct measurements, past the limit of {limits.MEASUREMENTS:,}")
     of_launch = calls.measurement[calls.of_launch]
+    uses = Uses.of(trace.launches, of_launch)
     ranked = calls.ranked(calls.time)
     times = calls.time[ranked]
     traced = totals(calls.measurement, calls.time, size)
@@ -66,7 +67,7 @@ def _measurements(found: Analysis, calls: CallTable, stepped: Spans, process: In
     line, _ = group(found.lane[calls.first_launch], found.placed.regime[calls.first_launch], leftover.view(np.int8))
     figures: dict[str, NDArray[Any]] = {
         "calls": calls.counts,
-        "launches": np.bincount(of_launch),
+        "launches": totals(uses.measurement, uses.launches, size),
         "p10_us": calls.quantile(times, 0.1) / 1e3,
         "p90_us": calls.quantile(times, 0.9) / 1e3,
         "trimmed_us": calls.trimmed_mean(times) / 1e3,
@@ -81,8 +82,8 @@ def _measurements(found: Analysis, calls: CallTable, stepped: Spans, process: In
         figures["idle_before_us"] = totals(of_launch, gaps, size) / 1e3
 
     figures["time_us"] = calls.quantile(times, 0.5) / 1e3
-    kernels, reasons = _kernels(found, of_launch, size)
-    evidence = Evidence(found, calls, of_launch)
+    kernels, reasons = _kernels(found, uses, size)
+    evidence = Evidence(found, calls, uses)
     by_module = modules.own_times(trace, found.own, of_launch)
 
     sites = [found.calls.sites[index] for index in found.calls.site[calls.first_launch].tolist()]
@@ -142,24 +143,22 @@ def _median_rows(found: Analysis, calls: CallTable, ranked: Ints, times: Ints) -
         yield listed + (f" and {end - start - 64} more" if end - start > 64 else "")
 
 
-def _kernels(found: Analysis, of_launch: Ints, size: int) -> tuple[list[list[KernelUse]], dict[int, str]]:
+def _kernels(found: Analysis, uses: Uses, size: int) -> tuple[list[list[KernelUse]], dict[int, str]]:
     """Each measurement's kernels, and why some may have no DRAM floor."""
-    launches = found.trace.launches
-    pair, first = group(of_launch, launches.symbol)
-    spent = totals(pair, launches.end - launches.start, len(first))
-    uses: list[dict[str, list[int]]] = [{} for _ in range(size)]
+    launches, first = found.trace.launches, uses.first
+    by_name: list[dict[str, list[int]]] = [{} for _ in range(size)]
     foreign: dict[tuple[int, str], int] = defaultdict(int)
-    all_ns = totals(of_launch[first], spent, size)
-    columns = (of_launch[first], launches.symbol[first], found.calls.site[first], found.collective[first])
+    all_ns = totals(uses.measurement, uses.spent, size)
+    columns = (uses.measurement, launches.symbol[first], found.calls.site[first], found.collective[first])
     for index, which, site, is_collective, count, total in zip(
-        *(column.tolist() for column in (*columns, np.bincount(pair), spent)), strict=True
+        *(column.tolist() for column in (*columns, uses.launches, uses.spent)), strict=True
     ):
         symbol = found.trace.symbols[which]
         if symbol.kind == "kernel":
-            use = uses[index].setdefault(symbol.name, [0, 0])
+            use = by_name[index].setdefault(symbol.name, [0, 0])
             use[:] = use[0] + count, use[1] + total
         if (is_collective or symbol.leaves_gpu) and found.calls.sites[site].kind == "op":
             foreign[index, HOST_COPY if symbol.leaves_gpu else _COMMUNICATES] += total
-    kernels = [[KernelUse(name, count, total / 1e3) for name, (count, total) in each.items()] for each in uses]
+    kernels = [[KernelUse(name, count, total / 1e3) for name, (count, total) in each.items()] for each in by_name]
     reasons = {index: reason for (index, reason), total in foreign.items() if total > _OFF_DRAM_SHARE * all_ns[index]}
     return kernels, reasons

@@ -206,7 +206,14 @@ class Trace:
         return replace(self, warnings=(*self.warnings, *texts))
 
     def per_launch(self, per_symbol: Sequence[bool]) -> Bools:
-        return np.array(per_symbol, bool)[self.launches.symbol]
+        return _of_each(per_symbol, self.launches.symbol)
 
     def per_range(self, per_text: Sequence[bool]) -> Bools:
-        return np.array(per_text, bool)[self.ranges.text]
+        return _of_each(per_text, self.ranges.text)
+
+    def per_call(self, per_name: Sequence[bool]) -> Bools:
+        return _of_each(per_name, self.host_calls.name)
+
+
+def _of_each(per_code: Sequence[bool], codes: Ints) -> Bools:
+    return np.array(per_code, bool).take(codes) if any(per_code) else np.zeros(len(codes), bool)

@@ -55,10 +55,10 @@ def ingest(
     progress: Callable[[str], None] = lambda message: None,
     begun: prefetch.Begun | None = None,
 ) -> Iterator[Outcome]:
-    """`begun` holds readings that were started with the request's options, before this module was loaded."""
+    """`begun` is a lone file's reading, started with the request's options, before this module was loaded."""
     found = inputs.expand(paths, store.is_at)
     with ThreadPoolExecutor(2) as pool:  # hashing releases the GIL, so it runs while the database opens
-        hashing = {path: pool.submit(_hash, store, path) for path in found}
+        hashing = {path: pool.submit(_hash, store, path, begun) for path in found}
         options = prepare(store, request)
     hashes = {path: each.result() for path, each in hashing.items() if not each.exception()}
     template, described, refused = _template(store, request, hashes), {}, []
@@ -73,7 +73,7 @@ def ingest(
     yield from refused
     readings = readers.read_all(unread, request.jobs)
     if begun and all(each == options for each in unread.values()):
-        readings = (begun[path].result() for path in unread)
+        readings = (begun.reading.result() for _ in unread)
     usable, stored = len(described) < len(found), []
     for number, (path, settled) in enumerate(described.items(), 1):
         if path in unread:
@@ -161,9 +161,9 @@ def _check(request: Request) -> None:
             raise KperfError(f"--source-url has the field {{{name}}}{suggest(name, LINK_FIELDS)}; use {LINK_FIELDS}")
 
 
-def _hash(store: Store, path: Path) -> str:
+def _hash(store: Store, path: Path, begun: prefetch.Begun | None) -> str:
     inputs.check_file(path, store.is_at(path))
-    return files.sha256(path)
+    return begun.sha256.result() if begun else files.sha256(path)
 
 
 def _template(store: Store, request: Request, hashes: dict[Path, str]) -> Source:
