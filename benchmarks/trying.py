@@ -74,7 +74,7 @@ def written_ms(name, kept, folder):
         for number in range(3):
             (out := folder / f"edited-{number}").mkdir()
             outcome = untouched.run([sys.executable, str(script)], out, log, (), ["time"], 120, variables=variables)
-            steps_us.append(statistics.median(untouched.required(outcome, log).facts["blocks_us"]))
+            steps_us.append(untouched.required(outcome, log).step_us)
             print("Written in, the blocks of steps took", outcome.facts["blocks_us"], file=sys.stderr)
     return statistics.geometric_mean(steps_us) / 1e3
 

@@ -393,6 +393,20 @@ def test_compile_reaches_pytorchs_own_classes_or_says_that_it_took_no_effect(mon
     assert is_off or "`model = torch.compile(model)`" in remedies.edit("compile", "pytorch", possible["compile"])[1]
 
 
+def test_a_compiled_optimizer_does_not_vouch_for_a_model_that_the_compiler_skips():
+    text = """import functools
+torch.compile = functools.partial(torch.compile, backend="eager")
+class Net(torch.nn.Linear):
+    @torch.compiler.disable
+    def forward(self, x):
+        return super().forward(x)
+model = Net(4, 4)
+"""
+    command = script(HEAD + text + LOOP.replace("SGD", "RMSprop").replace(", fused=True", ""))
+    possible = once(command, ["compile-optimizer", "compile"]).facts["possible"]
+    assert ("compile-optimizer" in possible, "compile" in possible) == (True, False)
+
+
 def test_the_compiler_does_not_put_a_checkpoint_back():
     text = """
 from torch.utils.checkpoint import checkpoint

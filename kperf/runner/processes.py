@@ -16,7 +16,7 @@ import psutil
 
 from kperf.errors import KperfError
 
-_POLL_S = 0.05
+_POLL_S, _DYING_S = 0.05, 10
 _TAG = "KPERF_PROCESS"  # marks descendants, which may leave the process group, as torchrun's workers do
 _TAIL = 12  # lines
 
@@ -71,15 +71,28 @@ def run(
 def _end_all(process: "subprocess.Popen[bytes]", tag: str) -> None:
     """They are killed outright: a handler for SIGTERM might save a checkpoint."""
     process.kill()
+    killed: list[psutil.Process] = []
     while marked := [
         each for each in psutil.process_iter(["environ"]) if tag in (each.info["environ"] or {}).get(_TAG, "")
     ]:
         for each in marked:
             with suppress(psutil.Error):
                 each.kill()
+        killed += marked
         time.sleep(0.01)
     with suppress(OSError):
         os.killpg(process.pid, signal.SIGKILL)
+    # A dying process loses its environment before it gives back its GPU memory, which the next one may need.
+    deadline = time.monotonic() + _DYING_S
+    while (process.poll() is None or any(map(_is_alive, killed))) and time.monotonic() < deadline:
+        time.sleep(0.01)
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
 
 
 @contextmanager

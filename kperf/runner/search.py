@@ -67,6 +67,7 @@ class Search:
     attempts: list[Attempt] = field(default_factory=list)
     captures: dict[Remedies, Capture] = field(default_factory=dict)
     outcomes: dict[Remedies, list[Outcome]] = field(default_factory=lambda: defaultdict(list))  # the sound ones
+    predictions: dict[tuple[Remedies, ...], Sequence[float] | None] = field(default_factory=dict)
     results: list[Result] = field(default_factory=list)
     untried: list[str] = field(default_factory=list)  # for want of time
     began: float = field(default_factory=time.monotonic)
@@ -110,7 +111,7 @@ class Search:
             self.outcomes[arm].append(outcome)
         own = Arm(name_of(arm), self.plan.command)
         trial = Trial(own, 1 + sum(each.trial.arm == own for each in self.results), out, log, outcome.ended)
-        self.results.append(Result(trial, {} if problem else {("", "step"): _step_us(outcome)}, problem))
+        self.results.append(Result(trial, {} if problem else {("", "step"): outcome.step_us}, problem))
         if trace:
             traces, since_s = outcome.traces if outcome.facts.get("has_gpu") else (), self._spent_s()
             self.captures[arm] = Capture(traces, self.advise(traces) if traces else (), outcome.facts)
@@ -118,11 +119,11 @@ class Search:
         return problem
 
     def step_us(self, arm: Remedies) -> float:
-        return statistics.geometric_mean(map(_step_us, self.outcomes[arm]))
+        return statistics.geometric_mean(each.step_us for each in self.outcomes[arm])
 
     def gain_us(self, before: Remedies, after: Remedies) -> tuple[float | None, float, float | None]:
         """With its interval: between processes if there are enough, and else between the blocks of steps in them."""
-        sides = [[_step_us(each) for each in self.outcomes[arm]] for arm in (before, after)]
+        sides = [[each.step_us for each in self.outcomes[arm]] for arm in (before, after)]
         if not self.is_repeated(before, after):
             sides = [[us for each in self.outcomes[arm] for us in each.facts["blocks_us"]] for arm in (before, after)]
         found, base_us, new_us = judge(sides[0], sides[1], Rules()), self.step_us(before), self.step_us(after)
@@ -136,8 +137,9 @@ class Search:
     def is_repeated(self, *arms: Remedies) -> bool:
         return all(len(self.outcomes[arm]) >= LEAST_RUNS for arm in arms)
 
-    def _try(self, remedies: Remedies, predicted: Sequence[float] | None, waiting: Sequence[str]) -> None:
-        self.attempts.append(attempt := Attempt(remedies, self.kept, predicted, "was interrupted"))
+    def _try(self, traced: Remedies, remedies: Remedies, waiting: Sequence[str]) -> None:
+        attempt = Attempt(remedies, self.kept, self._predicted(traced, remedies), "was interrupted")
+        self.attempts.append(attempt)
         if problem := self._time(attempt.arm):
             attempt.outcome = problem
         elif any(each not in self.outcomes[attempt.arm][0].facts["possible"] for each in remedies):
@@ -195,38 +197,46 @@ class Search:
         last = ("autocast", "allow-tf32", "compile") if "channels-last" in found else ("compile",)
         return sorted(filter(None, found), key=lambda each: last.index(each) + 1 if each in last else 0)
 
-    def _round(self, capture: Capture) -> None:
-        since, waiting = self.kept, list(self.plan.remedies or self._candidates(capture))
+    def _predicted(self, traced: Remedies, remedies: Remedies) -> Sequence[float] | None:
+        """What they would win after all that is kept, by the trace of the arm `traced`."""
+        traces, key = self.captures[traced].traces, (traced, self.kept, remedies)
+        if key not in self.predictions:
+            self.predictions[key] = self.predict(traces, self.kept[len(traced) :], remedies) if traces else None
+        return self.predictions[key]
 
-        def predict(remedies: Remedies) -> Sequence[float] | None:
-            return self.predict(capture.traces, self.kept[len(since) :], remedies) if capture.traces else None
+    def _promises(self, traced: Remedies, remedies: Remedies, share: float) -> bool:
+        return (self._predicted(traced, remedies) or (0, 0))[1] > share * self.step_us(self.kept)
 
-        def promises(remedies: Remedies, share: float) -> bool:
-            return (predict(remedies) or (0, 0))[1] > share * self.step_us(self.kept)
+    def _is_due(self, traced: Remedies, remedy: str) -> bool:
+        is_covered = remedy == "allow-tf32" and "autocast" in self.kept and not self.plan.remedies
+        if remedy in self.kept or is_covered:
+            return False
+        earlier = [each for each in self.attempts if each.remedies == (remedy,)]
+        if len(earlier) != 1:
+            return not earlier
+        may_differ = earlier[0].outcome in _IN_VAIN and earlier[0].after != self.kept
+        return may_differ and self._promises(traced, (remedy,), _AGAIN)
 
-        def is_due(remedy: str) -> bool:
-            is_covered = remedy == "allow-tf32" and "autocast" in self.kept and not self.plan.remedies
-            if remedy in self.kept or is_covered:
-                return False
-            earlier = [each for each in self.attempts if each.remedies == (remedy,)]
-            if len(earlier) != 1:
-                return not earlier
-            return earlier[0].outcome in _IN_VAIN and earlier[0].after != self.kept and promises((remedy,), _AGAIN)
-
+    def _round(self) -> None:
+        """Tries what the latest trace suggests."""
+        traced, waiting = self.kept, list(self.plan.remedies or self._candidates(self.captures[self.kept]))
         idle: list[str] = []  # each won nothing alone, as when the host hides what the GPU gains
-        while waiting := list(filter(is_due, waiting)):
+        while waiting := [each for each in waiting if self._is_due(traced, each)]:
             remedy = waiting.pop(0)
             if self._left_s() < self._usual_s():
                 is_known = remedy in self.untried or any(remedy in each.remedies for each in self.attempts)
                 self.untried += [] if is_known else [remedy]
                 continue
-            self._try((remedy,), predict((remedy,)), waiting)
-            if self.attempts[-1].outcome in _IN_VAIN and promises((remedy,), _LEAST):
+            self._try(traced, (remedy,), waiting)
+            if self.attempts[-1].outcome in _IN_VAIN and self._promises(traced, (remedy,), _LEAST):
                 idle = [each for each in (*idle, remedy) if each not in self.kept]
-                together = tuple(each for each in idle if each != "allow-tf32" or "autocast" not in idle)
-                is_new = remedy in together and len(together) > 1
-                if is_new and promises(together, _AGAIN) and self._left_s() > self._usual_s():
-                    self._try(together, predict(together), waiting)
+                self._try_together(traced, idle, waiting)
+
+    def _try_together(self, traced: Remedies, idle: Sequence[str], waiting: Sequence[str]) -> None:
+        together = tuple(each for each in idle if each != "allow-tf32" or "autocast" not in idle)
+        is_new = idle[-1] in together and len(together) > 1
+        if is_new and self._promises(traced, together, _AGAIN) and self._left_s() > self._usual_s():
+            self._try(traced, together, waiting)
 
     def run(self) -> None:
         if self.plan.exact and (inexact := [each for each in self.plan.remedies if each not in EXACT]):
@@ -237,7 +247,7 @@ class Search:
     def _search(self) -> None:
         while self.kept not in self.captures and (not self.results or self._has_time(0)):
             if not self._time(self.kept, trace=True):
-                self._round(self.captures[self.kept])
+                self._round()
         # What time is left goes to repeats: first of the two ends, which the speed-up rests on.
         links = [(each.after, each.arm) for each in self.attempts if each.outcome == KEPT]
         for arms in [((), self.kept), *links] if links else ():
@@ -248,7 +258,3 @@ class Search:
 
 def name_of(arm: Remedies) -> str:
     return " + ".join(arm) or AS_WRITTEN
-
-
-def _step_us(outcome: Outcome) -> float:
-    return float(statistics.median(outcome.facts["blocks_us"]))

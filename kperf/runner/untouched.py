@@ -4,6 +4,7 @@ import getpass
 import json
 import os
 import shutil
+import statistics
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -46,6 +47,10 @@ class Outcome(NamedTuple):
     facts: dict[str, Any]  # as the first rank reports them
     problem: str | None = None
     traces: Sequence[Path] = ()
+
+    @property
+    def step_us(self) -> float:
+        return float(statistics.median(self.facts["blocks_us"]))
 
 
 def _reports(out: Path) -> list[dict[str, Any]]:

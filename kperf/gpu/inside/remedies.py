@@ -2,6 +2,7 @@
 
 import inspect
 import os
+from collections import Counter
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -24,6 +25,7 @@ class Changes:
         self.chosen, self.report = chosen, report
         self.prefetched = 0  # batches that a loader holds ready, which hide its true pace at first
         self.loaders: dict[int, tuple[dict[str, Any], str]] = {}  # by data set: what can change, and the user's line
+        self.graphs: Counter[str] = Counter()  # that the compiler made, by remedy
         for name, value in list(os.environ.items()):
             if self._is_switched_off(name, value):
                 del os.environ[name]
@@ -120,7 +122,7 @@ class Changes:
             torch.set_float32_matmul_precision("high")
         is_compiled = any(hasattr(each, "_orig_mod") or each._compiled_call_impl for each in module.modules())
         if not is_compiled and self._does("compile", is_pytorchs=False):
-            call = self._compiled(module, call)
+            call = self._compiled_model(module, call)
         filters = [each for each in weights if each.dim() == 4]
         if not all(each.is_contiguous(memory_format=torch.channels_last) for each in filters) and self._does(
             "channels-last"
@@ -135,17 +137,30 @@ class Changes:
             call = self._widened(torch.autocast(device, torch.bfloat16)(call))
         return call
 
-    def _compiled(self, module: Any, call: Call) -> Any:
+    def _compiled_model(self, module: Any, call: Call) -> Call:
         """The compiler never starts in PyTorch's own classes, such as Sequential, so those need a frame around them."""
         if not str(getattr(module.forward, "__module__", "")).startswith("torch.nn."):
-            return self.torch.compile(call)
+            return self._compiled("compile", call)
         self.report.facts["possible"]["compile"]["is_pytorchs"] = True
-        return self.torch.compile(lambda *arguments, **options: call(*arguments, **options))
+        return self._compiled("compile", lambda *arguments, **options: call(*arguments, **options))
+
+    def _compiled(self, remedy: str, call: Call) -> Call:
+        """Counts the graphs made in its calls, so that neither the other remedy's nor the program's vouch for it."""
+        compiled, stats = self.torch.compile(call), self.torch._dynamo.utils.counters["stats"]
+
+        @self.torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
+        def counting(*arguments: Any, **options: Any) -> Any:
+            unclaimed = stats["unique_graphs"] - self.graphs.total()
+            result = compiled(*arguments, **options)
+            self.graphs[remedy] += stats["unique_graphs"] - self.graphs.total() - unclaimed
+            return result
+
+        return counting  # type: ignore[no-any-return]
 
     def verify(self) -> None:
         """The compiler may be turned off, or give up in silence."""
         for remedy in {"compile", "compile-optimizer"}.intersection(self.chosen):
-            if not self.torch._dynamo.utils.counters["stats"]["unique_graphs"]:
+            if not self.graphs[remedy]:
                 self.report.facts["possible"].pop(remedy, None)
 
     def _widened(self, call: Call) -> Call:
@@ -172,5 +187,5 @@ class Changes:
             for weight, state in ((weight, state) for weight, state in optimizer.state.items() if "step" in state):
                 state["step"] = state["step"].to(weight.device)
         elif not is_fused and self._does("compile-optimizer"):
-            return self.torch.compile(step)  # type: ignore[no-any-return]
+            return self._compiled("compile-optimizer", step)
         return step
