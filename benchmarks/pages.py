@@ -105,6 +105,7 @@ def main():
         folder = parser.parse_args().keep or Path(scratch)
         small, large = folder / "small.db", folder / "large.db"
         if not large.exists():
+            folder.mkdir(parents=True, exist_ok=True)
             demo.load(Store(small))
             fill(Store(shutil.copy(small, large)))
         flags = ["--disable-background-networking", "--disable-component-update"]

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from kperf.dashboard.figures import style
 
-_WIDTH_PX, _MARGINS_PX = 1100, 85  # in a window of 1280 pixels; a wider one only has more room
+_WIDTH_PX = 1100  # in a window of 1280 pixels; a wider one only has more room
 _LETTER_PX, _LINE_PX = 7.0, 14
 Offset = tuple[float, float]
 
@@ -28,7 +28,7 @@ class Labels:
     def __init__(self, x_range: list[float], y_range: list[float], height_px: int) -> None:
         """The ranges are powers of ten, as Plotly has them."""
         self.ranges = x_range, y_range
-        self.sizes = _WIDTH_PX, height_px - _MARGINS_PX
+        self.sizes = _WIDTH_PX, height_px - style.MARGIN["t"] - style.MARGIN["b"]
         self.taken: list[Box] = []
         self.annotations: list[dict[str, Any]] = []
 

@@ -42,7 +42,7 @@ def search(connection: Connection, words: str = "") -> pd.DataFrame:
     """The experiments whose name or record holds every word. `match` says where."""
     table = query(connection, _LIST.format(which="r.is_current"))
     patterns = [re.compile(re.escape(word), re.I) for word in words.split()]
-    excerpts = [[_excerpt(row, word) for word in patterns] for row in records(table)]
+    excerpts = [_excerpts(row, patterns) for row in records(table)]
     matches = pd.Series(
         [" · ".join(dict.fromkeys(filter(None, each))) or None for each in excerpts], table.index, object
     )
@@ -54,12 +54,18 @@ def _document(row: Record) -> Record:
     return dict(json.loads(row["raw_text"].lstrip("\ufeff")))
 
 
-def _excerpt(row: Record, word: re.Pattern[str]) -> str | None:
+def _excerpts(row: Record, words: list[re.Pattern[str]]) -> list[str | None]:
+    passages = experiment_records.passages(_document(row)) if words else []
+    top_first = sorted(passages, key=lambda each: each[0].count(" / "))
+    return [_excerpt(row, top_first, word) for word in words]
+
+
+def _excerpt(row: Record, passages: list[tuple[str, str]], word: re.Pattern[str]) -> str | None:
     """Where the word stands nearest the record's top. The keys of a saved comparison are kperf's, and match nothing."""
     for name in ("change", "conclusion", "decision", "experiment"):
         if match := word.search(row[name] or ""):
             return f"{name}: {_around(match)}"
-    for keys, text in sorted(experiment_records.passages(_document(row)), key=lambda each: each[0].count(" / ")):
+    for keys, text in passages:
         if match := word.search(text):
             return f"{keys}: {_around(match)}"
         if row["format"] != "comparison" and word.search(keys):

@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from copy import copy
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -43,24 +44,31 @@ class Replay:
         self._starved = [_starved(sample, self._traced_us) for sample in own.samples]
         self._unedited: dict[tuple[tuple[int, ...], float], float] = {}
         if timed_us := own.samples[0].timed_us:
-            self._fit(timed_us)
+            self._set_pace(self._fitted_pace(timed_us))
 
-    def _fit(self, timed_us: float) -> None:
-        """The profiler's cost is an estimate. A timed step is better, so the host's pace is set to give that.
+    def _set_pace(self, pace: float) -> None:
+        self.ranks = [[replace(p, program=replace(p.program, pace=pace)) for p in parts] for parts in self.ranks]
+        self._unedited = {}
+
+    def _fitted_pace(self, timed_us: float) -> float:
+        """The profiler's cost is an estimate. A timed step is better, so the host's pace is chosen to give that.
 
         It is changed no further than the step responds: one that waits for the GPU says little about its host.
         """
 
         def mean_us(pace: float) -> float:
-            self.ranks = [[replace(p, program=replace(p.program, pace=pace)) for p in parts] for parts in self.ranks]
-            self._unedited.clear()
-            return self.mean_us([Edit()] * len(self.weights), OVERHEAD.likely)
+            probe = copy(self)
+            probe._set_pace(pace)
+            return probe.mean_us([Edit()] * len(self.weights), OVERHEAD.likely)
 
-        least_us, most_us = _CLOSE * mean_us(_PACES[0]), mean_us(_PACES[-1]) / _CLOSE
-        if max(timed_us, least_us) * _CLOSE < (estimate_us := mean_us(1)):
-            mean_us(_PACES[bisect_left(_PACES, max(timed_us, least_us), key=mean_us)])
-        elif min(timed_us, most_us) > _CLOSE * estimate_us:
-            mean_us(_PACES[bisect_left(_PACES, min(timed_us, most_us), key=mean_us)])
+        estimate_us = mean_us(1)
+        if timed_us < estimate_us:
+            target_us = max(timed_us, _CLOSE * mean_us(_PACES[0]))
+            is_far = _CLOSE * target_us < estimate_us
+        else:
+            target_us = min(timed_us, mean_us(_PACES[-1]) / _CLOSE)
+            is_far = target_us > _CLOSE * estimate_us
+        return _PACES[bisect_left(_PACES, target_us, key=mean_us)] if is_far else 1
 
     @property
     def programs(self) -> list[Program]:
