@@ -52,6 +52,9 @@ _LOST = "The server did not answer, so this page could not be drawn. Is `kperf s
 class _App(Dash):
     def interpolate_index(self, **parts: Any) -> str:  # type: ignore[override]
         parts["favicon"] = '<link rel="icon" href="/assets/icon.svg">'
+        parts["metas"] += "".join(  # Dash asks for these only once all its scripts have run
+            f'<link rel="preload" as="fetch" crossorigin href="/_dash-{name}">' for name in ("layout", "dependencies")
+        )
         return address.relative(super().interpolate_index(**parts))  # type: ignore[no-untyped-call]
 
 
@@ -118,7 +121,7 @@ def _in_the_browser(app: Dash) -> None:
         register: Any = app.clientside_callback
         register(ClientsideFunction("kperf", function), *dependencies, prevent_initial_call=not at_once)
 
-    call("start", Output("visit", "data"), Output("unseen", "children"), Input("page", "id"), at_once=True)
+    call("start", Output("visit", "data"), Input("page", "id"), at_once=True)
     call("pin", Input("pinned", "data"))
     call("pick", Input({"param": ALL, "was": ALL, "resets": ALL, "keeps": ALL}, "value"))
     grids = {"grid": ALL}, "dashGridOptions"
@@ -165,7 +168,6 @@ def _shell(database: str) -> Any:
             header,
             html.Main(id="page"),
             lost,
-            html.Div(id="unseen", hidden=True),
         ],
         theme=theme,
         defaultColorScheme="auto",

@@ -32,6 +32,7 @@ _ELASTIC = (
 )
 _WRAPPED = ("regime", "model", "note")  # any of whose words may matter, so they take two lines and are not cut
 _ROW_PX, _TALL, _SPARE_PX = 34, 22, 700
+_SORT_ARROW_PX = 24
 Link = Callable[[Record], str]
 
 
@@ -83,7 +84,7 @@ def grid(
     for index, (each, cells) in enumerate(texts.items()):
         spec = column(each)
         definition = _definition(each, index, (titles or {}).get(each, spec.title), spec.numeric, cells)
-        definition["valueGetter"] = {"function": f"params.data.v[{index}]"}
+        definition["field"] = f"v.{index}"
         definition["headerTooltip"] = spec.help or None
         definition["getQuickFilterText"] = {"function": "''" if index else "params.data.s"}
         if renderer := "Link" if link and each == link[0] else _RENDERERS.get(each, "Name" if each in cuts else None):
@@ -130,7 +131,7 @@ def _definition(name: str, index: int, title: str, numeric: bool, cells: list[st
     return {
         "colId": name,
         "headerName": title,
-        "valueGetter": {"function": f"params.data.{'v' if numeric else 't'}[{index}]"},
+        "field": f"{'v' if numeric else 't'}.{index}",
         "valueFormatter": {"function": f"params.data.t[{index}]"},
         "tooltipValueGetter": {"function": f"tooltip(params, {index})"},
         **({"type": "rightAligned", "sortingOrder": ["desc", "asc", None]} if numeric else {}),
@@ -149,6 +150,9 @@ def _grid(name: str, data: list[Record], definitions: list[dict[str, Any]], para
     elif not any("flex" in definition for definition in definitions):
         for definition in definitions:
             definition |= {"flex": definition["width"], "minWidth": definition["width"]}
+    for definition in definitions:  # measuring a header is slow, so only those are measured that may wrap
+        title_px = len(definition["headerName"]) * 7 + 16 + _SORT_ARROW_PX
+        definition["autoHeaderHeight"] = title_px > (definition.get("minWidth") or definition["width"])
     searched = props.pop("searched", True)
     tall = len(data) > _TALL
     options = {
@@ -156,7 +160,6 @@ def _grid(name: str, data: list[Record], definitions: list[dict[str, Any]], para
         "rowHeight": _ROW_PX,
         "quickFilterText": params.get("q", "") if searched else "",
         "enableBrowserTooltips": True,
-        "enableCellTextSelection": True,
         "ensureDomOrder": True,
         "animateRows": False,
         "context": {"name": name, "flags": FLAGS, "searched": searched},
@@ -166,7 +169,7 @@ def _grid(name: str, data: list[Record], definitions: list[dict[str, Any]], para
         id={"grid": name},
         rowData=data,
         columnDefs=definitions,
-        defaultColDef={"cellDataType": False, "wrapHeaderText": True, "autoHeaderHeight": True},
+        defaultColDef={"cellDataType": False, "wrapHeaderText": True},
         dashGridOptions=options,
         eventListeners={
             "sortChanged": ["rememberSort(params)"],

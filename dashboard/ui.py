@@ -105,7 +105,7 @@ def picker(
             width, min(56 + 24 * bool(unset) + round(7.4 * len((titles or {}).get(value or "", value or ""))), 1200)
         ),  # names may differ only at their ends
         maw="100%",
-        comboboxProps={"width": "max-content", "position": "bottom-start"},
+        comboboxProps={"width": "max-content", "position": "bottom-start", "keepMounted": False},
         clearable=bool(unset),
         placeholder=unset,
     )

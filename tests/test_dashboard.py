@@ -57,6 +57,18 @@ def test_sorting_and_searching_survive_a_reload(page):
         page.reload()
 
 
+@on_one_engine
+def test_a_cell_can_be_selected_to_copy_it(page):
+    page.open("/?run=legacy&regime=decode")
+    cell = page.locator('.grid-plan .ag-cell[col-id="time_us"]').first
+    box = cell.bounding_box()
+    cell.hover(position={"x": 2, "y": box["height"] / 2})
+    page.mouse.down()
+    cell.hover(position={"x": box["width"] - 2, "y": box["height"] / 2})
+    page.mouse.up()
+    assert page.evaluate("getSelection().toString()").strip() == cell.inner_text() != ""
+
+
 def test_filters_apply_to_the_tables_and_the_download(page):
     page.open("/?run=gb10-glm")
     pick(page, "Flag", "fits_l2")

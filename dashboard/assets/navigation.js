@@ -62,7 +62,9 @@
         if (/^(roofline|ranks|compare|history|implementations|experiments|measurement)$/.test(page))
           unseen.push({ namespace: "dash_core_components", type: "Graph", props: {} });
         else if (/^(what-if|runs|sql|)$/.test(page)) unseen.push({ namespace: "dash_ag_grid", type: "AgGrid", props: {} });
-        return [visit(), unseen];
+        const children = { namespace: "dash_html_components", type: "Div", props: { hidden: true, children: unseen } };
+        dash_clientside.set_props("page", { children }); // the page takes their place before they are drawn
+        return visit();
       },
       pin({ visit, params, scope }) {
         if (visit !== visits) return;

@@ -4,6 +4,7 @@ from kperf.dashboard.figures import style
 from kperf.queries.frames import Record
 
 _POWERS = range(-10, 11)
+_LONGEST = 24  # letters of an op's name
 _BANDS = {"ahead": "faster", "level": "same", "behind": "slower", "not rated": "unknown"}
 
 
@@ -32,12 +33,13 @@ def figure(rows: list[Record]) -> style.Figure:
                     **style.HOVER,
                 }
             )
+    below_px = 36 + 5 * min(max(map(len, ops)), _LONGEST)
     return style.figure(
         traces,
-        340,
+        250 + below_px,
         xaxis=style.axis(
             tickvals=list(ops.values()),
-            ticktext=[style.text(op, 24) for op in ops],
+            ticktext=[style.text(op, _LONGEST) for op in ops],
             range=[-0.6, len(ops) - 0.4],
             tickangle=-30,
         ),
@@ -49,5 +51,5 @@ def figure(rows: list[Record]) -> style.Figure:
         ),
         shapes=[style.rule("y", 1)],
         showlegend=True,
-        margin=style.MARGIN | {"b": min(30 + 4 * max(map(len, ops)), 110)},
+        margin=style.MARGIN | {"b": below_px},
     )
