@@ -130,6 +130,14 @@ def test_forms(page):
     expect(page.locator("main")).to_contain_text("slower at norm-1-warp")
 
 
+def test_the_console_shows_every_column_of_its_first_example(page):
+    page.open("/sql")
+    last = page.locator(".ag-row").first.locator(".ag-cell").last
+    expect(last).to_have_attribute("col-id", "c5")
+    cell, grid = last.bounding_box(), page.locator(".grid-result").bounding_box()
+    assert cell["x"] + cell["width"] <= grid["x"] + grid["width"] + 1
+
+
 def test_the_console_reads_and_refuses_to_write(page):
     page.open("/sql")
     for query, text in (

@@ -33,7 +33,7 @@ def figure(arms: list[Record]) -> style.Figure:
                 "error_x": {"array": above, "arrayminus": below, "color": colour, "thickness": 1.5},
                 "marker": {"color": colour, "symbol": symbol, "size": 10},
                 "hovertext": [style.lines(arm["arm"], f"{name}: {estimate(arm[gain])}") for _, arm in own],
-                **style.HOVER,
+                **style.POINTS,
             }
         )
     return style.figure(

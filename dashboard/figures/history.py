@@ -26,7 +26,7 @@ def figure(points: list[Record]) -> style.Figure:
             style.lines(name, duration(p["time_us"]), count(p["runs"], "run"))
             for name, p in zip(names, points, strict=True)
         ],
-        **style.HOVER,
+        **style.POINTS,
     }
     steps = [(place - 0.5, point) for place, point in enumerate(points) if point["step"]]
     ticks = slice(None, None, len(points) // 14 + 1)

@@ -35,7 +35,7 @@ def figure(rows: list[Record], min_change_pct: float) -> tuple[style.Figure, int
                         style.lines(r["label"], short_shape(r["shape"]), r["regime"], f"{r['change_pct']:+.1f} %")
                         for _, r in own
                     ],
-                    **style.HOVER,
+                    **style.POINTS,
                 }
             )
     band = {"type": "rect", "yref": "paper", "y0": 0, "y1": 1, "x0": -min_change_pct, "x1": min_change_pct}

@@ -24,7 +24,7 @@ def figure(cells: list[Record], processes: list[Record]) -> style.Figure:
         shift = 0.5 * ((index + 0.5) / len(arms) - 0.5)
         shared = {"type": "scatter", "mode": "markers", "legendgroup": str(index)}
         traces += [
-            shared | style.HOVER | {
+            shared | style.POINTS | {
                 "name": style.text(arm),
                 "x": [settings[params] + shift for params, _, _ in dots],
                 "y": [value for _, value, _ in dots],

@@ -69,13 +69,13 @@ def bandwidth(rows: Sequence[Record], curves: Mapping[tuple[str, int], list[tupl
         symbol = symbol if number < len(style.SERIES) else f"{symbol}-open"
         x, y = [row["bytes"] for row in own], [row["busbw_gbs"] for row in own]
         marker = {"color": colour, "symbol": symbol, "size": 10}
-        points = {"x": x, "y": y, "marker": marker, "hovertext": [_hover(row) for row in own], **style.HOVER}
+        points = {"x": x, "y": y, "marker": marker, "hovertext": [_hover(row) for row in own], **style.POINTS}
         traces.append({"type": "scatter", "mode": "markers", "name": name, "legendgroup": name, **points})
         if curve := curves.get(key):
             x, y = map(list, zip(*curve, strict=True))
             line = {"line": {"color": colour, "width": 1.5, "dash": "dot"}, "hoverinfo": "skip", "showlegend": False}
             traces.append({"type": "scatter", "mode": "lines", "x": x, "y": y, "legendgroup": name, **line})
-    xaxis = style.axis("bytes", type="log", dtick=1, exponentformat="SI", ticksuffix="B")
+    xaxis = style.axis("bytes", type="log", dtick=1, exponentformat="SI", minexponent=2, ticksuffix="B")
     return style.figure(
         traces, 300 + 8 * len(traces), xaxis=xaxis, yaxis=style.axis("GB/s", rangemode="tozero"), showlegend=True
     )

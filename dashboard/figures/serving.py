@@ -31,7 +31,7 @@ def _points(steps: Sequence[Record], x: str, per: float) -> list[dict[str, Any]]
                 "y": [step["step_us"] / 1e3 for step in own],
                 "marker": {"color": colour, "symbol": symbol, "size": 7, "opacity": 0.7},
                 "hovertext": [_hover(step) for step in own],
-                **style.HOVER,
+                **style.POINTS,
             }
         )
     return traces

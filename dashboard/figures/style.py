@@ -18,6 +18,7 @@ CONFIG: Any = {"displayModeBar": False, "responsive": True}
 # Room for the usual labels and a legend. Plotly widens a margin that is too small, but draws everything twice to do so.
 MARGIN = {"l": 84, "r": 16, "t": 40, "b": 48}
 HOVER = {"hovertemplate": "%{hovertext}<extra></extra>"}
+POINTS = HOVER | {"cliponaxis": False}  # a marker on an axis, as at zero, is drawn whole
 
 
 def text(value: object, longest: int = 90) -> str:

@@ -28,7 +28,7 @@ def figure(sweep: Sweep) -> style.Figure:
             "marker": {"symbol": symbol, "size": 7},
             "customdata": [row["id"] for row in own],
             "hovertext": [_hover(row) for row in own],
-            **style.HOVER,
+            **style.POINTS,
         }
         traces.append(line | {"y": [row["time_us"] for row in own]})
         if floors:

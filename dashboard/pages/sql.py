@@ -44,18 +44,18 @@ def layout(connection: Connection, params: ui.Params) -> ui.Page:
         for name, columns in inventory.views(connection).items()
     ]
     editor = dmc.Textarea(
-        name="query", value=query, autosize=True, minRows=6, className="sql", **{"aria-label": "Query"}
+        name="query", value=query, autosize=True, minRows=4, className="sql", **{"aria-label": "Query"}
     )
     limits = (
         f"Read-only; at most {_SECONDS} s and {_ROWS:,} rows. Ctrl+Enter runs it. `kperf sql` has no limit on rows."
     )
     console = [
         ui.card("Query", ui.form("/sql", editor, button="Run", kind="console"), note=limits),
-        _result(connection, query, params),
+        ui.card("Views", ui.row(*views, kind="views")),
     ]
     links = html.Ul([html.Li(ui.link(title, "/sql", query=text)) for title, text in examples.items()])
-    side = html.Div([ui.card("Examples", links), ui.card("Views", *views)])
-    return ui.Page(ui.row(html.Div(console), side, kind="with-side"))
+    above = ui.row(html.Div(console), ui.card("Examples", links), kind="with-side")
+    return ui.Page([above, _result(connection, query, params)])
 
 
 def _result(connection: Connection, query: str, params: ui.Params) -> Any:
