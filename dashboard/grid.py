@@ -32,7 +32,7 @@ _ELASTIC = (
 )
 _WRAPPED = ("regime", "model", "note")  # any of whose words may matter, so they take two lines and are not cut
 _ROW_PX, _TALL, _SPARE_PX = 34, 22, 700
-_SORT_ARROW_PX = 24
+_HEADER_LETTER_PX, _SORT_ARROW_PX = 7, 24
 Link = Callable[[Record], str]
 
 
@@ -121,7 +121,7 @@ def raw_grid(name: str, titles: list[str], rows: Sequence[Sequence[Any]], params
 
 def _definition(name: str, index: int, title: str, numeric: bool, cells: list[str]) -> dict[str, Any]:
     longest = max(map(len, cells), default=0)
-    header = max(map(len, re.split("[ -]", title)), default=0) * 7 + 26
+    header = max(map(len, re.split("[ -]", title)), default=0) * _HEADER_LETTER_PX + 26
     width = max(
         header, min(round(longest * (7.8 if numeric else 7 + 16 / (longest + 1))), 420) + 20 + 12 * (name in _RENDERERS)
     )
@@ -151,7 +151,7 @@ def _grid(name: str, data: list[Record], definitions: list[dict[str, Any]], para
         for definition in definitions:
             definition |= {"flex": definition["width"], "minWidth": definition["width"]}
     for definition in definitions:  # measuring a header is slow, so only those are measured that may wrap
-        title_px = len(definition["headerName"]) * 7 + 16 + _SORT_ARROW_PX
+        title_px = len(definition["headerName"]) * _HEADER_LETTER_PX + 16 + _SORT_ARROW_PX
         definition["autoHeaderHeight"] = title_px > (definition.get("minWidth") or definition["width"])
     searched = props.pop("searched", True)
     tall = len(data) > _TALL

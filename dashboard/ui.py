@@ -12,6 +12,8 @@ from kperf.dashboard.address import url as url
 from kperf.dashboard.figures.style import CONFIG, Figure
 from kperf.errors import KperfError
 
+DROPDOWN: Any = {"width": "max-content", "position": "bottom-start", "keepMounted": False}
+
 
 class Page(NamedTuple):
     content: Any
@@ -105,7 +107,7 @@ def picker(
             width, min(56 + 24 * bool(unset) + round(7.4 * len((titles or {}).get(value or "", value or ""))), 1200)
         ),  # names may differ only at their ends
         maw="100%",
-        comboboxProps={"width": "max-content", "position": "bottom-start", "keepMounted": False},
+        comboboxProps=DROPDOWN,
         clearable=bool(unset),
         placeholder=unset,
     )

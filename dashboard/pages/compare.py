@@ -65,7 +65,6 @@ def layout(connection: Connection, params: ui.Params) -> ui.Page:
 
 def _side(name: str, label: str, value: str, names: list[str]) -> Any:
     """It offers the names, and takes any other text too."""
-    dropdown: Any = {"width": "max-content", "position": "bottom-start", "keepMounted": False}
     return dmc.Autocomplete(
         name=name,
         label=label,
@@ -75,7 +74,7 @@ def _side(name: str, label: str, value: str, names: list[str]) -> Any:
         clearable=True,
         w=240,
         maw="100%",
-        comboboxProps=dropdown,
+        comboboxProps=ui.DROPDOWN,
     )
 
 
