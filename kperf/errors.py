@@ -1,7 +1,6 @@
 """Errors that are meant for the user: each says what is wrong, where, and what to do."""
 
 import difflib
-import re
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -50,11 +49,6 @@ class ReadOnly(DatabaseError):
 
 class NoDatabase(DatabaseError):
     """Nothing has been ingested there yet."""
-
-
-def without_passwords(text: str) -> str:
-    text = re.sub(r"(://[^\s:/@]*:)\S*@", r"\1***@", text)
-    return re.sub(r"(?i)(password=)[^\s&]+", r"\1***", text)
 
 
 def near(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:

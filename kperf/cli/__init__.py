@@ -12,7 +12,8 @@ import click
 
 from kperf.cli import advice, analysis, changes, gpu, ingest, jobs, limit, measuring, trying, upkeep, web
 from kperf.cli.common import DB_HELP, fail, note
-from kperf.errors import KperfError, without_passwords
+from kperf.errors import KperfError
+from kperf.redaction import redact
 
 SECTIONS = {
     "Make a program faster": "try advise what-if profile steps timeline",
@@ -37,7 +38,7 @@ class _Main(click.Group):
         try:
             return super().invoke(ctx)
         except click.UsageError as error:
-            raise click.UsageError(without_passwords(error.format_message()), error.ctx) from None
+            raise click.UsageError(redact(error.format_message()), error.ctx) from None
         except (click.ClickException, click.exceptions.Exit):
             raise
         # Left to Python or click, each of the following would exit with 1, which stands for a regression.

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from kperf.errors import without_passwords
+from kperf.redaction import redact
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -92,7 +92,7 @@ def note(*messages: str) -> None:
     from kperf.present.document import printable
 
     for message in messages:
-        click.echo(printable(without_passwords(message)), err=True)
+        click.echo(printable(redact(message)), err=True)
 
 
 def fail(error: Exception) -> None:

@@ -19,7 +19,8 @@ from sqlalchemy.exc import ArgumentError, DBAPIError
 
 from kperf.db import migrate, profiles
 from kperf.db.clone import clone
-from kperf.errors import DatabaseError, NoDatabase, ReadOnly, without_passwords
+from kperf.errors import DatabaseError, NoDatabase, ReadOnly
+from kperf.redaction import redact
 from kperf.roofline.hardware import Profile
 
 __all__ = ["Connection", "Store"]
@@ -104,7 +105,7 @@ class Store:
             cause += "; check that its folder exists and can be written"
         elif "disk" in cause and "malformed" not in cause:
             cause += "; free some disk space and run the command again"
-        return without_passwords(f"{self.name}: {cause}" + (". Nothing was changed" if write else ""))
+        return redact(f"{self.name}: {cause}" + (". Nothing was changed" if write else ""))
 
     @contextmanager
     def reading(self) -> Iterator[Connection]:

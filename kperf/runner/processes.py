@@ -15,6 +15,8 @@ from typing import NamedTuple
 import psutil
 
 from kperf.errors import KperfError
+from kperf.redaction import redact, secret_values
+from kperf.runner import output
 
 _POLL_S, _DYING_S = 0.05, 10
 _TAG = "KPERF_PROCESS"  # marks descendants, which may leave the process group, as torchrun's workers do
@@ -39,27 +41,36 @@ def run(
     environment: Mapping[str, str] = {},
     folder: Path | None = None,
     should_stop: Callable[[float], bool] = lambda seconds: False,
+    *,
+    prefix: Sequence[str] = (),
 ) -> Ended:
-    """Without a log, the output goes to stderr as it comes. `should_stop` is asked now and then."""
+    """Runs the command, and writes its output without secrets to the log as it comes, or to stderr if there is none.
+
+    `should_stop` is asked now and then. `prefix` holds words that go before the command but not into the log.
+    """
     tag = os.urandom(8).hex()
+    words = [*prefix, *command]
+    variables = {**os.environ, **environment, _TAG: f"{os.environ.get(_TAG, '')} {tag}"}
+    secrets = secret_values(words, variables)
     with ExitStack() as stack:
-        stack.enter_context(_signals_as_interrupts())
-        output = stack.enter_context(log.open("a", encoding="utf-8")) if log else sys.stderr
+        stack.enter_context(signals_as_interrupts())
+        target = stack.enter_context(log.open("a", encoding="utf-8", errors="replace")) if log else sys.stderr
         if log:
-            print(f"$ {shlex.join(command)}", file=output, flush=True)
+            print(f"$ {redact(shlex.join(command), secrets)}", file=target, flush=True)
+        sink = stack.enter_context(output.redacted(target.fileno(), secrets))
         began = time.perf_counter()
         try:
             process = subprocess.Popen(
-                command,
+                words,
                 cwd=folder,
-                env={**os.environ, **environment, _TAG: f"{os.environ.get(_TAG, '')} {tag}"},
+                env=variables,
                 stdin=subprocess.DEVNULL if log else None,
-                stdout=output.fileno(),
-                stderr=output.fileno(),
+                stdout=sink,
+                stderr=sink,
                 start_new_session=bool(log),
             )
         except OSError as error:
-            raise KperfError(f"cannot start {command[0]}: {error.strerror}") from error
+            raise KperfError(f"cannot start {redact(words[0], secrets)}: {error.strerror}") from error
         stack.callback(_end_all, process, tag)
         waiter = threading.Thread(target=process.wait, daemon=True)  # a wait with a timeout may be 50 ms late
         waiter.start()
@@ -69,16 +80,15 @@ def run(
 
 
 def _end_all(process: "subprocess.Popen[bytes]", tag: str) -> None:
-    """They are killed outright: a handler for SIGTERM might save a checkpoint."""
+    """Kills the process and all that it started, outright: a handler for SIGTERM might save a checkpoint."""
+    # Descendants are listed first, since one that lost the tag through `env -i` is found only through its parent.
+    killed = _descendants(process.pid) if process.returncode is None else []
     process.kill()
-    killed: list[psutil.Process] = []
-    while marked := [
-        each for each in psutil.process_iter(["environ"]) if tag in (each.info["environ"] or {}).get(_TAG, "")
-    ]:
-        for each in marked:
-            with suppress(psutil.Error):
-                each.kill()
-        killed += marked
+    _kill(killed)
+    while tagged := _tagged(tag):
+        found = [*tagged, *(child for parent in tagged for child in _descendants(parent.pid))]
+        _kill(found)
+        killed += found
         time.sleep(0.01)
     with suppress(OSError):
         os.killpg(process.pid, signal.SIGKILL)
@@ -86,6 +96,24 @@ def _end_all(process: "subprocess.Popen[bytes]", tag: str) -> None:
     deadline = time.monotonic() + _DYING_S
     while (process.poll() is None or any(map(_is_alive, killed))) and time.monotonic() < deadline:
         time.sleep(0.01)
+
+
+def _tagged(tag: str) -> list[psutil.Process]:
+    everyone = psutil.process_iter(["environ"])
+    return [process for process in everyone if tag in (process.info["environ"] or {}).get(_TAG, "")]
+
+
+def _descendants(pid: int) -> list[psutil.Process]:
+    try:
+        return psutil.Process(pid).children(recursive=True)
+    except psutil.Error:
+        return []
+
+
+def _kill(victims: Sequence[psutil.Process]) -> None:
+    for victim in victims:
+        with suppress(psutil.Error):
+            victim.kill()
 
 
 def _is_alive(process: psutil.Process) -> bool:
@@ -96,7 +124,7 @@ def _is_alive(process: psutil.Process) -> bool:
 
 
 @contextmanager
-def _signals_as_interrupts() -> Iterator[None]:
+def signals_as_interrupts() -> Iterator[None]:
     """So that a closed terminal or a scheduler's SIGTERM cleans up as Ctrl-C does."""
     wanted = (signal.SIGTERM, signal.SIGHUP) if threading.current_thread() is threading.main_thread() else ()
     before = {
