@@ -23,7 +23,7 @@ _PASSWORD_ENDINGS = ("password", "passwd", "passphrase", "secret", "apikey", "cr
 _MODEL_TOKENS = _words(
     "pad padding eos bos eot eod eom unk sep cls mask start end stop begin special per max min num n next first last "
     "new image img video audio vision placeholder modifier initializer class think thinking prefix suffix middle "
-    "blank delimiter draft target input output prompt single one multi each by to of top step"
+    "blank delimiter draft target input output prompt single one multi each by to of top step tik"
 )
 # Before `key`, the first of these sets means a credential, and the second a lookup key.
 _SECRET_KEYS = _words(
@@ -54,7 +54,10 @@ _QUOTED_VALUES = (
     re.compile(rf"\$?'((?:{_NESTED_QUOTE}|'\\''|[^'\n])*)'"),
     re.compile(r'"((?:\\.|[^"\\\n])*)"'),
 )
-_BARE_VALUE = re.compile(r"""["']?((?:\\[^"\n]|(?!,[\w.-]+=|[,)\]}]+(?:\s|$))[^\s"'`;&|\\])+)""")
+# It ends where the shell would end it, or at the next setting of a list. The bound keeps odd output from being slow.
+_BARE_VALUE = re.compile(
+    r"""["']?((?:[^\s"'`;&|\\,)\]}]{1,8192}+|\\[^"\n]|(?!,[\w.-]+=|[,)\]}]+(?:\s|$))[,)\]}]){1,16}+)"""
+)
 _SCRIPT_FLAG = re.compile(r"""-[a-z]*c["']?,? ["']$""")
 
 _SHAPES = (
@@ -85,7 +88,7 @@ _PLACES = (
 _HINTS = tuple(
     re.compile(hint)
     for hint in (
-        rf"""token{_QUALIFIER}?[=:"' \t]""",
+        rf"""token{_QUALIFIER}?[=:"' \t](?! ?\d{{1,7}}(?:\.\d+)?\s)""",
         rf"""key{_QUALIFIER}?[=:"' \t]""",
         r"""pa(?:ss(?:w|ph|[=:"' \t])|t[-_=:"' ])""",
         r"""s(?:ecret|k-|ig(?:nature)?[=:"' ]|ia[a-z0-9]{16})""",
@@ -96,31 +99,44 @@ _HINTS = tuple(
     )
 )
 _JSON_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"')
+_JUDGED_LENGTH = 256  # characters of a value that decide whether it is a secret
 _SHORTEST_VALUE = 4  # a shorter one would match all over a log
 _DISTINCT_VALUE = 8  # from this length on, a match is no coincidence even inside a word
 
 
 def redact(text: str, values: Collection[str] = ()) -> str:
     """Returns the text without its secrets, and without the known `values`. JSON stays valid, with its layout."""
-    if not may_hold_secret(text) and not any(value in text for value in values):
+    if not _may_hold_secret(text, values):
         return text
     if _is_json(text):
         return _redact_json(text, values)
     return masked(text, spans(text, values))
 
 
-def redact_setting(name: str, value: str) -> str:
+def redact_setting(name: str, value: Any) -> Any:
     """Returns a value that is stored apart from its name, as in a TOML table, without its secrets."""
+    if isinstance(value, dict):
+        return {key: redact_setting(str(key), item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        names = [name, *(item if isinstance(item, str) and item.startswith("-") else name for item in value)]
+        return [redact_setting(flag, item) for flag, item in zip(names, value, strict=False)]
+    if not isinstance(value, str):
+        return value
     return MASK if _is_secret_setting(name, value) else redact(value)
 
 
-def redact_column(cells: Sequence[Any]) -> Sequence[Any]:
+def redact_column(cells: Sequence[Any], values: Collection[str] = ()) -> Sequence[Any]:
     """Returns a column of a query's result without secrets. One with none costs a single scan of its distinct texts."""
     texts = {cell for cell in cells if type(cell) is str}
-    if not may_hold_secret("\n".join(texts)):
+    if not _may_hold_secret("\n".join(texts), values):
         return cells
-    redacted = {text: redact(text) for text in texts}
+    redacted = {text: redact(text, values) for text in texts}
     return [redacted[cell] if type(cell) is str else cell for cell in cells]
+
+
+def distinct_values(text: str) -> set[str]:
+    """Returns the text's secrets that are long enough to be recognised anywhere else."""
+    return {text[start:end] for start, end in spans(text) if end - start >= _DISTINCT_VALUE}
 
 
 def secret_values(command: Sequence[str], environment: Mapping[str, str] = {}) -> set[str]:
@@ -129,12 +145,6 @@ def secret_values(command: Sequence[str], environment: Mapping[str, str] = {}) -
     for text in (shlex.join(command), *command, *environment.values()):
         found.update(text[start:end].replace(_NESTED_QUOTE, "'") for start, end in spans(text))
     return {line for value in found for line in value.splitlines() if len(line.strip()) >= _SHORTEST_VALUE}
-
-
-def may_hold_secret(text: str) -> bool:
-    """Returns False for most text without a secret, and far faster than a full search."""
-    lowered = text.lower()
-    return any(hint.search(lowered) for hint in _HINTS)
 
 
 def spans(text: str, values: Collection[str] = ()) -> list[Span]:
@@ -150,7 +160,7 @@ def spans(text: str, values: Collection[str] = ()) -> list[Span]:
 
 def masked(text: str, secret_spans: Iterable[Span], start: int = 0) -> str:
     """Returns the text from `start` on, with one mask for each run of overlapping spans."""
-    parts = []
+    parts: list[str] = []
     position = start
     for span_start, span_end in sorted(secret_spans):
         if span_end <= position:
@@ -159,6 +169,12 @@ def masked(text: str, secret_spans: Iterable[Span], start: int = 0) -> str:
             parts += [text[position:span_start], MASK]
         position = span_end
     return "".join(parts) + text[position:]
+
+
+def _may_hold_secret(text: str, values: Collection[str]) -> bool:
+    """Returns False for most text without a secret, and far faster than a full search."""
+    lowered = text.lower()
+    return any(hint.search(lowered) for hint in _HINTS) or any(value in text for value in values)
 
 
 def _suspect_lines(text: str) -> list[Span]:
@@ -188,12 +204,14 @@ def _occurrences(text: str, value: str) -> Iterator[Span]:
 
 
 def _named_spans(text: str, start: int, end: int) -> Iterator[Span]:
-    for match in _NAMED.finditer(text, start, end):
+    position = start
+    while match := _NAMED.search(text, position, end):
+        position = match.end()
         name = match["name"]
         separator = match["separator"].strip(" \t\\\n")
         if not (span := _value_span(text, match)):
             continue
-        value = text[span[0] : span[1]]
+        value = text[span[0] : min(span[1], span[0] + _JUDGED_LENGTH)]
         if separator in ("", "',", '",'):
             is_given = name.startswith("-") and not value.startswith(("-", ">", "<"))
         elif separator == ":":  # in prose, such as `unexpected token: x`, the name is a plain word
@@ -201,6 +219,7 @@ def _named_spans(text: str, start: int, end: int) -> Iterator[Span]:
         else:
             is_given = True
         if is_given and _is_secret(name, value):
+            position = span[1]
             yield span
 
 
@@ -221,6 +240,8 @@ def _value_span(text: str, match: re.Match[str]) -> Span | None:
 
 def _is_secret_setting(name: str, value: str) -> bool:
     """An arm or a workload may be called `token` or `secret`, so such a name does not make a sentence a secret."""
+    if name.startswith("-") and value.startswith("-"):  # a switch, and the next flag
+        return False
     if name.lower() == "authorization":
         return bool(value)
     if name.isalpha() and name.islower() and name != "password" and " " in value:
@@ -270,7 +291,7 @@ def _redact_json(text: str, values: Collection[str]) -> str:
     for index in range(1, len(strings)):
         name = strings[index - 1]
         between = text[literals[index - 1].end() : literals[index].start()].strip()
-        is_argument = between == "," and name.startswith("-") and not strings[index].startswith("-")
+        is_argument = between == "," and name.startswith("-")
         if (between == ":" or is_argument) and _is_secret_setting(name, strings[index]):
             found[index] = [(0, len(strings[index]))]
     named = {string[start:end] for string, own in zip(strings, found, strict=True) for start, end in own}

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import time
 
 import psutil
 
@@ -32,6 +33,13 @@ def test_a_large_output_arrives_whole(tmp_path):
     processes.run(["sh", "-c", "seq 300000; head -c 3000000 /dev/zero"], tmp_path / "log")
     numbers = "".join(f"{number}\n" for number in range(1, 300_001))
     assert (tmp_path / "log").read_text().partition("\n")[2] == numbers + "\0" * 3_000_000
+
+
+def test_output_that_is_slow_to_redact_does_not_count_as_wall_time(tmp_path):
+    began = time.perf_counter()
+    ended = processes.run(["sh", "-c", "yes 'key=a key=b key=c TOKEN=abc' | head -n 80000"], tmp_path / "log")
+    assert ended.seconds < (time.perf_counter() - began) / 3
+    assert (tmp_path / "log").read_text().partition("\n")[2] == "key=a key=b key=c TOKEN=***\n" * 80000
 
 
 def test_a_program_on_a_terminal_still_has_one():

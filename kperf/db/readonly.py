@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from sqlalchemy import Connection, text
 
 from kperf import limits
+from kperf.db import secrets
 from kperf.errors import KperfError
 
 _SQLITE_ALLOWED = (sqlite3.SQLITE_SELECT, sqlite3.SQLITE_READ, sqlite3.SQLITE_RECURSIVE, sqlite3.SQLITE_FUNCTION)
@@ -33,6 +34,7 @@ class Result(NamedTuple):
 def execute(connection: Connection, query: str, seconds: float, max_rows: int | None) -> Result:
     if not query.strip(" ;\n\t") or "\0" in query:
         raise KperfError(_REFUSAL)
+    known_secrets = secrets.stored_values(connection)
     run = _sqlite if connection.dialect.name == "sqlite" else _postgres
     try:
         cursor = run(connection, query.encode(errors="replace").decode(), seconds)
@@ -50,7 +52,8 @@ def execute(connection: Connection, query: str, seconds: float, max_rows: int | 
         raise KperfError(_explained(str(error), seconds)) from None
     except MemoryError:
         raise KperfError("the query ran out of memory; ask for less, or add a LIMIT") from None
-    return Result(columns, rows[:max_rows], max_rows is not None and len(rows) > max_rows)
+    shown = [tuple(row) for row in secrets.redact_rows(columns, rows[:max_rows], known_secrets)]
+    return Result(columns, shown, max_rows is not None and len(rows) > max_rows)
 
 
 def _explained(cause: str, seconds: float) -> str:

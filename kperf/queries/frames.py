@@ -7,6 +7,8 @@ import numpy as np
 import pandas as pd
 from sqlalchemy import Connection, text
 
+from kperf.db import secrets
+
 Record = dict[str, Any]
 
 # pandas holds whole numbers with gaps as floats, and SQLite has no booleans.
@@ -23,8 +25,11 @@ _QUANTITIES = ("_us", "_pct", "_gbs", "ratio", "tflops", "_per_s", "requests", "
 
 
 def query(connection: Connection, sql: str, **parameters: Any) -> pd.DataFrame:
+    """Returns the result with its secrets redacted, since whatever is shown of a record passes through here."""
     result = connection.execute(text(sql), parameters)
-    return frame(result.all(), list(result.keys()))
+    names = list(result.keys())
+    rows = secrets.redact_rows(names, result.all(), secrets.stored_values(connection))
+    return frame(rows, names)
 
 
 def frame(rows: Iterable[Any], columns: list[str]) -> pd.DataFrame:

@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import math
+import os
 import sys
 import tempfile
 from collections import defaultdict
@@ -14,6 +15,7 @@ from typing import Any, NamedTuple
 
 from kperf.errors import InputError, KperfError
 from kperf.parsing.toml_writing import toml_table
+from kperf.redaction import redact, secret_values
 from kperf.runner import processes
 from kperf.wording import count
 
@@ -100,6 +102,7 @@ def _one_process(sweep: Sweep, folder: Path, log: Path, on_progress: Callable[[S
     (folder / "plan").write_text(json.dumps(sweep.plan._asdict() | {"first": sweep.done, "failed": list(sweep.failed)}))
     (folder / "doing").touch()
     doing, since_s, taken, failures = b"", 0.0, 0, len(sweep.failed)
+    secrets = secret_values((), os.environ)
 
     def hangs(seconds: float) -> bool:
         nonlocal doing, since_s, taken
@@ -107,7 +110,7 @@ def _one_process(sweep: Sweep, folder: Path, log: Path, on_progress: Callable[[S
             events.seek(taken)
             for line in (line for line in events if line.endswith(b"\n")):
                 taken += len(line)
-                sweep.take(json.loads(line))
+                sweep.take(json.loads(redact(line.decode(), secrets)))  # an exception's message may quote one
                 on_progress(sweep)
         if (now := (folder / "doing").read_bytes()) != doing:
             doing, since_s = now, seconds

@@ -2,7 +2,9 @@
 
 import codecs
 import fcntl
+import math
 import os
+import queue
 import select
 import termios
 import threading
@@ -13,10 +15,14 @@ from contextlib import contextmanager, suppress
 
 from kperf import redaction
 
-# The program must never wait for kperf, since its wall time is measured. So the pipe is as large as Linux allows.
+# The program must not wait for kperf, since its wall time is measured. So the pipe is as large as Linux allows,
+# and one thread only empties it, while another redacts.
 _PIPE_BYTES = 1 << 20
-_BATCH_S = 0.002  # between reads, so that a program that prints a lot does not wake kperf for each line
+_BACKLOG_BYTES = 1 << 28  # of output that waits to be redacted; only beyond this does the program wait
+_SMALL_READ = 1024  # bytes
+_BATCH_S = 0.002  # after a small read, so that a program that prints a lot does not wake kperf for each line
 _IDLE_S = 0.2  # after which an unfinished line, such as a prompt, is shown
+_ESCAPED_S = 1  # for which the pipe is read after the program's end, if something still holds it open
 _LONGEST_LINE = 1 << 16  # characters; a longer one is written in parts
 _CONTEXT = 1 << 12  # characters of such a line that are kept, since they may name a secret that follows
 
@@ -57,15 +63,40 @@ class LineRedactor:
         return text
 
 
+class _Backlog:
+    """Output that was read and is not yet redacted. An empty piece marks its end."""
+
+    def __init__(self) -> None:
+        self._pieces = queue.SimpleQueue[bytes]()
+        self._put_bytes = 0
+        self._taken_bytes = 0
+
+    def put(self, piece: bytes) -> None:
+        while self._put_bytes - self._taken_bytes > _BACKLOG_BYTES:
+            time.sleep(_BATCH_S)
+        self._put_bytes += len(piece)
+        self._pieces.put(piece)
+
+    def take(self) -> bytes | None:
+        """Returns None if the program is idle."""
+        try:
+            piece = self._pieces.get(timeout=_IDLE_S)
+        except queue.Empty:
+            return None
+        self._taken_bytes += len(piece)
+        return piece
+
+
 @contextmanager
 def redacted(target: int, values: Collection[str]) -> Iterator[int]:
     """Yields a file descriptor for a program's output. All of it has reached `target` when the block ends."""
     source, sink = _terminal_like(target) if os.isatty(target) else _pipe()
     has_ended = threading.Event()
+    backlog = _Backlog()
     errors: list[OSError] = []
 
-    def copy() -> None:
-        for text in _texts(source, LineRedactor(values), has_ended):
+    def write() -> None:
+        for text in _texts(backlog, LineRedactor(values)):
             data = text.encode(errors="surrogateescape")
             try:
                 while data and not errors:
@@ -73,14 +104,19 @@ def redacted(target: int, values: Collection[str]) -> Iterator[int]:
             except OSError as error:  # reading goes on, or the program would block
                 errors.append(error)
 
-    copier = threading.Thread(target=copy, daemon=True)
-    copier.start()
+    threads = [
+        threading.Thread(target=_read, args=(source, backlog, has_ended), daemon=True),
+        threading.Thread(target=write, daemon=True),
+    ]
+    for thread in threads:
+        thread.start()
     try:
         yield sink
     finally:
         has_ended.set()
         os.close(sink)
-        copier.join()
+        for thread in threads:
+            thread.join()
         os.close(source)
     if errors:
         raise errors[0]
@@ -104,28 +140,27 @@ def _terminal_like(terminal: int) -> tuple[int, int]:
     return source, sink
 
 
-def _texts(source: int, redactor: LineRedactor, has_ended: threading.Event) -> Iterator[str]:
-    """Yields the redacted output. A process that escaped the kill and holds the pipe open does not keep it going."""
-    decoder = codecs.getincrementaldecoder("utf-8")("surrogateescape")
+def _read(source: int, backlog: _Backlog, has_ended: threading.Event) -> None:
+    """Empties the pipe. A process that escaped the kill and holds it open does not keep this going."""
     poller = select.poll()
     poller.register(source, select.POLLIN)
-    bytes_after_end = 0
-    while bytes_after_end <= _PIPE_BYTES:
-        was_over = has_ended.is_set()
-        if not poller.poll(1000 * _IDLE_S):
-            if was_over:
+    deadline = math.inf
+    with suppress(OSError):  # how a pseudo-terminal reports its end
+        while time.monotonic() < deadline:
+            if has_ended.is_set():
+                deadline = min(deadline, time.monotonic() + _ESCAPED_S)
+            if not poller.poll(1000 * _IDLE_S):
+                continue
+            if not (piece := os.read(source, _PIPE_BYTES)):
                 break
-            yield redactor.pause()
-            continue
-        try:
-            data = os.read(source, _PIPE_BYTES)
-        except OSError:  # how a pseudo-terminal reports its end
-            break
-        if not data:
-            break
-        yield redactor.feed(decoder.decode(data))
-        if was_over:
-            bytes_after_end += max(len(data), _PIPE_BYTES // 1000)
-        elif len(data) < 1024:
-            time.sleep(_BATCH_S)
+            backlog.put(piece)
+            if len(piece) < _SMALL_READ:
+                time.sleep(_BATCH_S)
+    backlog.put(b"")
+
+
+def _texts(backlog: _Backlog, redactor: LineRedactor) -> Iterator[str]:
+    decoder = codecs.getincrementaldecoder("utf-8")("surrogateescape")
+    while (piece := backlog.take()) != b"":
+        yield redactor.pause() if piece is None else redactor.feed(decoder.decode(piece))
     yield redactor.feed(decoder.decode(b"", final=True)) + redactor.finish()

@@ -16,6 +16,7 @@ from kperf.queries import experiments
 from kperf.queries.compare import Comparison
 from kperf.queries.frames import records
 from kperf.records import Cell, EvidenceHash, Experiment, Reading
+from kperf.redaction import redact
 from kperf.workflows import folders, ingest, storing
 
 
@@ -23,6 +24,9 @@ def save(
     store: Store, comparison: Comparison, name: str, decision: str | None, change: str | None, conclusion: str
 ) -> None:
     """The base is the reference arm."""
+    name = redact(name)
+    change = change and redact(change)
+    decision = decision and redact(decision)
     sides = {"base": comparison.base, "new": comparison.new}
     rows = records(comparison.rows) + records(comparison.steps)
     cells = []
@@ -55,25 +59,28 @@ def save(
 
 
 def check_name(connection: Connection, name: str) -> None:
-    if not name.strip() or len(name) > 250 or runs.is_taken(connection, name):
+    if not name.strip() or len(name) > 250 or runs.is_taken(connection, redact(name)):
         raise KperfError(f"cannot save as {name!r}: the name is empty, too long or taken; `kperf rm` frees one")
 
 
 def free_name(store: Store, name: str) -> str:
     """A new experiment must not become a version of an earlier one."""
+    name = redact(name)
     with store.reading() as connection:
         numbered = (f"{name}-{number}" if number > 1 else name for number in itertools.count(1))
         return next(each for each in numbered if not runs.is_taken(connection, each))
 
 
 def as_json(record: dict[str, Any]) -> str:
-    return json.dumps(record, indent=1, ensure_ascii=False) + "\n"
+    """Returns the text of a record, without secrets."""
+    return redact(json.dumps(record, indent=1, ensure_ascii=False)) + "\n"
 
 
 def amend(store: Store, name: str, values: dict[str, str]) -> str:
     """A record gets a new version, in a file of its own: the first may be someone's, and stays as it is."""
     with store.reading() as connection:
         about = experiments.detail(connection, name).about
+    values = {key: redact(value) for key, value in values.items()}
     record = json.loads(about["raw_text"].lstrip("\ufeff"))
     text = as_json(values | {key: value for key, value in record.items() if key.lower() not in values})
     if about["format"] == "comparison":

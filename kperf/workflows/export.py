@@ -14,6 +14,7 @@ from kperf.parsing import files
 from kperf.parsing.toml_writing import known, toml_table
 from kperf.queries.selection import one_run
 from kperf.records import Launch
+from kperf.redaction import redact
 
 
 def export(store: Store, name: str) -> str:
@@ -27,7 +28,7 @@ def export(store: Store, name: str) -> str:
         catalog = profiles.catalog(connection)
         record = connection.scalar(select(schema.experiment.c.raw_text).where(schema.experiment.c.run_id == run.id))
     if record is not None:
-        return str(record)
+        return redact(record)
     parts = [toml_table(None, {"exported_from_sha256": run.source_sha256, "subject": run.subject})]
     for gpu in dict.fromkeys(row["gpu"] for row in rows if row["gpu"]):
         if (profile := catalog.find(gpu)) and profile.source == "reported":

@@ -18,6 +18,7 @@ from kperf.errors import InputError, KperfError, suggest
 from kperf.ingest import model_config, nccl_tests
 from kperf.parsing import files
 from kperf.records import FILE_LISTS, Reading, ReadOptions
+from kperf.redaction import redact
 from kperf.workflows import inputs, jobs, prefetch, settings, storing
 from kperf.workflows import reading as readers
 from kperf.workflows.summary import JobSummary, Summary, summarize, summarize_job
@@ -86,7 +87,7 @@ def ingest(
         usable |= not outcome.skipped
         stored += [outcome] if outcome.summary else []
         yield outcome
-    yield from _jobs(store, stored, request.as_job)
+    yield from _jobs(store, stored, request.as_job and redact(request.as_job))
     if not usable:
         raise KperfError(inputs.NOTHING_READ)
 
@@ -170,7 +171,9 @@ def _template(store: Store, request: Request, hashes: dict[Path, str]) -> Source
     """What the sources of one command have in common."""
     commit = vcs.resolve(request.commit) if request.commit else vcs.Commit("")
     replaces = {"commit", "tags"}.intersection(request.clear) | ({"commit"} if request.replace_commit else set())
-    source = Source("", "", request.run, tags=request.tags, source_url=request.source_url, replaces=frozenset(replaces))
+    name = request.run and redact(request.run)
+    tags = tuple(map(redact, request.tags))
+    source = Source("", "", name, tags=tags, source_url=request.source_url, replaces=frozenset(replaces))
     source = replace(source, commit_sha=commit.name or None, committed_at=commit.time, commit_depth=commit.depth)
     return replace(source, beside=frozenset([*map(store.stored_path, hashes), *hashes.values()]))
 

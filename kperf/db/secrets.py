@@ -1,0 +1,38 @@
+"""Keeps the secrets that stored records hold out of what is shown. The records themselves stay whole."""
+
+import json
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from sqlalchemy import Connection, select
+
+from kperf import redaction
+from kperf.db import schema
+
+
+def stored_values(connection: Connection) -> set[str]:
+    """Returns the secrets in the experiments' command lines, which a failure message may repeat with no name."""
+    if "secrets" not in connection.info:
+        lines = []
+        for arms, change in connection.execute(select(schema.experiment.c.arms, schema.experiment.c.change)):
+            lines += [*json.loads(arms).values(), change or ""]
+        connection.info["secrets"] = redaction.distinct_values("\n".join(lines))
+    values: set[str] = connection.info["secrets"]
+    return values
+
+
+def redact_rows(
+    names: Sequence[str], rows: Sequence[Sequence[Any]], values: Collection[str]
+) -> Sequence[Sequence[Any]]:
+    """Returns a query's rows without secrets, and the same object if they hold none."""
+    columns = list(zip(*rows, strict=True))
+    redacted = [redaction.redact_column(column, values) for column in columns]
+    if rows and "key" in names and "value" in names:  # as in the view `record_keys`
+        place = names.index("value")
+        keys = columns[names.index("key")]
+        redacted[place] = [
+            redaction.redact_setting(str(key), value) for key, value in zip(keys, redacted[place], strict=True)
+        ]
+    if all(new is old for new, old in zip(redacted, columns, strict=True)):
+        return rows
+    return list(zip(*redacted, strict=True))
