@@ -11,6 +11,7 @@ import click
 from kperf.cli.common import emit, note, open_store, row_options, traces_option
 from kperf.cli.ingest import options_of, read_options, request_of
 from kperf.errors import KperfError
+from kperf.redaction import redact
 
 if TYPE_CHECKING:
     from kperf.db.store import Store
@@ -55,7 +56,7 @@ def bench(repeat: int, parent: Path | None, **given: Any) -> None:
     from kperf.workflows import folders
 
     runner.check(plan := runner.Plan(*(given.pop(name) for name in runner.Plan._fields)))
-    name, store = given["run"] or Path(plan.file).stem, open_store()
+    name, store = redact(given["run"] or Path(plan.file).stem), open_store()
     if out := os.environ.get(OUT):  # an arm of `kperf ab`, which reads the files itself
         runner.run(sweep := runner.Sweep(plan), Path(out) / "bench.log", lambda sweep: None)
         runner.write(sweep, Path(out) / folders.file_name(name))
@@ -180,7 +181,8 @@ def ab(save: str | None, change: str | None, decision: str | None, parent: Path 
         raise KperfError(f"no arm gave a time; the logs are in {folder}")
     cells = experiments.cells_of(reading.read(path, options_of({})))
     emit(cells, lambda: changes.cells(cells))
-    note(*(f"warning: {each}" for each in (*record.get("failures", ()), *record.get("notes", ()))))
+    later_notes = [remark for remark in record.get("notes", ()) if remark not in experiment.notes_of(arms)]
+    note(*(f"warning: {remark}" for remark in (*record.get("failures", ()), *later_notes)))
     if save:
         ingest.one(store, path, ingest.Request(run=save))
     note(f"Saved as experiment {save}." if save else f"To keep it: kperf ingest {shlex.quote(str(path))} --run NAME")

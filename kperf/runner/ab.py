@@ -4,14 +4,17 @@ import shlex
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
 from kperf import vcs
 from kperf.errors import KperfError
 from kperf.records import ReadOptions
-from kperf.runner import experiment, nsys, rounds, worktrees
+from kperf.redaction import redact
+from kperf.runner import experiment, nsys, rounds
+from kperf.runner.commits import arms as commit_arms
+from kperf.runner.commits import worktrees
 from kperf.runner.experiment import Result
 from kperf.runner.rounds import Arm
 
@@ -42,7 +45,7 @@ def _typed(text: str, command: Sequence[str]) -> Arm:
     line = " ".join(
         filter(None, (shlex.join(found) if len(found := _command([first])) > 1 else first, rest, shlex.join(command)))
     )
-    return Arm(name.strip(), ["sh", "-c", line], about=line)
+    return Arm(redact(name.strip()), ["sh", "-c", line], about=line)
 
 
 @contextmanager
@@ -51,6 +54,8 @@ def arms_of(plan: Plan, folder: Path, notify: Callable[[str], None]) -> Iterator
         raise KperfError("--commits goes with one command and no --arm: kperf ab --commits A B -- COMMAND")
     if plan.build and not plan.commits:
         raise KperfError("--build goes with --commits")
+    if plan.build:
+        commit_arms.check_build(plan.build)
     arms = [_typed(text, _command(plan.command)) for text in plan.arms]
     names = [arm.name for arm in arms] or list(plan.commits)
     if len(set(names)) < max(len(names), 2):
@@ -59,10 +64,18 @@ def arms_of(plan: Plan, folder: Path, notify: Callable[[str], None]) -> Iterator
     if unknown := next((each.name for each in commits if not each.time or each.name.endswith("-dirty")), None):
         raise KperfError(f"git knows no commit {unknown!r} here")
     with ExitStack() as stack:
-        for number, (name, commit) in enumerate(zip(plan.commits, commits, strict=True), 1):
-            notify(f"Checking out {name}{', and building it' if plan.build else ''}")
+        trees = []
+        for name, commit in zip(plan.commits, commits, strict=True):
+            notify(f"Checking out {name}")
+            trees.append(stack.enter_context(worktrees.checked_out(name, commit.name)))
+        for number, (tree, commit) in enumerate(zip(trees, commits, strict=True), 1):
+            if plan.build:
+                notify(f"Building {tree.name}")
+            others = [other for other in trees if other is not tree]
             log = folder / f"build-{number}.log"
-            arms.append(stack.enter_context(worktrees.arm(name, commit.name, _command(plan.command), plan.build, log)))
+            arms.append(commit_arms.arm(tree, others, commit.name, _command(plan.command), plan.build, log))
+        for note in experiment.notes_of(arms):
+            notify(f"warning: {note}")
         yield arms
 
 
@@ -70,7 +83,7 @@ def results(
     plan: Plan, arms: list[Arm], folder: Path, options: ReadOptions, notify: Callable[[str], None]
 ) -> Iterator[Result]:
     start = partial(rounds.start, timeout_s=plan.timeout_s)
-    starter = partial(nsys.Nsys(nsys.find(None)).trace, start) if plan.trace else start
+    starter = partial(nsys.Nsys(nsys.find(None)).trace, start, cache(notify)) if plan.trace else start
     for trial in rounds.run(arms, plan.rounds, folder, starter, notify):
         found = experiment.result(trial, options)
         if found.problem:

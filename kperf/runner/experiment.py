@@ -80,6 +80,16 @@ def _times(read: Reading, notes: list[str]) -> Iterator[tuple[tuple[str, str], f
     yield from ((key, us) for key, us in sums.items() if us >= _LARGE * sum(sums.values()))
 
 
+def notes_of(arms: Sequence[Arm]) -> list[str]:
+    """Returns what is known of the arms before they run. A note that holds for all of them names none."""
+    notes = (
+        note if all(note in other.notes for other in arms) else f"{arm.name}: {note}"
+        for arm in arms
+        for note in arm.notes
+    )
+    return list(dict.fromkeys(notes))
+
+
 def record(arms: Sequence[Arm], results: Sequence[Result], **about: Any) -> dict[str, Any]:
     """The first arm is the reference. A time is paired only with the reference's of the same round."""
     rounds: dict[int, list[Result]] = defaultdict(list)
@@ -103,7 +113,8 @@ def record(arms: Sequence[Arm], results: Sequence[Result], **about: Any) -> dict
     found["failures"] = [
         f"{each.trial.arm.name} in round {each.trial.round} {each.problem}" for each in results if each.problem
     ]
-    found["notes"] = list(dict.fromkeys(f"{each.trial.arm.name}: {note}" for each in results for note in each.notes))
+    found["notes"] = notes_of(arms)
+    found["notes"] += dict.fromkeys(f"{each.trial.arm.name}: {note}" for each in results for note in each.notes)
     logs = [{"log": each.trial.log.name, "log_sha256": files.sha256(each.trial.log)} for each in results]
     hashes = {
         path.relative_to(each.trial.out.parent).as_posix(): files.sha256(path)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from kperf.redaction import redact
 from kperf.runner import processes
 from kperf.runner.processes import Ended
 from kperf.workflows.folders import file_name
@@ -20,9 +21,10 @@ class Arm(NamedTuple):
     environment: Mapping[str, str] = {}
     folder: Path | None = None  # where it runs
     about: str = ""
+    notes: Sequence[str] = ()  # what it takes from the checkout
 
     def described(self) -> str:
-        return self.about or shlex.join(self.command)
+        return redact(self.about or shlex.join(self.command))
 
 
 class Trial(NamedTuple):
