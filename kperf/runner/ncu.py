@@ -1,10 +1,11 @@
 """Runs a command under ncu, for just the kernels of its trace that have the most to win."""
 
 import math
+import os
 import re
 import shutil
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -13,8 +14,9 @@ from kperf.errors import KperfError
 from kperf.ingest import formats, ncu_report
 from kperf.records import ReadOptions, names
 from kperf.records.runs import Row
+from kperf.redaction import redact, secret_values
 from kperf.roofline.hardware import Profile
-from kperf.runner import processes
+from kperf.runner import processes, scratch
 from kperf.trace.order import ordered
 from kperf.trace.tables import Trace
 from kperf.workflows import unstored
@@ -81,25 +83,43 @@ def capture(
     kernels = sorted({name for name, _ in wanted})
     notify(f"Running the command again under ncu, for {', '.join(kernels)}")
     patterns = "|".join(re.sub(r"\W", ".", name) for name in kernels), "|".join(sorted({str(n) for _, n in wanted}))
-    report = export.with_suffix(".ncu-rep")
     line = [ncu, "--set", "full", "--clock-control", "none", "--kernel-id", "::regex:^({})$:^({})$".format(*patterns)]
-    line += ["--profile-from-start", "off" if api_range else "on", "--log-file", str(log := report.with_suffix(".log"))]
-    line += ["--export", str(report.absolute()).replace("%", "%%")]
-    ended = processes.run([*line, *command], None)
-    said = log.read_text(errors="replace") if log.exists() else ""
+    line += ["--profile-from-start", "off" if api_range else "on"]
     try:
-        if not (
-            written := next(
-                (each for suffix in ncu_report.SUFFIXES if (each := report.with_suffix(suffix)).exists()), None
-            )
-        ):
-            raise KperfError(
-                PERMISSION
-                if "ERR_NVGPUCTRPERM" in said
-                else f"ncu ended with status {ended.status}: {said.strip()[-600:]}"
-            )
-        (page := export.with_suffix(".ncu-raw.csv")).write_text("".join(ncu_report.raw_page(written).lines))
+        with scratch.folder() as private:
+            return _raw_page(line, command, export, private, notify)
     except KperfError as error:
         notify(f"warning: the trace has no counters. {error}")
         return None
+
+
+def _raw_page(
+    ncu: Sequence[str], command: Sequence[str], export: Path, private: Path, notify: Callable[[str], None]
+) -> Path:
+    """Runs ncu with its files in `private`. Only what holds no secret is put beside the export."""
+    secrets = secret_values(command, os.environ)
+    report = private / export.with_suffix(".ncu-rep").name
+    log = report.with_suffix(".log")
+    ended = processes.run([*ncu, "--log-file", str(log), "--export", str(report).replace("%", "%%"), *command], None)
+    said = redact(log.read_text(errors="replace"), secrets) if log.exists() else ""
+    export.with_suffix(".log").write_text(said)
+    written = next((path for suffix in ncu_report.SUFFIXES if (path := report.with_suffix(suffix)).exists()), None)
+    if not written:
+        problem = f"ncu ended with status {ended.status}: {said.strip()[-600:]}"
+        raise KperfError(PERMISSION if "ERR_NVGPUCTRPERM" in said else problem)
+    if secret_values(command) or _holds_any(written, secrets):
+        notify("ncu's own report is not kept, since it may hold a secret.")
+    else:
+        written = Path(shutil.move(written, export.with_name(written.name)))
+    page = export.with_suffix(".ncu-raw.csv")
+    page.write_text(redact("".join(ncu_report.raw_page(written).lines), secrets))
     return page
+
+
+def _holds_any(report: Path, secrets: Collection[str]) -> bool:
+    """A wrapper may pass a variable on as an argument, and the report has each process's command line."""
+    if not secrets:
+        return False
+    data = report.read_bytes()
+    is_compressed = report.suffix == ".ncu-repz"
+    return is_compressed or any(os.fsencode(secret) in data for secret in secrets)
