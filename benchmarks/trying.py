@@ -12,6 +12,7 @@ import time
 from pathlib import Path
 
 from kperf.runner import untouched
+from kperf.runner.sandbox import session
 
 SCRIPTS = Path(__file__).parent.absolute() / "programs/scripts"
 AUTOCAST = 'with torch.autocast("cuda", torch.bfloat16): '
@@ -70,10 +71,10 @@ def written_ms(name, kept, folder):
         text = text.replace(old, new, 1)
     (script := folder / "edited.py").write_text(text)
     steps_us, log = [], folder / "edited.log"
-    with untouched.shared_bytecode() as variables:
+    with session.opened() as sandbox:
         for number in range(3):
             (out := folder / f"edited-{number}").mkdir()
-            outcome = untouched.run([sys.executable, str(script)], out, log, (), ["time"], 120, variables=variables)
+            outcome = untouched.Program([sys.executable, str(script)], sandbox, 120).run(out, log, (), ["time"])
             steps_us.append(untouched.required(outcome, log).step_us)
             print("Written in, the blocks of steps took", outcome.facts["blocks_us"], file=sys.stderr)
     return statistics.geometric_mean(steps_us) / 1e3

@@ -11,8 +11,9 @@ _REMOTE = re.compile(r"(?:\w+://)?(?:[^@/]+@)?(github\.com|gitlab\.com)[:/]([\w.
 
 
 def _git(*arguments: str, folder: Path | None = None) -> str | None:
+    line = ["git", "--no-optional-locks", *arguments]  # or `git status` would rewrite the user's index
     try:
-        done = subprocess.run(["git", *arguments], cwd=folder, capture_output=True, text=True, timeout=30, check=True)
+        done = subprocess.run(line, cwd=folder, capture_output=True, text=True, timeout=30, check=True)
     except (OSError, ValueError, subprocess.SubprocessError):
         return None
     return done.stdout.strip()

@@ -26,7 +26,9 @@ _names, _demos = itertools.count(), {}
 
 def pytest_collection_modifyitems(items):
     """The slow files go first, so that both workers end at about the same time."""
-    items.sort(key=lambda item: not item.path.name.startswith(("test_dashboard", "test_try", "test_database")))
+    items.sort(
+        key=lambda item: not item.path.name.startswith(("test_dashboard", "test_try", "test_sandbox", "test_database"))
+    )
 
 
 @pytest.fixture(autouse=True)

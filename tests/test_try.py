@@ -4,9 +4,7 @@ import gzip
 import itertools
 import json
 import shutil
-import signal
 import sys
-import time
 import venv
 from pathlib import Path
 from types import SimpleNamespace
@@ -18,6 +16,7 @@ import torch
 from kperf.analysis import remedies
 from kperf.runner import search, tried, untouched
 from kperf.runner.processes import Ended
+from kperf.runner.sandbox import session
 from tests.support import DEMO, write
 
 HEAD = "import atexit, os, shutil, time, torch\nmodel = torch.nn.Linear(4, 4)\n"
@@ -49,7 +48,9 @@ def script(text, name="train.py"):
 
 def once(command, remedies=(), trace=False, timeout_s=100):
     (out := Path(f"out{len(list(Path().glob('out*')))}").absolute()).mkdir()
-    return untouched.run(command, out, out.with_suffix(".log"), remedies, ["trace" if trace else "time"], timeout_s)
+    with session.opened() as sandbox:
+        program = untouched.Program(command, sandbox, timeout_s)
+        return program.run(out, out.with_suffix(".log"), remedies, ["trace" if trace else "time"])
 
 
 def test_it_keeps_what_wins_and_prints_the_line_to_write(cli, monkeypatch):
@@ -57,7 +58,10 @@ def test_it_keeps_what_wins_and_prints_the_line_to_write(cli, monkeypatch):
     write(Path("model.pt"), "precious")
     result = cli("try", "--", *script(TRAIN))
     assert "train.py:6: Call the function directly" in result.stdout
-    assert result.stderr.splitlines()[:2] == list(untouched.NOTICE)
+    assert [line.split(".")[0] for line in result.stderr.splitlines()[:2]] == [
+        "The program really runs, a few steps at a time",
+        "The network is not guarded",
+    ]
     [change] = json.loads(cli("export", "train").stdout)["changes"]
     assert (change["remedy"], change["outcome"]) == ("store-activations", "kept")
     assert change["measured_us"] == pytest.approx(30_000, rel=0.5)
@@ -66,37 +70,23 @@ def test_it_keeps_what_wins_and_prints_the_line_to_write(cli, monkeypatch):
     assert (Path("model.pt").read_text(), Path("train.py").read_text()) == ("precious", TRAIN)
 
 
-def test_nothing_is_saved_deleted_or_reported_and_no_worker_is_left():
-    for name in ("best.pt", "old/model.pt", "log.txt", "weights.safetensors"):
-        write(Path(name), "precious")
+def test_trackers_are_off_and_no_worker_is_left():
     write(Path("wandb.py"), "def init(mode='online'):\n    assert mode == 'disabled'\n")
     text = """
-import pathlib, safetensors.torch, wandb
+import wandb
 wandb.init(mode="online")
-atexit.register(lambda: os.system("touch exited"))
-os.makedirs("new/checkpoint-1")
-torch.save(model.state_dict(), "new/checkpoint-1/tmp.pt")
-os.replace("new/checkpoint-1/tmp.pt", "best.pt")
-model.load_state_dict(torch.load("best.pt"))
-with open("best.pt", "wb") as file:
-    torch.save(model, file)
-safetensors.torch.save_file(model.state_dict(), "weights.safetensors")
-print("more", file=open("log.txt", "a"))
-pathlib.Path("log.txt").unlink()
-shutil.rmtree("old")
+atexit.register(lambda: print("exited"))
+torch.jit.trace(model, torch.ones(4))
 batches = iter(torch.utils.data.DataLoader(range(99), num_workers=2))
-os.system(f"echo {os.getpid()} {batches._workers[0].pid} > pids")
+next(batches)
+print(os.getpid(), batches._workers[0].pid, flush=True)
 """
     assert once(script(HEAD + text + LOOP)).problem is None
-    assert {path.read_text() for path in map(Path, ("best.pt", "old/model.pt", "log.txt", "weights.safetensors"))} == {
-        "precious"
-    }
-    assert not Path("exited").exists() and not Path("new").exists()
-    assert_ended(Path("pids"))
+    assert_ended(Path("out0.log").read_text().splitlines()[-1])
 
 
 def assert_ended(pids):
-    left = [psutil.Process(pid) for pid in map(int, pids.read_text().split()) if psutil.pid_exists(pid)]
+    left = [psutil.Process(pid) for pid in map(int, pids.split()) if psutil.pid_exists(pid)]
     assert {each.status() for each in left} <= {psutil.STATUS_ZOMBIE}
 
 
@@ -130,11 +120,12 @@ lightning.Trainer(default_root_dir="saved", max_epochs=-1).fit(net, torch.utils.
     ids=["trainer", "lightning"],
 )
 def test_frameworks_are_known_and_leave_their_checkpoints_alone(stack, text):
-    write(Path("saved").absolute() / "checkpoint-0", "precious")
+    Path("saved").mkdir()
+    write(Path("saved/checkpoint-0/model.pt"), "precious")
     outcome = once(script(HEAD + text), ["autocast"])
     assert (outcome.problem, outcome.facts["stack"], "autocast" in outcome.facts["possible"]) == (None, stack, True)
     assert "train.py:" in outcome.facts["sites"]["trainer"][0]
-    assert [str(each) for each in Path("saved").rglob("*")] == ["saved/checkpoint-0"]
+    assert [str(path) for path in Path("saved").rglob("*")] == ["saved/checkpoint-0", "saved/checkpoint-0/model.pt"]
 
 
 def test_an_inference_loop_is_traced_in_another_environment_behind_a_wrapper(monkeypatch):
@@ -154,11 +145,12 @@ def test_an_inference_loop_is_traced_in_another_environment_behind_a_wrapper(mon
     assert any("serve.py" in each.get("name", "") for each in events) and not Path("after").exists()
 
 
-@pytest.mark.parametrize(("steps", "is_timed"), [(10**9, True), (12, False)])
+@pytest.mark.parametrize(("steps", "is_timed"), [(10**9, True), (12, False), (8, False)])
 def test_a_trace_states_the_timed_step_and_a_short_program_still_gets_one(steps, is_timed):
     command = script(HEAD + LOOP.replace("10**9", str(steps)) + "    time.sleep(0.01)")
     (out := Path("out").absolute()).mkdir()
-    outcome = untouched.timed_and_traced(command, out, Path("log"), (), 100)
+    with session.opened() as sandbox:
+        outcome = untouched.Program(command, sandbox, 100).timed_and_traced(out, Path("log"))
     stated_ns = json.loads(outcome.traces[0].read_text()).get("kperfTimedStepNs")
     assert stated_ns == (round(1e3 * sorted(outcome.facts["blocks_us"])[1]) if is_timed else None)
 
@@ -166,11 +158,10 @@ def test_a_trace_states_the_timed_step_and_a_short_program_still_gets_one(steps,
 def test_trials_share_their_bytecode_where_python_would_keep_none(monkeypatch):
     monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
     write(Path("layers.py"), "")
-    (out := Path("out").absolute()).mkdir()
-    with untouched.shared_bytecode() as variables:
-        untouched.run(script("import layers"), out, Path("log"), (), ["time"], 100, variables=variables)
-        assert list((cache := Path(variables["PYTHONPYCACHEPREFIX"])).rglob("layers.*.pyc"))
-    assert not cache.exists() and not Path("__pycache__").exists()
+    with session.opened() as sandbox:
+        untouched.Program(script("import layers"), sandbox, 100).run(Path(), Path("log"), (), ["time"])
+        assert list(sandbox.disk.shared.rglob("layers.*.pyc"))
+    assert not sandbox.disk.shared.exists() and not Path("__pycache__").exists()
 
 
 def test_torchrun_gives_a_trace_for_each_rank_though_a_wrapper_resets_the_path(monkeypatch):
@@ -199,31 +190,31 @@ def test_a_program_without_steps_is_refused_in_time(cli, command, message):
     assert message in cli.refuses("try", "--timeout", 1, "--", *command)
 
 
-def test_a_python_that_ignores_the_guards_is_stopped(cli):
-    assert "kperf cannot get inside" in cli.refuses(
-        "try", "--", sys.executable, "-I", "-c", "import torch, time; time.sleep(99)"
-    )
+def test_an_exception_is_shown_though_a_wrapper_discards_the_output_and_the_status(cli):
+    script("import torch\n\nraise KeyError('lr')")
+    said = cli.refuses("try", "--", "sh", "-c", f"{sys.executable} train.py > train.log 2>&1; true")
+    assert "the program crashed: it raised an exception: KeyError: 'lr'." in said
+    assert 'train.py", line 3' in said
 
 
-@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
-def test_no_process_outlives_kperf(cli, how):
-    process = cli.process(
-        "try", "--", *script("import os, time\nos.system(f'echo {os.getpid()} > pids')\ntime.sleep(99)")
-    )
-    while not (Path("pids").exists() and Path("pids").read_text()):
-        time.sleep(0.05)
-    own = psutil.Process(int(Path("pids").read_text()))
-    process.send_signal(how)
-    process.communicate()
-    deadline = time.monotonic() + 30
-    while (
-        how == signal.SIGKILL
-        and own.is_running()
-        and own.status() != psutil.STATUS_ZOMBIE
-        and time.monotonic() < deadline
-    ):
-        time.sleep(0.1)
-    assert_ended(Path("pids"))
+def test_the_command_line_is_stored_without_its_secrets(cli):
+    python, path = script(HEAD + "print(os.environ['HF_TOKEN'], flush=True)" + LOOP)
+    cli("try", "--budget", 0, "--", "sh", "-c", f"HF_TOKEN=one/s3cr3t {python} {path}")
+    assert [row["run"] for row in cli.rows("runs")] == ["train", "train.before"]
+    written = [file for file in Path().rglob("*") if file.is_file()]
+    assert Path("test.db") in written
+    assert [file for file in written if b"s3cr3t" in file.read_bytes()] == []
+
+
+def test_a_python_that_ignores_pythonpath_is_entered_through_the_sandbox():
+    python, path = script(HEAD + LOOP)
+    assert once(["env", "-i", python, "-I", path]).problem is None
+    assert not list(Path(torch.__file__).parents[1].glob("kperf_inside*"))
+
+
+def test_a_python_that_kperf_cannot_enter_is_stopped(cli):
+    command = [sys.executable, "-I", "-c", "import torch, time; time.sleep(99)"]
+    assert "kperf cannot get inside" in cli.refuses("try", "--no-sandbox", "--", *command)
 
 
 def test_remedies_take_effect_together_and_the_numerics_show_it():
@@ -252,7 +243,7 @@ for number, batch in enumerate(torch.utils.data.DataLoader(torch.randn(1, 3, 9, 
 def test_the_search_follows_the_findings_and_goes_on_past_failures(cli, monkeypatch):
     """The processes are stood in for, with a GPU's recorded traces."""
 
-    def run(command, out, log, remedies, tasks, timeout_s, is_over, variables):
+    def run(program, out, log, remedies, tasks, is_over):
         write(log, "output")
         step_us = 9400 if "allow-tf32" in remedies else 32800
         outputs = [(2, [1, float("nan") if "autocast" in remedies else 1])]
@@ -262,7 +253,7 @@ def test_the_search_follows_the_findings_and_goes_on_past_failures(cli, monkeypa
         problem = "ran out of memory" if "compile" in remedies else None
         return untouched.Outcome(Ended(0, 0.1), facts, problem, [Path(path)] if "trace" in tasks else [])
 
-    monkeypatch.setattr(untouched, "run", run)
+    monkeypatch.setattr(untouched.Program, "run", run)
     text = cli("try", "bert.py").stdout
     changes = json.loads(cli("export", "bert").stdout)["changes"]
     assert [(each["remedy"], each["outcome"]) for each in changes] == [
@@ -306,14 +297,14 @@ while True:
 def test_noise_is_never_called_a_speed_up(cli, monkeypatch, with_it_us, blocks, outcome, said):
     times = {(): itertools.cycle([1000, 1005, 995]), ("autocast",): itertools.cycle(with_it_us)}
 
-    def run(command, out, log, remedies, tasks, timeout_s, is_over, variables):
+    def run(program, out, log, remedies, tasks, is_over):
         write(log, "output")
         step_us = next(times[remedies])
         facts = {"stack": "pytorch", "sites": {}, "possible": {"autocast": {}}, "has_gpu": False, "numerics": {}}
         facts |= {"blocks_us": [step_us * each for each in blocks], "peak_memory_bytes": 9}
         return untouched.Outcome(Ended(0, 0.1), facts, traces=[out])
 
-    monkeypatch.setattr(untouched, "run", run)
+    monkeypatch.setattr(untouched.Program, "run", run)
     assert said in cli("try", "--remedy", "autocast", "bert.py").stdout
     assert json.loads(cli("export", "bert").stdout)["changes"][0]["outcome"] == outcome
 
@@ -322,7 +313,7 @@ def searched(monkeypatch, step_us, predicted, budget_s=300):
     """On a clock that each process moves by 20 s, or by 90 s if it is the first to compile."""
     clock, compiled = [0], set()
 
-    def run(command, out, log, remedies, tasks, timeout_s, is_over, variables):
+    def run(program, out, log, remedies, tasks, is_over):
         seconds = 90 if "compile" in remedies and remedies not in compiled else 20
         clock[0] += seconds
         compiled.add(remedies)
@@ -337,9 +328,9 @@ def searched(monkeypatch, step_us, predicted, budget_s=300):
     def predict(traces, since, remedies):
         return [sum(map(predicted.get, remedies))] * 3
 
-    monkeypatch.setattr(untouched, "run", run)
+    monkeypatch.setattr(untouched.Program, "run", run)
     monkeypatch.setattr(search, "time", SimpleNamespace(monotonic=lambda: clock[0]))
-    found = search.Search(search.Plan(("train",), (), False, budget_s, 9), Path(), advise, predict, id, began=0)
+    found = search.Search(search.Plan(("train",), (), False, budget_s, 9), None, Path(), advise, predict, id, began=0)
     found.run()
     return found, clock[0]
 
@@ -434,13 +425,13 @@ def test_profile_stores_an_untouched_programs_traces_and_ends_with_its_findings(
     """The process is stood in for, with a GPU's recorded traces."""
     padding = (b" " * size for size in itertools.count())  # so that no two captures are one file
 
-    def run(command, out, log, remedies, tasks, timeout_s):
-        assert (list(command), tasks) == (["python", "bert.py"], ["time", "trace"])
+    def run(program, out, log, remedies, tasks, is_over):
+        assert (list(program.command), tasks) == (["python", "bert.py"], ["time", "trace"])
         texts = [gzip.decompress(path.read_bytes()) + next(padding) for path in sorted(DEMO.glob(pattern))]
         traces = [write(out / f"rank{rank}.json", text) for rank, text in enumerate(texts)]
         return untouched.Outcome(Ended(0, 0.1), {"has_gpu": True}, None, traces)
 
-    monkeypatch.setattr(untouched, "run", run)
+    monkeypatch.setattr(untouched.Program, "run", run)
     for times in (1, 2):
         assert cli("profile", "--torch", "--", "python", "bert.py").stdout.count(said) == 1
         assert [row["run"][:4] for row in cli.rows("runs")] == ["bert"] * runs * times

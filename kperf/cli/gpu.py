@@ -8,7 +8,7 @@ import click
 
 from kperf.cli.common import db_option, note, open_store, output_option, traces_option, write
 from kperf.cli.ingest import ingest_files, ingest_quietly, request_of, run_options
-from kperf.cli.trying import name_of, timeout_option
+from kperf.cli.trying import name_of, sandbox_option, timeout_option
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -16,6 +16,7 @@ from kperf.cli.trying import name_of, timeout_option
 @click.option("--repeat", type=click.IntRange(1), default=1, help="Processes to capture: RUN-1, RUN-2, …")
 @click.option("--torch", "is_torch", is_flag=True, help="Use the PyTorch profiler, from outside, for a few steps.")
 @timeout_option
+@sandbox_option
 @click.option("--counters", is_flag=True, help="Also sample GPU metrics, and run ncu on the kernels with most to win.")
 @click.option("--nsys", "nsys_path", metavar="PATH", help="The nsys program.  [default: from the PATH]")
 @click.option("--api-range", is_flag=True, help="Capture only from cudaProfilerStart to cudaProfilerStop.")
@@ -27,6 +28,7 @@ def profile(
     repeat: int,
     is_torch: bool,
     timeout_s: float,
+    has_sandbox: bool,
     counters: bool,
     nsys_path: str | None,
     api_range: bool,
@@ -47,6 +49,8 @@ def profile(
 
     if is_torch and (counters or nsys_path or api_range or flags):
         raise click.UsageError("--torch does not use nsys, so leave out its options and --counters")
+    if not is_torch and not has_sandbox:
+        raise click.UsageError("--no-sandbox goes with --torch; under nsys the program runs once, with no sandbox")
     program, store = "" if is_torch else nsys.find(nsys_path), open_store()
     options = prepare(store, request_of(given))  # a slip in the options should not cost a capture
     name = given["run"] or name_of(command)
@@ -55,8 +59,8 @@ def profile(
     jobs = [f"{job}-{number}" for number in range(1, repeat + 1)] if job and repeat > 1 else [job] * repeat
     folder = folders.new_folder(store, name, parent)
     if is_torch:
-        return _profile_torch(command, names, jobs, folder, timeout_s, given)
-    sampling = nsys.sampling_flags(program, folder) if counters else []
+        return _profile_torch(command, names, jobs, folder, timeout_s, has_sandbox, given)
+    sampling = nsys.sampling_flags(program) if counters else []
     if counters and not sampling:
         note(f"warning: nsys cannot sample this GPU's metrics, so it only traces. {ncu.PERMISSION}")
     exports = nsys.Nsys(program, api_range, [*sampling, *flags]).repeat(Arm(name, command), repeat, folder, note)
@@ -74,16 +78,20 @@ def _profile_torch(
     jobs: list[str | None],
     folder: Path,
     timeout_s: float,
+    has_sandbox: bool,
     given: dict[str, Any],
 ) -> None:
     from kperf.cli.advice import advise
     from kperf.gpu import naming
     from kperf.runner import untouched
+    from kperf.runner.sandbox import session
 
-    note(*untouched.NOTICE)
+    with session.opened(has_sandbox) as sandbox:
+        note(*sandbox.notice())
+        program = untouched.Program(command, sandbox, timeout_s)
+        captures = [program.capture(folder / str(number), note) for number in range(1, len(names) + 1)]
     batches = []
-    for number, (name, job) in enumerate(zip(names, jobs, strict=True), 1):
-        traces = untouched.capture(command, (folder / str(number)).absolute(), timeout_s)
+    for name, job, traces in zip(names, jobs, captures, strict=True):
         for rank, path in enumerate(traces):
             batches.append((path, request_of(given | naming.named(name, rank if len(traces) > 1 else None, job))))
     outcomes = [each for path, request in batches for each in ingest_quietly(open_store(), [path], request)]

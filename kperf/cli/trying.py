@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from kperf.cli.common import emit_rows, note, open_store, row_options, traces_option
+from kperf.redaction import redact
 
 if TYPE_CHECKING:
     from kperf.runner.search import Search
@@ -21,9 +22,19 @@ timeout_option = click.option(
     help="Seconds that the program may go without a step.",
 )
 
+sandbox_option = click.option(
+    "--no-sandbox",
+    "has_sandbox",
+    flag_value=False,
+    default=True,
+    help="Let the program really change files, on a machine that allows no sandbox.",
+)
+
 
 def name_of(command: Sequence[str]) -> str:
-    return Path(next((word for word in command if word.endswith((".py", ".sh"))), command[0])).stem
+    """Returns the name of the command's script, or else of its program."""
+    words = [word.strip("'\"") for word in redact(shlex.join(command)).split()]
+    return Path(next((word for word in words if word.endswith((".py", ".sh"))), words[0])).stem
 
 
 @click.command("try", context_settings={"allow_interspersed_args": False})
@@ -36,29 +47,34 @@ def name_of(command: Sequence[str]) -> str:
     "--budget", "budget_s", type=click.FloatRange(0), default=300, show_default=True, help="Seconds for all of it."
 )
 @timeout_option
+@sandbox_option
 @click.option("--run", help="The experiment's name; its runs are NAME.before and NAME.after.  [default: the script's]")
 @traces_option
 @row_options
-def try_(run: str | None, parent: Path | None, **given: Any) -> None:
+def try_(run: str | None, parent: Path | None, has_sandbox: bool, **given: Any) -> None:
     """Make an untouched PyTorch program faster from outside, and print the lines that would do the same.
 
-    It runs COMMAND many times, for a few steps each, and never edits a file. Example: kperf try -- python train.py
+    It runs COMMAND many times, for a few steps each, in a sandbox that discards its file changes.
+    Example: kperf try -- python train.py
     """
     from kperf.choosing import choose
-    from kperf.runner import search, tried, untouched
+    from kperf.runner import search, tried
+    from kperf.runner.sandbox import session
     from kperf.workflows import folders
 
     given["remedies"] = tuple(dict.fromkeys(choose("remedy", each, search.REMEDIES)[0] for each in given["remedies"]))
     store, name = open_store(), run or name_of(given["command"])
     store.prepare()
-    adviser, folder = tried.Adviser(store.profiles()), folders.new_folder(store, name, parent)
-    found = search.Search(search.Plan(**given), folder, adviser.advise, adviser.predict, note)
-    note(*untouched.NOTICE)
-    try:
-        found.run()
-    finally:
-        if found.outcomes[()]:
-            _keep(found, name)
+    adviser = tried.Adviser(store.profiles())
+    with session.opened(has_sandbox) as sandbox:
+        folder = folders.new_folder(store, name, parent)
+        found = search.Search(search.Plan(**given), sandbox, folder, adviser.advise, adviser.predict, note)
+        note(*sandbox.notice())
+        try:
+            found.run()
+        finally:
+            if found.outcomes[()]:
+                _keep(found, name)
 
 
 def _keep(found: "Search", name: str) -> None:
@@ -67,7 +83,7 @@ def _keep(found: "Search", name: str) -> None:
     from kperf.runner import tried
     from kperf.workflows import decisions, ingest
 
-    record = tried.record(found, change=f"Remedies from outside, on {shlex.join(found.plan.command)}")
+    record = tried.record(found, change=f"Remedies from outside, on {redact(shlex.join(found.plan.command))}")
     rows, left = record["changes"], tried.for_a_person(found)
     emit_rows(list(rows[0]) if rows else [], [list(row.values()) for row in rows], lambda: present.blocks(record, left))
     (path := found.folder / "record.json").write_text(decisions.as_json(record), encoding="utf-8")

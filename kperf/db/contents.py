@@ -114,8 +114,11 @@ def _key_value(value: Any) -> tuple[str, bool, float | None]:
     return json.dumps(value, default=str, ensure_ascii=False), True, float(value) if files.is_number(value) else None
 
 
-def amend_experiment(connection: Connection, experiment_id: int, text: str, values: dict[str, str]) -> None:
+def amend_experiment(connection: Connection, experiment_id: int, values: dict[str, str]) -> None:
+    """Sets these keys in a record that kperf wrote itself, and keeps the rest as it is stored."""
     table = schema.experiment
+    stored = connection.execute(select(table.c.raw_text).where(table.c.id == experiment_id)).scalar_one()
+    text = json.dumps(json.loads(stored) | values, indent=1)
     update = table.update().where(table.c.id == experiment_id).values(**values, **_hashed(text))
     checksums.store(connection, connection.execute(update.returning(table.c.run_id)).scalar_one())
 

@@ -42,7 +42,7 @@ def _temporary_files_in(folder: Path) -> dict[str, str]:
     return dict.fromkeys(("TMPDIR", "NSYS_TMPDIR"), str(folder))
 
 
-def sampling_flags(nsys: str, folder: Path) -> list[str]:
+def sampling_flags(nsys: str) -> list[str]:
     """For GPU metrics; none if nsys may not sample. That is tried on an empty program, so the user's runs only once."""
     devices = "--gpu-metrics-devices" if _can(nsys, "--gpu-metrics-devices") else "--gpu-metrics-device"
     flags = [f"{devices}={'cuda-visible' if _can(nsys, 'cuda-visible') else 'all'}", "--gpu-metrics-frequency=20000"]

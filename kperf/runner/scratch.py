@@ -14,9 +14,9 @@ PREFIX = "kperf-scratch-"
 
 
 @contextmanager
-def folder() -> Iterator[Path]:
-    """Yields an empty folder, whose lock marks it as in use until the block or the process ends."""
-    parent = Path(tempfile.gettempdir()).resolve()
+def folder(place: str | None = None) -> Iterator[Path]:
+    """Yields an empty folder in `place` or $TMPDIR. A lock marks it as in use until the block or the process ends."""
+    parent = Path(place or tempfile.gettempdir()).resolve()
     _remove_abandoned(parent)
     # It gets its name only once it is locked, or another kperf could take it for abandoned.
     path = Path(tempfile.mkdtemp(prefix=f".{PREFIX}", dir=parent))
@@ -28,8 +28,19 @@ def folder() -> Iterator[Path]:
         with processes.signals_as_interrupts():
             yield path
     finally:
-        shutil.rmtree(path, ignore_errors=True)
+        remove_tree(path)
         os.close(lock)
+
+
+def remove_tree(top: str | Path) -> None:
+    """Removes a folder even if a program, or overlayfs, took the permissions off folders in it."""
+    for parent, names, _ in os.walk(top):
+        for name in names:
+            subfolder = Path(parent, name)
+            with suppress(OSError):
+                if not subfolder.is_symlink():
+                    subfolder.chmod(0o700)
+    shutil.rmtree(top, ignore_errors=True)
 
 
 def _remove_abandoned(parent: Path) -> None:
@@ -39,6 +50,6 @@ def _remove_abandoned(parent: Path) -> None:
             try:
                 if os.fstat(lock).st_uid == os.getuid():
                     fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    shutil.rmtree(path, ignore_errors=True)
+                    remove_tree(path)
             finally:
                 os.close(lock)

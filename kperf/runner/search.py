@@ -14,6 +14,7 @@ from kperf.records.runs import Finding
 from kperf.runner import drift, untouched
 from kperf.runner.experiment import Result
 from kperf.runner.rounds import Arm, Trial
+from kperf.runner.sandbox.session import Sandbox
 from kperf.runner.untouched import Outcome
 from kperf.stats.difference import LEAST_RUNS, Rules, judge
 
@@ -59,6 +60,7 @@ class Capture(NamedTuple):
 @dataclass
 class Search:
     plan: Plan
+    sandbox: Sandbox
     folder: Path
     advise: Callable[[Sequence[Path]], Sequence[Finding]]
     predict: Callable[[Sequence[Path], Remedies, Remedies], Sequence[float] | None]
@@ -72,7 +74,6 @@ class Search:
     untried: list[str] = field(default_factory=list)  # for want of time
     began: float = field(default_factory=time.monotonic)
     analysis_s: float = 0  # the longest that a trace took to analyse
-    variables: dict[str, str] = field(default_factory=dict)  # of each process
 
     def _spent_s(self) -> float:
         return time.monotonic() - self.began
@@ -99,12 +100,14 @@ class Search:
         log, is_first = out.with_suffix(".log"), not self.results
         doing = "Timing and tracing" if trace else "Timing"
         self.notify(f"[{self._spent_s():.0f} s] {doing}: {name_of(arm)}")
-        limits = self.plan.timeout_s, lambda: not is_first and self._left_s() < 0, self.variables
-        if trace:
-            outcome = untouched.timed_and_traced(self.plan.command, out, log, arm, *limits)
+        program = untouched.Program(self.plan.command, self.sandbox, self.plan.timeout_s)
+        if is_first:
+            outcome = program.first_run(out, log, self.notify)
+        elif trace:
+            outcome = program.timed_and_traced(out, log, arm, lambda: self._left_s() < 0)
         else:
-            outcome = untouched.run(self.plan.command, out, log, arm, ["time"], *limits)
-        problem = untouched.required(outcome, log).problem if is_first else outcome.problem
+            outcome = program.run(out, log, arm, ["time"], lambda: self._left_s() < 0)
+        problem = outcome.problem
         if not problem and arm and not drift.is_finite(outcome.facts) and drift.is_finite(self.outcomes[()][0].facts):
             problem = "gave NaN"
         if not problem:
@@ -241,10 +244,6 @@ class Search:
     def run(self) -> None:
         if self.plan.exact and (inexact := [each for each in self.plan.remedies if each not in EXACT]):
             raise KperfError(f"--exact leaves out {inexact[0]}, which --remedy asks for")
-        with untouched.shared_bytecode() as self.variables:
-            self._search()
-
-    def _search(self) -> None:
         while self.kept not in self.captures and (not self.results or self._has_time(0)):
             if not self._time(self.kept, trace=True):
                 self._round()

@@ -89,6 +89,9 @@ def _notes(search: Search, changes: list[dict[str, Any]]) -> list[str]:
         )
     if weak := [name_of(each.remedies) for each in kept if not search.is_above_zero(each.after, each.arm)]:
         notes.append(f"The repeats did not confirm the gain of {', '.join(weak)}. Time it on a quieter machine.")
+    overheads = (search.outcomes[arm][0].overhead_warning() for arm in ((), search.kept))
+    if overhead := next(filter(None, overheads), None):
+        notes.append(overhead)
     if search.untried:
         notes.append(f"The budget ran out before {', '.join(search.untried)} could be tried.")
     if not before["has_gpu"]:

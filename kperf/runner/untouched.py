@@ -1,13 +1,12 @@
 """Runs an untouched PyTorch program for a few steps, with kperf.gpu.inside in each of its Python processes."""
 
-import getpass
 import json
 import os
 import shutil
 import statistics
-import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,31 +14,27 @@ import psutil
 
 from kperf.errors import KperfError
 from kperf.gpu import inside
-from kperf.gpu.inside import files
+from kperf.gpu.inside.steps import FEWEST_STEPS
 from kperf.records.names import natural
+from kperf.redaction import redact, secret_values
 from kperf.runner import processes
 from kperf.runner.processes import Ended
+from kperf.runner.sandbox.session import Sandbox
+from kperf.runner.sandbox.spec import Tier
 
-NOTICE = (
-    "The program really runs, a few steps at a time. Its files go to a scratch folder, and trackers are off.",
-    "kperf cannot guard what it sends over the network, or what a shell command or a library's own C code writes.",
-)
 _SITECUSTOMIZE = """\
 import importlib.machinery, importlib.util, os, sys
 import kperf_inside
 kperf_inside.start()
-others = [each for each in sys.path if each != os.path.dirname(__file__)]
+others = [folder for folder in sys.path if folder != os.path.dirname(__file__)]
 if own := importlib.machinery.PathFinder.find_spec("sitecustomize", others):
     own.loader.exec_module(importlib.util.module_from_spec(own))
 """
-# A wrapper may set PYTHONPATH anew before it calls one of these.
-_LAUNCHERS = ("python", "python3", "torchrun", "accelerate")
-_LAUNCHER = """\
-#!/bin/sh
-here=$(dirname "$0")
-PATH=$(printf %s "$PATH" | tr : '\\n' | grep -vxF "$here" | paste -sd: -)
-PYTHONPATH="$here/../site-packages${PYTHONPATH:+:$PYTHONPATH}" exec "$(basename "$0")" "$@"
-"""
+_PTH_FILE = "import sys; sys.path.append({packages!r}); import kperf_inside; kperf_inside.start()\n"
+_TORCH_LIBRARY = "/torch/lib/libtorch_python"
+_CHECK_EVERY_S = 0.2
+_CRASHED = "crashed"
+_NOTABLE_TRACER_SHARE = 0.05  # of the step
 
 
 class Outcome(NamedTuple):
@@ -52,153 +47,193 @@ class Outcome(NamedTuple):
     def step_us(self) -> float:
         return float(statistics.median(self.facts["blocks_us"]))
 
-
-def _reports(out: Path) -> list[dict[str, Any]]:
-    return [json.loads(path.read_text()) for path in sorted(out.glob("*.report"))]
-
-
-def _environment(scratch: Path, out: Path, remedies: Sequence[str], tasks: Sequence[str]) -> dict[str, str]:
-    packages, launchers, temporary = (scratch / name for name in ("site-packages", "bin", "tmp"))
-    shutil.copytree(
-        Path(inside.__file__).parent, packages / "kperf_inside", ignore=shutil.ignore_patterns("__pycache__")
-    )
-    (packages / "sitecustomize.py").write_text(_SITECUSTOMIZE)
-    for folder in (launchers, temporary):
-        folder.mkdir()
-    for name in filter(shutil.which, _LAUNCHERS):
-        (launchers / name).write_text(_LAUNCHER)
-        (launchers / name).chmod(0o700)
-    plan = {"out": str(out), "scratch": str(scratch), "remedies": list(remedies), "tasks": tasks, "runner": os.getpid()}
-    (scratch / "plan").write_text(json.dumps(plan))
-    compiled = os.environ.get("TORCHINDUCTOR_CACHE_DIR") or f"{tempfile.gettempdir()}/torchinductor_{getpass.getuser()}"
-    return {
-        inside.PLAN: str(scratch / "plan"),
-        "PYTHONPATH": os.pathsep.join(filter(None, (str(packages), os.environ.get("PYTHONPATH")))),
-        "PATH": os.pathsep.join((str(launchers), os.environ.get("PATH", os.defpath))),
-        **{"TMPDIR": str(temporary), "TORCHINDUCTOR_CACHE_DIR": compiled},
-    }
-
-
-@contextmanager
-def shared_bytecode() -> Iterator[dict[str, str]]:
-    """Variables for a series of runs. Many containers keep no bytecode, so each process compiles PyTorch anew."""
-    with tempfile.TemporaryDirectory(prefix="kperf-") as folder:
-        is_off = os.environ.get("PYTHONDONTWRITEBYTECODE")
-        yield {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": folder} if is_off else {}
-
-
-def _unguarded(scratch: Path) -> str | None:
-    """The command of a process that has loaded PyTorch without kperf inside."""
-    for each in psutil.Process().children(recursive=True):
-        with suppress(psutil.Error):
-            # Until it has started its own program, a child looks like its parent.
-            is_new = each.cmdline() != psutil.Process(each.ppid()).cmdline()
-            is_guarded = (scratch / f"{each.pid}.guarded").exists
-            if (
-                is_new
-                and not is_guarded()
-                and any("libtorch_python" in own.path for own in each.memory_maps())
-                and not is_guarded()
-            ):
-                return " ".join(each.cmdline())
-    return None
-
-
-def run(
-    command: Sequence[str],
-    out: Path,
-    log: Path,
-    remedies: Sequence[str],
-    tasks: Sequence[str],
-    timeout_s: float,
-    is_over: Callable[[], bool] = bool,
-    variables: Mapping[str, str] = {},
-) -> Outcome:
-    """The tasks are `time` and `trace`. `timeout_s` is the longest time with no step, and `is_over` may stop it."""
-    with tempfile.TemporaryDirectory(prefix="kperf-") as name:
-        scratch, steps, since_s, checked_s, stopped = Path(name).resolve(), 0, 0.0, 0.0, ""
-
-        def should_stop(seconds: float) -> bool:
-            nonlocal steps, since_s, checked_s, stopped
-            reports = _reports(out)
-            if (now := sum(each["steps"] for each in reports)) != steps:
-                steps, since_s = now, seconds
-            if not steps and seconds > checked_s + 0.2:
-                checked_s = seconds
-                if other := _unguarded(scratch):
-                    raise KperfError(
-                        f"kperf cannot get inside `{other}`, and has stopped it. It needs Python 3.10 or later, "
-                        "without -I, -E or -S, and with the PYTHONPATH that kperf sets"
-                    )
-            if seconds > since_s + timeout_s:
-                stopped = f"{'hung' if steps else 'took no step'} for {timeout_s:g} s"
-            elif is_over():
-                stopped = "was stopped, since the budget is spent"
-            return bool(stopped) or _is_done(reports)
-
-        try:
-            environment = {**variables, **_environment(scratch, out, remedies, tasks)}
-            ended = processes.run(command, log, environment, should_stop=should_stop)
-        finally:
-            _remove_made_folders(scratch)
-    reports = _reports(out)
-    done = [each for each in reports if each["is_done"]]
-    if _is_done(reports):
-        return Outcome(
-            ended._replace(status=0), done[0], traces=sorted(out.glob("*.json"), key=lambda path: natural(path.name))
+    def overhead_warning(self) -> str | None:
+        """Returns a sentence if the Landlock sandbox slowed the timed steps enough to mislead."""
+        share = self.facts.get("tracer_share", 0)
+        if share < _NOTABLE_TRACER_SHARE:
+            return None
+        return (
+            f"The program opens many files, and the Landlock sandbox was busy with them for {100 * share:.0f} % of the "
+            "time. Without it, the step and its data loading may be that much faster. Overlay mounts, which need user "
+            "namespaces, do not have this cost."
         )
-    facts = reports[0] if reports else {}
-    return Outcome(ended, facts, stopped or _problem(ended, log, facts.get("steps", 0)))
+
+
+class _MissedProcess(Exception):
+    """A process has loaded PyTorch without kperf inside, since its PYTHONPATH was reset or ignored."""
+
+    def __init__(self, command: str, site_packages: str) -> None:
+        self.command = command
+        self.site_packages = site_packages
+
+
+@dataclass
+class Program:
+    command: Sequence[str]
+    sandbox: Sandbox
+    timeout_s: float  # the longest time with no step
+
+    def run(
+        self,
+        out: Path,
+        log: Path,
+        remedies: Sequence[str],
+        tasks: Sequence[str],
+        is_over: Callable[[], bool] = lambda: False,
+    ) -> Outcome:
+        """Runs one trial, and leaves its traces in `out`. The tasks are `time` and `trace`; `is_over` may stop it."""
+        packages = self.sandbox.disk.shared / "site-packages"  # the name keeps kperf's frames out of the user's lines
+        reports = self.sandbox.disk.shared / "reports"
+        while True:
+            _install(packages, reports, remedies, tasks)
+            watch = _Watch(reports, self.timeout_s, is_over)
+            try:
+                ended = self.sandbox.run(self.command, log, self._environment(packages), watch.should_stop)
+                break
+            except _MissedProcess as missed:
+                self._add_pth_file(missed, packages)
+        found = _reports(reports)
+        if not _is_done(found):
+            facts = found[0] if found else {}
+            has_raised = self._log_traceback(reports / inside.TRACEBACK, log)
+            return Outcome(ended, facts, watch.problem or _problem(ended, log, facts.get("steps", 0), has_raised))
+        names = sorted((path.name for path in reports.glob("*.json")), key=natural)
+        traces = [Path(shutil.move(reports / name, out)) for name in names]
+        return Outcome(ended._replace(status=0), next(report for report in found if report["is_done"]), traces=traces)
+
+    def timed_and_traced(
+        self, out: Path, log: Path, remedies: Sequence[str] = (), is_over: Callable[[], bool] = lambda: False
+    ) -> Outcome:
+        """A program with too few steps for both runs a second time, for the trace."""
+        outcome = self.run(out, log, remedies, ["time", "trace"], is_over)
+        if outcome.problem or outcome.traces:
+            return outcome
+        traced = self.run(out, log, remedies, ["trace"], is_over)
+        return traced if traced.problem else outcome._replace(traces=traced.traces)
+
+    def first_run(self, out: Path, log: Path, notify: Callable[[str], None]) -> Outcome:
+        """Times and traces the program as it is written, or raises KperfError."""
+        outcome = self.timed_and_traced(out, log)
+        # An overlay is not quite a file system: in a user namespace it cannot rename a folder, or copy a colleague's.
+        has_crashed = outcome.problem and outcome.problem.startswith(_CRASHED)
+        if has_crashed and self.sandbox.tier is Tier.OVERLAY and self.sandbox.use_next_tier():
+            notify(f"The program crashed. In case the overlay mounts caused that, kperf tries {self.sandbox.tier}.")
+            outcome = self.timed_and_traced(out, log)
+        return required(outcome, log)
+
+    def capture(self, out: Path, notify: Callable[[str], None]) -> Sequence[Path]:
+        """Returns a trace for each rank."""
+        out.mkdir()
+        outcome = self.first_run(out, out.with_suffix(".log"), notify)
+        if warning := outcome.overhead_warning():
+            notify(f"warning: {warning}")
+        if not outcome.facts["has_gpu"]:
+            raise KperfError(f"the program uses no GPU, so there are no findings; its trace is {outcome.traces[0]}")
+        return outcome.traces
+
+    def _environment(self, packages: Path) -> dict[str, str]:
+        variables = {"PYTHONPATH": os.pathsep.join(filter(None, (str(packages), os.environ.get("PYTHONPATH"))))}
+        if os.environ.get("PYTHONDONTWRITEBYTECODE"):  # as in many containers, where each trial would compile PyTorch
+            bytecode = self.sandbox.disk.shared / "bytecode"
+            variables |= {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(bytecode)}
+        return variables
+
+    def _log_traceback(self, traceback: Path, log: Path) -> bool:
+        """Appends the program's exception to the log unless the log ends with it. Returns whether there was one."""
+        if not traceback.exists():
+            return False
+        text = redact(traceback.read_text(errors="replace"), secret_values(self.command, os.environ))
+        if text.strip().rpartition("\n")[2][-200:] not in processes.tail(log):
+            with log.open("a", encoding="utf-8") as file:
+                file.write(text)
+        return True
+
+    def _add_pth_file(self, missed: _MissedProcess, packages: Path) -> None:
+        """Python runs a .pth file whatever its PYTHONPATH is. This one exists only inside the sandbox."""
+        path = f"{missed.site_packages}/kperf_inside.pth"
+        if path in self.sandbox.extra_files or self.sandbox.tier is Tier.NONE:
+            raise KperfError(
+                f"kperf cannot get inside `{missed.command}`, and has stopped it. It needs Python 3.10 or later, "
+                "without -I, -E or -S, and with the PYTHONPATH that kperf sets"
+            ) from None
+        self.sandbox.extra_files[path] = _PTH_FILE.format(packages=str(packages))
+
+
+def _install(packages: Path, reports: Path, remedies: Sequence[str], tasks: Sequence[str]) -> None:
+    """Writes what one trial's processes import, and empties the folder that they report to."""
+    package = packages / "kperf_inside"
+    if not package.exists():
+        shutil.copytree(Path(inside.__file__).parent, package, ignore=shutil.ignore_patterns("__pycache__"))
+        (packages / "sitecustomize.py").write_text(_SITECUSTOMIZE)
+    shutil.rmtree(reports, ignore_errors=True)
+    reports.mkdir()
+    (package / inside.PLAN).write_text(json.dumps({"out": str(reports), "remedies": list(remedies), "tasks": tasks}))
+
+
+@dataclass
+class _Watch:
+    """Decides when a running trial ends."""
+
+    reports: Path
+    timeout_s: float
+    is_over: Callable[[], bool]
+    problem: str | None = None
+    steps: int = 0
+    last_step_s: float = 0
+    last_check_s: float = 0
+
+    def should_stop(self, seconds: float) -> bool:
+        found = _reports(self.reports)
+        steps = sum(report["steps"] for report in found)
+        if steps != self.steps:
+            self.steps = steps
+            self.last_step_s = seconds
+        if not steps and seconds > self.last_check_s + _CHECK_EVERY_S:
+            self.last_check_s = seconds
+            self._check_processes()
+        if seconds > self.last_step_s + self.timeout_s:
+            self.problem = f"{'hung' if steps else 'took no step'} for {self.timeout_s:g} s"
+        elif self.is_over():
+            self.problem = "was stopped, since the budget is spent"
+        return bool(self.problem) or _is_done(found)
+
+    def _check_processes(self) -> None:
+        for process in psutil.Process().children(recursive=True):
+            marker = self.reports / f"{process.pid}.{inside.STARTED}"
+            with suppress(psutil.Error):
+                # Until it has started its own program, a child looks like its parent.
+                if marker.exists() or process.cmdline() == psutil.Process(process.ppid()).cmdline():
+                    continue
+                library = next((mapped.path for mapped in process.memory_maps() if _TORCH_LIBRARY in mapped.path), None)
+                if library and not marker.exists():
+                    raise _MissedProcess(" ".join(process.cmdline()), library.partition(_TORCH_LIBRARY)[0])
+
+
+def _reports(folder: Path) -> list[dict[str, Any]]:
+    return [json.loads(path.read_text()) for path in sorted(folder.glob("*.report"))]
 
 
 def _is_done(reports: list[dict[str, Any]]) -> bool:
-    done = [each for each in reports if each["is_done"]]
+    done = [report for report in reports if report["is_done"]]
     return bool(done) and len(done) >= done[0]["ranks"]
 
 
-def _problem(ended: Ended, log: Path, steps: int) -> str:
-    if not ended.problem():
-        return f"ended after only {steps} steps" if steps else "ended without a step"
+def _problem(ended: Ended, log: Path, steps: int, has_raised: bool) -> str:
+    if not ended.problem() and not has_raised:
+        return f"ended after only {steps} steps, and kperf needs {FEWEST_STEPS}" if steps else "ended without a step"
     tail = processes.tail(log)
     if "out of memory" in tail.lower():
         return "ran out of memory"
     errors = [line for line in tail.splitlines() if "Error" in line or "Exception" in line] or tail.splitlines()
-    return f"crashed: it {ended.problem()}: {errors[-1].strip()[:200]}"
-
-
-def _remove_made_folders(scratch: Path) -> None:
-    with suppress(FileNotFoundError):
-        for name in sorted((scratch / files.MADE).read_text().splitlines(), reverse=True):
-            with suppress(OSError):
-                Path(name).rmdir()
+    return f"{_CRASHED}: it {ended.problem() or 'raised an exception'}: {errors[-1].strip()[:200]}"
 
 
 def required(outcome: Outcome, log: Path) -> Outcome:
-    """Of the program as it is written."""
-    if outcome.problem:
-        hint = (
-            " A step is an optimizer's step, or else a call of a torch.nn.Module; --timeout allows more time."
-            if "step" in outcome.problem
-            else ""
-        )
-        raise KperfError(f"the program {outcome.problem}.{hint} Its output ends:\n{processes.tail(log)}")
-    return outcome
-
-
-def timed_and_traced(command: Sequence[str], out: Path, log: Path, remedies: Sequence[str], *rest: Any) -> Outcome:
-    """A program with too few steps for both runs a second time, for the trace."""
-    outcome = run(command, out, log, remedies, ["time", "trace"], *rest)
-    if outcome.problem or outcome.traces:
+    """Returns the outcome, or raises KperfError with the end of the log if it has a problem."""
+    if not outcome.problem:
         return outcome
-    (again := out / "traced").mkdir()
-    traced = run(command, again, log, remedies, ["trace"], *rest)
-    return traced if traced.problem else outcome._replace(traces=traced.traces)
-
-
-def capture(command: Sequence[str], out: Path, timeout_s: float) -> Sequence[Path]:
-    """A trace for each rank."""
-    out.mkdir()
-    outcome = required(timed_and_traced(command, out, log := out.with_suffix(".log"), (), timeout_s), log)
-    if not outcome.facts["has_gpu"]:
-        raise KperfError(f"the program uses no GPU, so there are no findings; its trace is {outcome.traces[0]}")
-    return outcome.traces
+    hint = ""
+    if "step" in outcome.problem and not outcome.problem.startswith(_CRASHED):
+        hint = " A step is an optimizer's step, or else a call of a torch.nn.Module."
+        hint += " --timeout allows more time." if outcome.ended.status is None else ""
+    raise KperfError(f"the program {outcome.problem}.{hint} Its output ends:\n{processes.tail(log)}")

@@ -81,12 +81,12 @@ def amend(store: Store, name: str, values: dict[str, str]) -> str:
     with store.reading() as connection:
         about = experiments.detail(connection, name).about
     values = {key: redact(value) for key, value in values.items()}
-    record = json.loads(about["raw_text"].lstrip("\ufeff"))
-    text = as_json(values | {key: value for key, value in record.items() if key.lower() not in values})
     if about["format"] == "comparison":
         with store.writing() as connection:
-            contents.amend_experiment(connection, about["id"], text, values)
+            contents.amend_experiment(connection, about["id"], values)
     else:
+        record = json.loads(about["raw_text"].lstrip("\ufeff"))
+        text = as_json(values | {key: value for key, value in record.items() if key.lower() not in values})
         path = folders.new_folder(store, about["experiment"]) / "record.json"
         path.write_text(text, encoding="utf-8")
         ingest.one(store, path, ingest.Request(run=about["experiment"]))

@@ -6,38 +6,37 @@ the standard library and what the program has imported.
 
 import json
 import os
-import signal
-import threading
-import time
+import sys
+import traceback
+from functools import cache
 from pathlib import Path
+from typing import Any
 
-PLAN = "KPERF_PLAN"  # the variable that names the plan's file
+PLAN = "plan.json"  # in the copy of this package
+STARTED = "started"  # the suffix of a file that each process leaves, named by its id
+TRACEBACK = "traceback"  # the file with the first uncaught exception
 
 
+@cache  # both a sitecustomize and a .pth file may call it
 def start() -> None:
-    from . import files, imports, remedies, steps, trackers
+    from . import imports, remedies, steps, trackers
     from .report import Report
 
-    plan = json.loads(Path(os.environ[PLAN]).read_text())
+    plan = json.loads(Path(__file__).with_name(PLAN).read_text())
     report = Report(Path(plan["out"]))
-    files.guard(Path(plan["scratch"]), Path(plan["out"]))
     trackers.guard(report)
     changes = remedies.Changes(plan["remedies"], report)
     imports.after("torch", lambda torch: steps.Watcher(torch, plan, changes, report))
 
     def announce() -> None:
-        (Path(plan["scratch"]) / f"{os.getpid()}.guarded").touch()
+        (report.out / f"{os.getpid()}.{STARTED}").touch()
 
+    def report_exception(original: Any, kind: Any, error: BaseException, stack: Any) -> None:
+        """A wrapper may send stderr to a file that the sandbox discards, and may ignore the exit status."""
+        if "torch" in sys.modules and not (path := report.out / TRACEBACK).exists():
+            path.write_text("".join(traceback.format_exception(kind, error, stack)), errors="replace")
+        original(kind, error, stack)
+
+    imports.wrap(sys, "excepthook", report_exception)
     announce()
     os.register_at_fork(after_in_child=announce)
-    threading.Thread(target=_end_with, args=(plan["runner"],), daemon=True).start()
-
-
-def _end_with(runner: int) -> None:
-    """If kperf itself is killed, nothing else would stop the program."""
-    while True:
-        time.sleep(1)
-        try:
-            os.kill(runner, 0)
-        except OSError:
-            os.killpg(0, signal.SIGKILL)

@@ -7,12 +7,15 @@ import atexit
 import functools
 import os
 import random
+import re
 import resource
 import sys
 import threading
 import time
 from collections import Counter
 from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from . import imports, numerics
@@ -20,8 +23,18 @@ from .remedies import Call, Changes
 from .report import Report
 
 WARM_UP, TRACED = 4, 4
+FEWEST_STEPS = WARM_UP + TRACED
 BLOCKS, _BLOCK_STEPS, _BLOCK_S = 3, 4, 0.3  # a block has a multiple of four steps, for what comes every few steps
 _SETTLED = 3  # calls of one module, after which it is the one that steps
+
+
+def _tracer_seconds() -> float:
+    """Returns the CPU time so far of the sandbox's tracer, which each file operation waits for; 0 without one."""
+    with suppress(OSError):
+        if tracer := re.search(r"TracerPid:\s*([1-9]\d*)", Path("/proc/self/status").read_text()):
+            user_ticks, system_ticks = Path(f"/proc/{tracer[1]}/stat").read_text().rpartition(")")[2].split()[11:13]
+            return (int(user_ticks) + int(system_ticks)) / os.sysconf("SC_CLK_TCK")
+    return 0
 
 
 class Watcher:
@@ -32,6 +45,7 @@ class Watcher:
         self.calls: Counter[int] = Counter()
         self.stepper: Any = None
         self.has_optimizer = False
+        self.is_exiting = False
         self.weights: list[Any] = []
         self._restart()
         self._seed()
@@ -61,9 +75,7 @@ class Watcher:
         """Stands in for every module's call until the steps are known. Calls within a call do not pass through it."""
 
         def call(module: Any, *arguments: Any, **options: Any) -> Any:
-            is_main = (
-                self.torch.compiler.is_compiling() is False and threading.current_thread() is threading.main_thread()
-            )
+            is_main = not self._is_recording_graph() and threading.current_thread() is threading.main_thread()
             if not is_main or not self.report.is_own:
                 return self.module_call(module, *arguments, **options)
             self.torch.nn.Module.__call__ = self.module_call
@@ -77,6 +89,10 @@ class Watcher:
 
         return call
 
+    def _is_recording_graph(self) -> bool:
+        """kperf's own work must not end up in the graph of torch.compile, torch.export or torch.jit.trace."""
+        return bool(self.torch.compiler.is_compiling() or self.torch.jit.is_tracing())
+
     def _has_weights(self, module: Any) -> bool:
         """A lazy module gets them in its first call, and one on the meta device has none."""
         weights = list(module.parameters())
@@ -88,7 +104,7 @@ class Watcher:
         changed = self.changes.model(module, module._compiled_call_impl or module._call_impl)
 
         def call(*arguments: Any, **options: Any) -> Any:
-            if self.torch.compiler.is_compiling():
+            if self._is_recording_graph():
                 return module._call_impl(*arguments, **options)
             is_due = self._is_due("outputs") and (self.torch.is_grad_enabled() or not self.has_optimizer)
             result = self._sampled(changed, arguments, options) if is_due else changed(*arguments, **options)
@@ -170,7 +186,8 @@ class Watcher:
             self.profiler.step()
         elif self.began:
             self._timed()
-        elif facts["steps"] >= WARM_UP + (self.changes.prefetched if self.is_timed else 0):
+        # Without timing, the last step of the warm-up is the profiler's own.
+        elif facts["steps"] >= (WARM_UP + self.changes.prefetched if self.is_timed else WARM_UP - 1):
             self._begin()
         if time.perf_counter() > self.said + 2 and not self.profiler:
             self.said = time.perf_counter()
@@ -179,7 +196,8 @@ class Watcher:
     def _begin(self) -> None:
         if self.torch.cuda.is_initialized():
             self.torch.cuda.reset_peak_memory_stats()
-        self.began = self._now()
+        self.tracer_began_s = _tracer_seconds()
+        self.began = self.first_block_began = self._now()
         if not self.is_timed:
             self._trace()
 
@@ -191,14 +209,17 @@ class Watcher:
             self.report.facts["blocks_us"].append(1e6 * (now - self.began) / self.timed)
             self.timed, self.began = 0, now
             if len(self.report.facts["blocks_us"]) == BLOCKS:
+                tracer_s = _tracer_seconds() - self.tracer_began_s
+                self.report.facts["tracer_share"] = tracer_s / (now - self.first_block_began)
                 (self._trace if self.is_traced else self._finish)()
 
     def _trace(self) -> None:
         """It comes after the timing, since a profiler leaves a process slower."""
 
         def export(profiler: Any) -> None:
-            profiler.export_chrome_trace(str(self.report.path("json")))
-            self._finish()
+            if not self.is_exiting:  # its last step would be the program's shutdown
+                profiler.export_chrome_trace(str(self.report.path("json")))
+                self._finish()
 
         self.peak = self._peak()
         self.profiler = self.torch.profiler.profile(
@@ -215,6 +236,9 @@ class Watcher:
         """A short program is timed on the steps that it has."""
         facts = self.report.facts
         if self.report.is_own and facts["steps"] and not facts["is_done"]:
+            self.is_exiting = True
+            if self.profiler:
+                self.profiler.stop()  # or it would crash the interpreter's shutdown
             if self.timed >= _BLOCK_STEPS:
                 facts["blocks_us"].append(1e6 * (self.last - self.began) / self.timed)
             if facts["blocks_us"] and not hasattr(sys, "last_value"):

@@ -1,4 +1,4 @@
-"""Keeps a trial from reporting to experiment trackers, and the frameworks from saving or uploading."""
+"""Keeps a trial from reporting to experiment trackers, and the frameworks from uploading. No sandbox can do that."""
 
 import os
 import re
@@ -25,6 +25,12 @@ def _skip(*arguments: Any, **options: Any) -> None:
     return None
 
 
+def _unless_remote(original: Any, owner: Any, filepath: Any, *arguments: Any, **options: Any) -> None:
+    """Lightning takes a URL, such as s3://bucket/last.ckpt, wherever it takes a path."""
+    if "://" not in str(filepath):
+        original(owner, filepath, *arguments, **options)
+
+
 def guard(report: Report) -> None:
     os.environ.update(_OFF)
 
@@ -45,7 +51,7 @@ def guard(report: Report) -> None:
 
         imports.wrap(module.Trainer, "__init__", built)
         imports.wrap(module, "get_reporting_integration_callbacks", lambda *given: [])
-        for name in ("_save_checkpoint", "save_model", "push_to_hub", "init_hf_repo"):
+        for name in ("push_to_hub", "_push_from_checkpoint", "init_hf_repo"):
             imports.wrap(module.Trainer, name, _skip)
 
     def in_arguments(module: Any) -> None:
@@ -64,8 +70,8 @@ def guard(report: Report) -> None:
             original(self, *arguments, **options)
 
         imports.wrap(module.Trainer, "__init__", built)
-        imports.wrap(module.Trainer, "save_checkpoint", _skip)
-        imports.wrap(module.strategies.Strategy, "remove_checkpoint", _skip)
+        imports.wrap(module.Trainer, "save_checkpoint", _unless_remote)
+        imports.wrap(module.strategies.Strategy, "remove_checkpoint", _unless_remote)
 
     imports.after("wandb", in_wandb)
     imports.after("transformers.trainer", in_trainer)
