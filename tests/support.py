@@ -49,8 +49,11 @@ class Cli:
     def __init__(self, db):
         self.db = str(db)
 
+    def invoke(self, *arguments):
+        return CliRunner().invoke(main, ["--db", self.db, *map(str, arguments)], catch_exceptions=False)
+
     def __call__(self, *arguments, code=0):
-        result = CliRunner().invoke(main, ["--db", self.db, *map(str, arguments)], catch_exceptions=False)
+        result = self.invoke(*arguments)
         assert result.exit_code == code, result.output
         assert "a fault of its own" not in result.stderr, result.stderr
         return result
