@@ -11,8 +11,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from kperf.runner import untouched
 from kperf.runner.sandbox import session
+from kperf.runner.try_ import trials
 
 SCRIPTS = Path(__file__).parent.absolute() / "programs/scripts"
 AUTOCAST = 'with torch.autocast("cuda", torch.bfloat16): '
@@ -74,8 +74,8 @@ def written_ms(name, kept, folder):
     with session.opened() as sandbox:
         for number in range(3):
             (out := folder / f"edited-{number}").mkdir()
-            outcome = untouched.Program([sys.executable, str(script)], sandbox, 120).run(out, log, (), ["time"])
-            steps_us.append(untouched.required(outcome, log).step_us)
+            outcome = trials.Program([sys.executable, str(script)], sandbox, 120).run(out, log, (), ["time"])
+            steps_us.append(trials.required(outcome, log).step_us)
             print("Written in, the blocks of steps took", outcome.facts["blocks_us"], file=sys.stderr)
     return statistics.geometric_mean(steps_us) / 1e3
 

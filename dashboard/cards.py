@@ -5,9 +5,9 @@ from typing import Any
 from dash import html
 
 from kperf.analysis.findings import WhatIf
+from kperf.compare.run_comparison import COMMIT
 from kperf.dashboard import ui
 from kperf.present import step
-from kperf.queries.compare import COMMIT
 from kperf.queries.frames import Record
 from kperf.queries.step import steady
 from kperf.queries.top import Focus

@@ -7,12 +7,13 @@ import jinja2
 import plotly.io
 import plotly.offline
 
+from kperf.compare import repeats
+from kperf.compare.run_comparison import Comparison
 from kperf.dashboard.figures import roofline, style
 from kperf.db.store import Connection
 from kperf.present import report as content
 from kperf.present.document import Block, Heading, as_markdown
-from kperf.queries import implementations, inventory, kernels, provenance, repeats, top
-from kperf.queries.compare import Comparison
+from kperf.queries import implementations, inventory, kernels, provenance, top
 from kperf.queries.selection import Filter
 from kperf.roofline.hardware import Profile
 

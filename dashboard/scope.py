@@ -6,10 +6,10 @@ from typing import Any
 
 import pandas as pd
 
-from kperf.choosing import choose
 from kperf.dashboard import ui
 from kperf.db.store import Connection
 from kperf.errors import NoMatch
+from kperf.name_matching import choose
 from kperf.present.kernels import varying, with_lines
 from kperf.queries import inventory, jobs, kernels, provenance, top
 from kperf.queries.frames import Record

@@ -7,10 +7,11 @@ from typing import Any
 
 import pandas as pd
 
+from kperf.compare import history, run_comparison
 from kperf.db import readonly
 from kperf.db.store import Store
 from kperf.errors import InputError
-from kperf.queries import answers, compare, experiments, history, implementations, inventory, jobs
+from kperf.queries import answers, experiments, implementations, inventory, jobs
 from kperf.queries.selection import Filter
 from kperf.records import ReadOptions
 from kperf.stats.difference import Rules
@@ -128,7 +129,7 @@ class Database:
         """Runs against runs, by glob. The terms are `regime`, `allow_hardware` and `allow_timing`."""
         rules = Rules(min_change_pct, paired=paired)
         with self._store.reading() as connection:
-            return compare.by_name(connection, base, new, compare.Terms(rules, **terms)).rows
+            return run_comparison.by_name(connection, base, new, run_comparison.Terms(rules, **terms)).rows
 
     def history(self, label: str, shape: str | None = None, **where: Any) -> pd.DataFrame:
         """A measurement over commits; `step` marks where it changed."""

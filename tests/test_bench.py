@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from kperf.gpu import checking, timing
-from kperf.runner import bench
+from kperf.runner.bench import bench_sweeps
 from tests.support import ROOT, write
 
 FAULTY = ROOT / "tests/fixtures/faulty_benchmarks.py"
@@ -98,7 +98,7 @@ def test_a_file_that_cannot_run_is_refused(cli, text, options, message):
 
 
 def test_a_gpus_rows_get_floors_launches_and_a_word_on_clocks(cli):
-    sweep = bench.Sweep(bench.Plan("f.py"), [{}], 1)
+    sweep = bench_sweeps.Sweep(bench_sweeps.Plan("f.py"), [{}], 1)
     rows = [
         {"label": "norm", "workload": "w", "shape": "op=rms_norm rows=8192 N=4096 dtype=bf16", "impl": impl}
         | timing.figures([timing.Call(us, [launch(1, 0, us, grid=[8192, 1, 1], block=[128, 1, 1])], False, mhz)] * 7)
@@ -106,7 +106,10 @@ def test_a_gpus_rows_get_floors_launches_and_a_word_on_clocks(cli):
         for impl, us, mhz in (("mine", 40, 1980), ("torch", 80, 1400))
     ]
     sweep.take({"rows": rows, "versions": {}, "gpu": {"name": "NVIDIA H200", "sms": 132, "capability": "9.0"}})
-    assert "clock fell from 1,980 to 1,400 MHz, in 1 row" in cli("ingest", bench.write(sweep, Path("f"))["mine"]).stderr
+    assert (
+        "clock fell from 1,980 to 1,400 MHz, in 1 row"
+        in cli("ingest", bench_sweeps.write(sweep, Path("f"))["mine"]).stderr
+    )
     [row] = cli.rows("impls")
     assert (row["ratio"], row["bound"], round(row["sol_pct"])) == (2, "memory", 75)
     assert cli.value("SELECT min(blocks) FROM kernels") == 8192

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from kperf.compare import gate, run_comparison
 from kperf.db.store import Store
 from kperf.parsing import files
-from kperf.queries import compare, gate
 from kperf.queries.selection import current_runs
 from kperf.stats.change_points import change_points
 from kperf.stats.difference import Rules, judge
@@ -40,12 +40,16 @@ def test_a_comparison_opens_with_its_verdict_and_gives_one_figure_for_the_step(d
 
 
 def test_no_split_of_equal_runs_gives_a_verdict_or_fails_the_gate(cli, monkeypatch):
-    monkeypatch.setattr(compare, "between", lambda *_: [])  # where the time moved is slow, and no part of a verdict
+    monkeypatch.setattr(
+        run_comparison, "between", lambda *_: []
+    )  # where the time moved is slow, and no part of a verdict
     cli("ingest", *DEMO.glob("repeats/base-*"))
     with Store(cli.db).reading() as connection:
         runs = current_runs(connection)
         for base in (*combinations(runs, 4), *combinations(runs, 3), *combinations(runs, 5)):
-            found = compare.compare(connection, list(base), [run for run in runs if run not in base], compare.Terms())
+            found = run_comparison.compare(
+                connection, list(base), [run for run in runs if run not in base], run_comparison.Terms()
+            )
             assert {*found.rows["verdict"], *found.steps["verdict"]} <= {"same", "unknown"}
             judged = gate.Gate(found)
             gate.judge_comparison(judged, found, 10)
@@ -185,7 +189,7 @@ def test_history_leads_with_the_series_that_stepped_and_names_the_runs_that_it_j
 def test_runs_without_a_commit_are_offered_by_name(cli):
     def offered():
         with Store(cli.db).reading() as connection:
-            choices = compare.choices(connection)
+            choices = run_comparison.choices(connection)
         return choices.likely(), choices.newest_first()
 
     for time_us, name in enumerate(("tuned", "before"), 1):

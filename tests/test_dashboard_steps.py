@@ -19,8 +19,8 @@ from kperf.queries.selection import Filter
 from kperf.records import names, sample
 from kperf.replay.edits import Edit
 from kperf.replay.regime import RankSamples, Replay
-from kperf.trace import series
 from kperf.trace.builder import TraceBuilder
+from kperf.trace.samples import series
 from kperf.trace.tables import Symbol
 from kperf.wording import duration
 from tests.job_builder import training

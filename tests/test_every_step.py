@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from kperf import limits
-from kperf.trace import classes
+from kperf.trace.steps import classes
 from tests.support import ADD, CORPUS, PyTorch, needs_corpus, steps
 
 SGEMM = "ampere_sgemm_128x64_nn"
@@ -36,7 +36,7 @@ def test_a_step_too_large_to_keep_is_replayed_in_parts(cli, monkeypatch):
     trace = steps(build, 2502 * 400 + 20, number=2)
     whole = cli.rows("advise", trace)[0]
     monkeypatch.setattr(limits, "SAMPLE_EVENTS", 300)
-    monkeypatch.setattr("kperf.trace.sampling._PART_EVENTS", 100)
+    monkeypatch.setattr("kperf.trace.samples.sampling._PART_EVENTS", 100)
     in_parts = cli.rows("advise", trace)[0]
     assert (in_parts["remedy"], in_parts["gain_us"]) == ("allow-tf32", pytest.approx(whole["gain_us"], rel=0.02))
 

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from kperf.dashboard.figures import gains
-from kperf.ingest import experiments
+from kperf.ingest.results import experiments
 from kperf.records import EMPTY_SHA256
 from tests.support import CORPUS, needs_corpus, write
 

@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 
 from kperf.errors import KperfError
-from kperf.ingest import model_config
-from kperf.ingest.model_families import Family, families
+from kperf.models import limit, model_config
+from kperf.models.decoder import ROLES, Attention, Load
+from kperf.models.model_families import Family, families
 from kperf.records import dtypes
-from kperf.records.models import ROLES, Attention, Load
-from kperf.roofline import limit, ops
+from kperf.roofline import ops
 from kperf.roofline.hardware import Ceiling, Profile, bundled
 from tests.support import ROOT, Cli, unavailable
 

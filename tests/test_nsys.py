@@ -10,7 +10,7 @@ import pytest
 
 import kperf
 from kperf import limits
-from kperf.ingest import nsys_tables
+from kperf.ingest.nsys import sqlite_tables
 from kperf.records import ReadOptions
 from kperf.records.names import short_name
 from kperf.workflows import prefetch, reading
@@ -256,7 +256,7 @@ def test_an_op_whose_range_holds_another_has_no_floor(cli):
 def test_many_cores_and_chunks_read_the_same_as_one(monkeypatch, name):
     def read_on(cores, rows):
         monkeypatch.setattr(limits, "cores", lambda: cores)
-        monkeypatch.setattr(nsys_tables, "_CHUNK_ROWS", rows)
+        monkeypatch.setattr(sqlite_tables, "_CHUNK_ROWS", rows)
         return reading.read(h200(name), ReadOptions())
 
     assert read_on(16, 50) == read_on(1, 10**6)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from kperf.errors import KperfError
-from kperf.ingest import json_stream, kineto
+from kperf.ingest.traces import json_stream, kineto
 from kperf.records import shapes
 from tests.support import CORPUS, DEMO, ENCODER, H200, by_label, h200, needs_corpus, read_csv, write
 

@@ -14,9 +14,9 @@ import pytest
 import torch
 
 from kperf.analysis import remedies
-from kperf.runner import search, tried, untouched
 from kperf.runner.processes import Ended
 from kperf.runner.sandbox import session
+from kperf.runner.try_ import search, search_record, trials
 from tests.support import DEMO, write
 
 HEAD = "import atexit, os, shutil, time, torch\nmodel = torch.nn.Linear(4, 4)\n"
@@ -49,7 +49,7 @@ def script(text, name="train.py"):
 def once(command, remedies=(), trace=False, timeout_s=100):
     (out := Path(f"out{len(list(Path().glob('out*')))}").absolute()).mkdir()
     with session.opened() as sandbox:
-        program = untouched.Program(command, sandbox, timeout_s)
+        program = trials.Program(command, sandbox, timeout_s)
         return program.run(out, out.with_suffix(".log"), remedies, ["trace" if trace else "time"])
 
 
@@ -150,7 +150,7 @@ def test_a_trace_states_the_timed_step_and_a_short_program_still_gets_one(steps,
     command = script(HEAD + LOOP.replace("10**9", str(steps)) + "    time.sleep(0.01)")
     (out := Path("out").absolute()).mkdir()
     with session.opened() as sandbox:
-        outcome = untouched.Program(command, sandbox, 100).timed_and_traced(out, Path("log"))
+        outcome = trials.Program(command, sandbox, 100).timed_and_traced(out, Path("log"))
     stated_ns = json.loads(outcome.traces[0].read_text()).get("kperfTimedStepNs")
     assert stated_ns == (round(1e3 * sorted(outcome.facts["blocks_us"])[1]) if is_timed else None)
 
@@ -159,7 +159,7 @@ def test_trials_share_their_bytecode_where_python_would_keep_none(monkeypatch):
     monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
     write(Path("layers.py"), "")
     with session.opened() as sandbox:
-        untouched.Program(script("import layers"), sandbox, 100).run(Path(), Path("log"), (), ["time"])
+        trials.Program(script("import layers"), sandbox, 100).run(Path(), Path("log"), (), ["time"])
         assert list(sandbox.disk.shared.rglob("layers.*.pyc"))
     assert not sandbox.disk.shared.exists() and not Path("__pycache__").exists()
 
@@ -237,7 +237,7 @@ for number, batch in enumerate(torch.utils.data.DataLoader(torch.randn(1, 3, 9, 
     assert "seen True True None torch.float32\nblocking 1." in logs[0]
     assert "seen False False True torch.float32\nblocking ." in logs[1]
     assert after["possible"].keys() >= set(chosen) and "allow-tf32" not in after["possible"]
-    assert all(1e-4 < tried.drift.change(name, before, after) < 0.03 for name in ("outputs", "gradients"))
+    assert all(1e-4 < search_record.drift.change(name, before, after) < 0.03 for name in ("outputs", "gradients"))
 
 
 def test_the_search_follows_the_findings_and_goes_on_past_failures(cli, monkeypatch):
@@ -251,9 +251,9 @@ def test_the_search_follows_the_findings_and_goes_on_past_failures(cli, monkeypa
         facts |= {"blocks_us": [step_us] * 3, "has_gpu": True, "peak_memory_bytes": 9, "numerics": {"outputs": outputs}}
         path = shutil.copy(DEMO / f"bert-{'tf32' if remedies else 'fp32'}.json.gz", out)
         problem = "ran out of memory" if "compile" in remedies else None
-        return untouched.Outcome(Ended(0, 0.1), facts, problem, [Path(path)] if "trace" in tasks else [])
+        return trials.Outcome(Ended(0, 0.1), facts, problem, [Path(path)] if "trace" in tasks else [])
 
-    monkeypatch.setattr(untouched.Program, "run", run)
+    monkeypatch.setattr(trials.Program, "run", run)
     text = cli("try", "bert.py").stdout
     changes = json.loads(cli("export", "bert").stdout)["changes"]
     assert [(each["remedy"], each["outcome"]) for each in changes] == [
@@ -282,7 +282,7 @@ while True:
     before, after = (once(["env", f"RATE={rate}", *script(HEAD + text)]).facts for rate in (0.01, 0.5))
     lines = {what: [site.rpartition(":")[2] for site in before["sites"][what]] for what in ("model", "optimizer")}
     assert lines == {"model": ["9", "10"], "optimizer": ["5", "6"]}
-    assert tried.drift.change("outputs", before, after) > 0.01
+    assert search_record.drift.change("outputs", before, after) > 0.01
 
 
 @pytest.mark.parametrize(
@@ -302,9 +302,9 @@ def test_noise_is_never_called_a_speed_up(cli, monkeypatch, with_it_us, blocks, 
         step_us = next(times[remedies])
         facts = {"stack": "pytorch", "sites": {}, "possible": {"autocast": {}}, "has_gpu": False, "numerics": {}}
         facts |= {"blocks_us": [step_us * each for each in blocks], "peak_memory_bytes": 9}
-        return untouched.Outcome(Ended(0, 0.1), facts, traces=[out])
+        return trials.Outcome(Ended(0, 0.1), facts, traces=[out])
 
-    monkeypatch.setattr(untouched.Program, "run", run)
+    monkeypatch.setattr(trials.Program, "run", run)
     assert said in cli("try", "--remedy", "autocast", "bert.py").stdout
     assert json.loads(cli("export", "bert").stdout)["changes"][0]["outcome"] == outcome
 
@@ -319,7 +319,7 @@ def searched(monkeypatch, step_us, predicted, budget_s=300):
         compiled.add(remedies)
         facts = {"possible": dict.fromkeys(predicted), "has_gpu": True, "numerics": {}}
         facts["blocks_us"] = [step_us(set(remedies)) * each for each in (0.999, 1, 1.001)]
-        return untouched.Outcome(Ended(0, seconds), facts, "was stopped" if is_over() else None, [out])
+        return trials.Outcome(Ended(0, seconds), facts, "was stopped" if is_over() else None, [out])
 
     def advise(traces):
         clock[0] += 8
@@ -328,9 +328,11 @@ def searched(monkeypatch, step_us, predicted, budget_s=300):
     def predict(traces, since, remedies):
         return [sum(map(predicted.get, remedies))] * 3
 
-    monkeypatch.setattr(untouched.Program, "run", run)
+    monkeypatch.setattr(trials.Program, "run", run)
     monkeypatch.setattr(search, "time", SimpleNamespace(monotonic=lambda: clock[0]))
-    found = search.Search(search.Plan(("train",), (), False, budget_s, 9), None, Path(), advise, predict, id, began=0)
+    found = search.Search(
+        search.SearchOptions(("train",), (), False, budget_s, 9), None, Path(), advise, predict, id, began=0
+    )
     found.run()
     return found, clock[0]
 
@@ -429,9 +431,9 @@ def test_profile_stores_an_untouched_programs_traces_and_ends_with_its_findings(
         assert (list(program.command), tasks) == (["python", "bert.py"], ["time", "trace"])
         texts = [gzip.decompress(path.read_bytes()) + next(padding) for path in sorted(DEMO.glob(pattern))]
         traces = [write(out / f"rank{rank}.json", text) for rank, text in enumerate(texts)]
-        return untouched.Outcome(Ended(0, 0.1), {"has_gpu": True}, None, traces)
+        return trials.Outcome(Ended(0, 0.1), {"has_gpu": True}, None, traces)
 
-    monkeypatch.setattr(untouched.Program, "run", run)
+    monkeypatch.setattr(trials.Program, "run", run)
     for times in (1, 2):
         assert cli("profile", "--torch", "--", "python", "bert.py").stdout.count(said) == 1
         assert [row["run"][:4] for row in cli.rows("runs")] == ["bert"] * runs * times

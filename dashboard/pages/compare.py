@@ -5,14 +5,14 @@ from typing import Any
 import dash_mantine_components as dmc
 from dash import html
 
+from kperf.compare import run_comparison
+from kperf.compare.step_diff import StepDiff
 from kperf.dashboard import change_cards, ui
 from kperf.dashboard.grid import grid
 from kperf.db.store import Connection
 from kperf.errors import KperfError
 from kperf.present import changes, step_diff
-from kperf.queries import compare
 from kperf.queries.frames import records
-from kperf.queries.step_diff import StepDiff
 from kperf.stats.difference import Rules
 from kperf.wording import duration, estimate
 
@@ -21,7 +21,7 @@ _DEFAULT_CHANGE_PCT = 2
 
 
 def layout(connection: Connection, params: ui.Params) -> ui.Page:
-    choices = compare.choices(connection)
+    choices = run_comparison.choices(connection)
     base, new = (params["base"], params.get("new", "")) if "base" in params else choices.likely()
     names = choices.newest_first()
     on = {name: name in params for name in _SWITCHES}
@@ -39,10 +39,10 @@ def layout(connection: Connection, params: ui.Params) -> ui.Page:
         return ui.Page([form, ui.empty("Choose the runs to compare", newest, hint)] if names else ui.nothing_ingested())
     try:
         rules = Rules(ui.number(params, "min_change", _DEFAULT_CHANGE_PCT), paired=on["paired"])
-        found = compare.by_name(
-            connection, base, new, compare.Terms(rules, None, on["allow_hardware"], on["allow_timing"])
+        found = run_comparison.by_name(
+            connection, base, new, run_comparison.Terms(rules, None, on["allow_hardware"], on["allow_timing"])
         )
-    except compare.Unlike as error:
+    except run_comparison.Unlike as error:
         remedy = f"{'untick' if on[error.term] else 'tick'} “{_SWITCHES[error.term]}” to compare them all the same"
         return ui.Page([form, ui.notice(f"{error.problem}; {remedy}", "bad")])
     except KperfError as error:

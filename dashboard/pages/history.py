@@ -2,12 +2,12 @@
 
 import re
 
+from kperf.compare import history
 from kperf.dashboard import change_cards, ui
 from kperf.dashboard.figures import history as figures
 from kperf.dashboard.grid import grid, to_measurement
 from kperf.db.store import Connection
 from kperf.present import changes
-from kperf.queries import history
 from kperf.queries.frames import Record, records
 from kperf.queries.selection import Filter
 from kperf.stats.difference import Rules

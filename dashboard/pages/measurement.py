@@ -4,6 +4,7 @@ from typing import Any
 
 from dash import html
 
+from kperf.compare import history
 from kperf.dashboard import cards, change_cards, ui
 from kperf.dashboard import scope as scopes
 from kperf.dashboard.figures import history as history_figure
@@ -13,7 +14,7 @@ from kperf.db.store import Connection
 from kperf.errors import KperfError
 from kperf.present import explanation, launches
 from kperf.present.columns import cell
-from kperf.queries import history, provenance
+from kperf.queries import provenance
 from kperf.queries.frames import Record, records
 from kperf.records import names
 from kperf.roofline.floors import RECOVERABLE

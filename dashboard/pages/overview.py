@@ -5,7 +5,7 @@ from typing import Any
 import dash_mantine_components as dmc
 from dash import dcc, html
 
-from kperf.advice import standing
+from kperf.advice import floor_coverage
 from kperf.dashboard import cards, ui
 from kperf.dashboard import scope as scopes
 from kperf.dashboard.figures import serving
@@ -174,7 +174,7 @@ def _to_replay(scope: scopes.Scope, positions: list[int], text: str) -> Any:
 
 
 def _kinds(regime: Regime) -> Any:
-    kinds, rows = [each for each in standing.by_family(regime) if each.own_us], []
+    kinds, rows = [each for each in floor_coverage.by_family(regime) if each.own_us], []
     for name, own_us, floor_us, rated_us in kinds:
         figures = f"{duration(own_us)}, " + (f"floor {duration(floor_us)}" if rated_us else "no floor")
         if 0 < rated_us < 0.95 * own_us:

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from kperf.choosing import choose
 from kperf.dashboard import ui
 from kperf.dashboard.figures import ranks as figures
 from kperf.dashboard.grid import grid
 from kperf.dashboard.scope import NO_REGIME
 from kperf.db.store import Connection
-from kperf.present import jobs as present
+from kperf.name_matching import choose
+from kperf.present import job_report as present
 from kperf.queries import jobs
 from kperf.queries.frames import Record, records
 

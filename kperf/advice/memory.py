@@ -3,7 +3,7 @@
 from typing import Any
 
 from kperf.advice.step import AnalysedStep
-from kperf.roofline import limit
+from kperf.models import limit
 
 _USABLE = 0.9  # of the GPU's memory; the allocator's fragments and the context take the rest
 _UNKNOWN_PEAK = 0.3  # of the GPU's memory, which a step is taken to need if its trace does not say

@@ -19,10 +19,10 @@ from kperf.advice.advisor import (
 from kperf.advice.detectors import kernel, tune
 from kperf.analysis import remedies
 from kperf.errors import KperfError
+from kperf.models import limit
 from kperf.records import Estimate
 from kperf.records.runs import Finding, Regime, Row, Run
 from kperf.records.steps import Timeline
-from kperf.roofline import limit
 from kperf.roofline.hardware import Catalog, Profile
 
 

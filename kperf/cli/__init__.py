@@ -10,7 +10,7 @@ from typing import Any
 
 import click
 
-from kperf.cli import advice, analysis, changes, gpu, ingest, jobs, limit, measuring, trying, upkeep, web
+from kperf.cli import advice, analysis, changes, gpu, ingest, job_commands, limit, measuring, try_command, upkeep, web
 from kperf.cli.common import DB_HELP, fail, note
 from kperf.errors import KperfError
 from kperf.redaction import redact
@@ -76,6 +76,6 @@ def main(ctx: click.Context, db: str | None) -> None:
     atexit.register(gc.freeze)  # nor is it worth looking for any on the way out
 
 
-for _module in (ingest, advice, limit, analysis, jobs, changes, upkeep, web, gpu, measuring, trying):
+for _module in (ingest, advice, limit, analysis, job_commands, changes, upkeep, web, gpu, measuring, try_command):
     for _command in _module.COMMANDS:
         main.add_command(_command)

@@ -20,7 +20,7 @@ from kperf.cli.common import (
 )
 
 if TYPE_CHECKING:
-    from kperf.queries.compare import Terms
+    from kperf.compare.run_comparison import Terms
 
 _threshold_options = options(
     click.option(
@@ -38,7 +38,7 @@ _term_options = options(click.option("--regime", help="Only this regime."), rule
 
 
 def terms_of(min_change: float, tick_ns: float, paired: bool, **rest: Any) -> "Terms":
-    from kperf.queries.compare import Terms
+    from kperf.compare.run_comparison import Terms
     from kperf.stats.difference import Rules
 
     return Terms(Rules(min_change, tick_ns, paired=paired), **rest)
@@ -60,8 +60,8 @@ def compare(
 
     A verdict needs three runs on each side. To fail a build on a regression, use `kperf check`.
     """
+    from kperf.compare.run_comparison import by_name
     from kperf.present import changes
-    from kperf.queries.compare import by_name
     from kperf.workflows import decisions
 
     if (decision or change) and not save:
@@ -99,9 +99,9 @@ def compare(
 @row_options
 def check(budgets: Path | None, markdown: Path | None, **given: Any) -> None:
     """The CI gate. Exits 1 on a regression or a broken budget, and 3 on too little evidence."""
+    from kperf.compare import gate
     from kperf.ingest.budgets import read_budgets
     from kperf.present import changes, document
-    from kperf.queries import gate
 
     wanted = gate.Candidates(**{name: given.pop(name) for name in gate.Candidates.__dataclass_fields__})
     with open_store().reading() as connection:
@@ -122,8 +122,8 @@ def check(budgets: Path | None, markdown: Path | None, **given: Any) -> None:
 @row_options
 def history(label: str, shape: str | None, min_change: float, tick_ns: float, **where: Any) -> None:
     """Follow a measurement over commits, and find where it stepped."""
+    from kperf.compare.history import history as follow
     from kperf.present import changes
-    from kperf.queries.history import history as follow
     from kperf.queries.selection import Filter, current_runs, outdated
     from kperf.stats.difference import Rules
 

@@ -8,7 +8,7 @@ import click
 
 from kperf.cli.common import db_option, note, open_store, output_option, traces_option, write
 from kperf.cli.ingest import ingest_files, ingest_quietly, request_of, run_options
-from kperf.cli.trying import name_of, sandbox_option, timeout_option
+from kperf.cli.try_command import name_of, sandbox_option, timeout_option
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -42,7 +42,7 @@ def profile(
     """
     from kperf import vcs
     from kperf.gpu import naming
-    from kperf.runner import ncu, nsys
+    from kperf.runner.profile import ncu, nsys
     from kperf.runner.rounds import Arm
     from kperf.workflows import folders
     from kperf.workflows.ingest import prepare
@@ -83,12 +83,12 @@ def _profile_torch(
 ) -> None:
     from kperf.cli.advice import advise
     from kperf.gpu import naming
-    from kperf.runner import untouched
     from kperf.runner.sandbox import session
+    from kperf.runner.try_ import trials
 
     with session.opened(has_sandbox) as sandbox:
         note(*sandbox.notice())
-        program = untouched.Program(command, sandbox, timeout_s)
+        program = trials.Program(command, sandbox, timeout_s)
         captures = [program.capture(folder / str(number), note) for number in range(1, len(names) + 1)]
     batches = []
     for name, job, traces in zip(names, jobs, captures, strict=True):

@@ -42,10 +42,10 @@ def limit(config: Path, hardware: list[str], batch: list[int], context: int, kv_
     CONFIG is a Hugging Face config.json, a model's folder or a GGUF file. It needs no trace, and stores nothing.
     Of a database it uses only the hardware profiles.
     """
-    from kperf.ingest import model_config
+    from kperf.models import model_config
+    from kperf.models.limit import Limit, of_decode
     from kperf.present.limit import blocks
     from kperf.roofline.hardware import Catalog
-    from kperf.roofline.limit import Limit, of_decode
 
     model, catalog = model_config.read(config, kv_dtype, tp), Catalog(stored_profiles())
     limits = [of_decode(model, catalog.require(name), size, context) for name in hardware for size in batch]

@@ -15,7 +15,7 @@ from kperf.redaction import redact
 
 if TYPE_CHECKING:
     from kperf.db.store import Store
-    from kperf.runner.bench import Sweep
+    from kperf.runner.bench.bench_sweeps import Sweep
 
 _SECONDS = click.FloatRange(0, 1e7, min_open=True)
 
@@ -51,11 +51,11 @@ def bench(repeat: int, parent: Path | None, **given: Any) -> None:
     It exits with 1 if a result is wrong or an implementation fails. Ctrl-C keeps the workloads that are finished.
     """
     from kperf import vcs
-    from kperf.runner import bench as runner
+    from kperf.runner.bench import bench_sweeps as runner
     from kperf.runner.rounds import OUT
     from kperf.workflows import folders
 
-    runner.check(plan := runner.Plan(*(given.pop(name) for name in runner.Plan._fields)))
+    runner.check(plan := runner.BenchOptions(*(given.pop(name) for name in runner.BenchOptions._fields)))
     name, store = redact(given["run"] or Path(plan.file).stem), open_store()
     if out := os.environ.get(OUT):  # an arm of `kperf ab`, which reads the files itself
         runner.run(sweep := runner.Sweep(plan), Path(out) / "bench.log", lambda sweep: None)
@@ -100,7 +100,7 @@ def _with_progress(sweep: "Sweep", run: str, log: Path, prepared: "Future[None]"
     from rich.markup import escape
     from rich.progress import MofNCompleteColumn, Progress
 
-    from kperf.runner import bench as runner
+    from kperf.runner.bench import bench_sweeps as runner
 
     with Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=Console(stderr=True)) as bar:
         task = bar.add_task(escape(run), total=None)
@@ -154,14 +154,14 @@ def ab(save: str | None, change: str | None, decision: str | None, parent: Path 
     from kperf import vcs
     from kperf.present import changes
     from kperf.queries import experiments
-    from kperf.runner import ab as runner
     from kperf.runner import experiment
+    from kperf.runner.ab import ab_arms as runner
     from kperf.workflows import decisions, folders, ingest, inputs, reading
 
     if (decision or change) and not save:
         raise click.UsageError("--decision and --change go with --save NAME")
     given["commits"] = given["commits"] or ()
-    plan, store = runner.Plan(*(given.pop(name) for name in runner.Plan._fields)), open_store()
+    plan, store = runner.AbOptions(*(given.pop(name) for name in runner.AbOptions._fields)), open_store()
     inputs.check_options(options := options_of(given))
     if save:
         store.prepare()

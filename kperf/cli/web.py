@@ -97,8 +97,8 @@ def report(
     output: Path | None, format: str | None, base: str | None, new: str | None, limit: int, **given: Any
 ) -> None:
     """Write the findings, tables and plots as one HTML file, or as a Markdown page."""
+    from kperf.compare import run_comparison
     from kperf.dashboard import report as reports
-    from kperf.queries import compare
     from kperf.queries.selection import Filter
 
     if bool(base) != bool(new):
@@ -106,7 +106,11 @@ def report(
     markdown = format == "markdown" or (format is None and output is not None and output.suffix in (".md", ".markdown"))
     where = Filter(**{name: given.pop(name) for name in Filter.__dataclass_fields__ if name in given})
     with open_store().reading() as connection:
-        found = compare.by_name(connection, base, new, terms_of(regime=where.regime, **given)) if base and new else None
+        found = (
+            run_comparison.by_name(connection, base, new, terms_of(regime=where.regime, **given))
+            if base and new
+            else None
+        )
         text = (reports.markdown if markdown else reports.html)(connection, where, found, limit)
     write(text, output)
 

@@ -10,13 +10,16 @@ from pathlib import Path
 
 from kperf import limits
 from kperf.errors import InputError, KperfError, NotForIngest
-from kperf.ingest import kineto, nccl_tests, ncu_report, nsys_report, xla
+from kperf.ingest.counters import ncu_report
+from kperf.ingest.nsys import rep_file
+from kperf.ingest.results import nccl_tests
+from kperf.ingest.traces import kineto, xla
 from kperf.parsing import files
 from kperf.records import Reading, ReadOptions
 from kperf.trace.tables import Trace
 
 _SQLITE = b"SQLite format 3\0"
-_REPORTS = (*nsys_report.SUFFIXES, *ncu_report.SUFFIXES)
+_REPORTS = (*rep_file.SUFFIXES, *ncu_report.SUFFIXES)
 SUFFIXES = (".sqlite", ".sqlite3", ".db", ".toml", ".json", ".jsonl", ".gz", ".csv", ".tsv", ".xml", *_REPORTS)
 _KNOWN = (
     "is in no format that kperf reads: an nsys SQLite export, measurements.toml, a PyTorch or JAX trace, CSV from ncu, "
@@ -30,7 +33,7 @@ def companions(path: Path) -> list[Path]:
     """The other files of its capture."""
     if path.suffix != ".csv":
         return []
-    from kperf.ingest import rocprof
+    from kperf.ingest.traces import rocprof
 
     return rocprof.companions(path)
 
@@ -38,7 +41,7 @@ def companions(path: Path) -> list[Path]:
 def is_exported(path: Path) -> bool:
     """Whether the same capture lies beside it in a form that is read without another program."""
     if path.suffix in _REPORTS:
-        return path.with_suffix(".sqlite" if path.suffix in nsys_report.SUFFIXES else ".csv").exists()
+        return path.with_suffix(".sqlite" if path.suffix in rep_file.SUFFIXES else ".csv").exists()
     prefix, is_rocprofs, suffix = path.name.partition("_results.")
     others = ["_kernel_trace.csv", *(["_results.json"] if suffix == "db" else [])]
     return bool(is_rocprofs) and any(path.with_name(prefix + each).exists() for each in others)
@@ -58,10 +61,11 @@ def refuse_oversized(path: Path) -> None:
         with files.reading(path), path.open("rb") as file:
             is_export = file.read(len(_SQLITE)) == _SQLITE
         if is_export:
-            from kperf.ingest import nsys, rocpd
+            from kperf.ingest.nsys import nsys_reader
+            from kperf.ingest.traces import rocpd
 
             if not rocpd.recognises(path):
-                nsys.opened(path)
+                nsys_reader.opened(path)
         elif path.suffix not in _REPORTS:
             next(files.blocks(path, 1, limits.TRACE_JSON_BYTES))
 
@@ -83,18 +87,20 @@ def parse(path: Path, options: ReadOptions | None = None) -> Reading | Trace:
     start = head.removeprefix(b"\xef\xbb\xbf").lstrip()
     if start.startswith(b"{") and b'"traceEvents"' in head:
         return xla.read(path) if xla.recognises(head) else kineto.read(path)
-    from kperf.ingest import nsys, rocpd, rocprof_json
+    from kperf.ingest.nsys import nsys_reader
+    from kperf.ingest.traces import rocpd, rocprof_json
 
     if start.startswith(b"{") and rocprof_json.recognises(head):
         return rocprof_json.read(path)
     if head.startswith(_SQLITE):
         if path.suffix == ".gz":
             raise KperfError("is a compressed SQLite file; decompress it first")
-        return rocpd.read(path) if rocpd.recognises(path) else nsys.read(path)
-    if head.startswith(nsys_report.MAGIC) or path.suffix in nsys_report.SUFFIXES:
+        return rocpd.read(path) if rocpd.recognises(path) else nsys_reader.read(path)
+    if head.startswith(rep_file.MAGIC) or path.suffix in rep_file.SUFFIXES:
         with tempfile.TemporaryDirectory(prefix="kperf-") as folder:
-            return nsys.read(nsys_report.export(path, Path(folder) / "export.sqlite"))
-    from kperf.ingest import ncu, text_formats
+            return nsys_reader.read(rep_file.export(path, Path(folder) / "export.sqlite"))
+    from kperf.ingest import text_formats
+    from kperf.ingest.counters import ncu
 
     if head.startswith(ncu_report.MAGIC) or path.suffix in ncu_report.SUFFIXES:
         return ncu.read(ncu_report.raw_page(path))

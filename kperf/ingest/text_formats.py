@@ -8,24 +8,21 @@ from pathlib import Path
 
 from kperf import limits
 from kperf.errors import InputError, NotForIngest
-from kperf.ingest import (
+from kperf.ingest import measurements_toml
+from kperf.ingest.counters import ncu, rocprof_counters
+from kperf.ingest.csv_table import CsvTable
+from kperf.ingest.nsys import stats_csv
+from kperf.ingest.results import (
     experiments,
     google_benchmark,
     junit,
-    kineto,
-    measurements_toml,
     nccl_tests,
-    ncu,
-    nsys_stats,
     nvbench,
     pytest_benchmark,
-    rocprof,
-    rocprof_counters,
     timing_table,
     triton_report,
-    xla,
 )
-from kperf.ingest.csv_table import CsvTable
+from kperf.ingest.traces import kineto, rocprof, xla
 from kperf.parsing import files
 from kperf.records import Reading, ReadOptions
 from kperf.trace.tables import Trace
@@ -35,8 +32,8 @@ _CSV_READERS: list[tuple[Callable[[set[str]], bool], Callable[[CsvTable], Readin
     (rocprof.is_kernel_trace, rocprof.read),
     (rocprof_counters.is_header, rocprof_counters.refuse_untimed),
     (rocprof.is_api_trace, rocprof.refuse_api_trace),
-    (nsys_stats.is_launch_list, nsys_stats.read_launch_list),
-    (nsys_stats.is_summary, nsys_stats.read_summary),
+    (stats_csv.is_launch_list, stats_csv.read_launch_list),
+    (stats_csv.is_summary, stats_csv.read_summary),
 ]
 _TOML_TABLE = re.compile(r"""^[ \t]*\[\[?[ \t]*["']?(m|hardware|site|op|budget)["']?[ \t]*[\].]""", re.M | re.I)
 

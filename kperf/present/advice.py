@@ -3,7 +3,7 @@
 import shlex
 from collections import Counter
 
-from kperf.advice import standing
+from kperf.advice import floor_coverage
 from kperf.advice.advisor import LARGE_PCT
 from kperf.analysis.findings import is_advised
 from kperf.present import findings, launches, step
@@ -27,15 +27,15 @@ def untraced(line: Timeline) -> str | None:
 
 def distance(regime: Regime) -> str | None:
     """How far the step as a whole is from its floors."""
-    line, floors_us = regime.timeline, standing.floors_us(regime)
-    if not line or not line.steps or not floors_us or standing.rests_on_traffic(regime):
+    line, floors_us = regime.timeline, floor_coverage.floors_us(regime)
+    if not line or not line.steps or not floors_us or floor_coverage.rests_on_traffic(regime):
         return None
     step_us = line.untraced_step_us or line.loop_us
     if line.wait_us("unexplained") > line.steady_us / 2 or line.steady_busy_us < step_us / 20:
         return f"The GPU is busy for {line.steady_busy_us / floors_us:.1f} times the sum of the step's floors."
     mfu = (
         ""
-        if line.model_roof == "memory" or (share := standing.mfu_pct(regime, step_us)) is None
+        if line.model_roof == "memory" or (share := floor_coverage.mfu_pct(regime, step_us)) is None
         else f", and its MFU is {percent(share)}"
     )
     return f"The step takes {step_us / floors_us:.1f} times the sum of its floors, which is {estimate(floors_us)}{mfu}."
@@ -61,10 +61,10 @@ def _amount(regime: Regime, time_us: float) -> str:
 
 def unjudged(regime: Regime) -> tuple[float, str] | None:
     """The time that has no floor, and what would give it one."""
-    if not (rows := standing.unjudged(regime)):
+    if not (rows := floor_coverage.unjudged(regime)):
         return None
-    time_us = standing.own_us(regime, rows)
-    share = percent(100 * time_us / standing.own_us(regime, regime.rows))
+    time_us = floor_coverage.own_us(regime, rows)
+    share = percent(100 * time_us / floor_coverage.own_us(regime, regime.rows))
     reasons: Counter[str] = Counter()
     for row in rows:
         reasons[row.floor_note or ""] += round(1e3 * row.weight_us)
@@ -72,7 +72,7 @@ def unjudged(regime: Regime) -> tuple[float, str] | None:
     remedy = _declaring(regime) if reason == UNDECLARED else f"For most of it, {reason}."
     if regime.hardware is None:
         remedy = "The file does not name its GPU: pass --hardware."
-    is_partial = standing.own_us(regime, [row for row in rows if row.floor_us is not None]) > time_us / 2
+    is_partial = floor_coverage.own_us(regime, [row for row in rows if row.floor_us is not None]) > time_us / 2
     lacks = "has only a memory floor" if is_partial else "has no floor"
     return (
         time_us,
@@ -103,8 +103,8 @@ def _declaring(regime: Regime) -> str:
 def unexplained(regime: Regime) -> list[str]:
     """The large rows that are far below their kind, where no finding is large enough to account for them."""
     steps, found = regime.steps or 1, []
-    for same in standing.slow_rows(regime.rows, regime.step_us * steps):
-        row, time_us = same[0], standing.own_us(regime, same)
+    for same in floor_coverage.slow_rows(regime.rows, regime.step_us * steps):
+        row, time_us = same[0], floor_coverage.own_us(regime, same)
         likely_pct = 100 * (each.likely if (each := usual.of_row(row)) else 1)
         more = step.command(regime, f"explain {row.id or 'ID'}")
         found.append(
@@ -137,7 +137,7 @@ def verdict(regime: Regime) -> list[str]:
         )
     elif line.comm_us > step.LARGE * (line.span_us or 0):
         found.append("kperf finds no large change in the kernels, but much of the step is communication.")
-    if not found and standing.rests_on_traffic(regime):
+    if not found and floor_coverage.rests_on_traffic(regime):
         found.append(
             "Its kernels move their data quickly, but kperf cannot tell whether they need to move so much: their "
             f"floors rest on the traffic that they had. {_declaring(regime)}"
@@ -145,7 +145,9 @@ def verdict(regime: Regime) -> list[str]:
     left_out_us = (
         (line.span_us or 0) + sum(each.between_us or 0 for each in line.left_out) - line.steps * line.steady_us
     )
-    is_proven = line.samples and left_out_us < step.NOTABLE * line.steps * line.loop_us and standing.floors_us(regime)
+    is_proven = (
+        line.samples and left_out_us < step.NOTABLE * line.steps * line.loop_us and floor_coverage.floors_us(regime)
+    )
     return found or [
         "Nothing large is left." if is_proven else "kperf finds no large change in the steps that it judged."
     ]

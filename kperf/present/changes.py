@@ -4,15 +4,15 @@ from collections.abc import Callable
 
 import pandas as pd
 
+from kperf.compare.gate import NO_EVIDENCE, PASS, REGRESSION, Gate
+from kperf.compare.run_comparison import Comparison, Runs
+from kperf.compare.totals import BUSY_TIME, WALL_TIME
 from kperf.present import step_diff
 from kperf.present.columns import cell
 from kperf.present.document import Block, Heading, Table
 from kperf.present.kernels import known, varying
-from kperf.queries.compare import Comparison, Runs
 from kperf.queries.experiments import Detail
 from kperf.queries.frames import Record, records
-from kperf.queries.gate import NO_EVIDENCE, PASS, REGRESSION, Gate
-from kperf.queries.totals import BUSY_TIME, WALL_TIME
 from kperf.wording import count, duration, estimate, place, short_shape, size
 
 VERDICT_COLUMNS = ["base_us", "new_us", "change_pct", "low_pct", "high_pct", "verdict"]

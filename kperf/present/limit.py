@@ -3,10 +3,10 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from kperf.models.decoder import Model
+from kperf.models.limit import Limit, unknown_layers
 from kperf.present.columns import UNKNOWN
 from kperf.present.document import Block, Table
-from kperf.records.models import Model
-from kperf.roofline.limit import Limit, unknown_layers
 from kperf.wording import count, micros
 
 _COLUMNS = {

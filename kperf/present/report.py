@@ -4,14 +4,14 @@ from typing import NamedTuple
 
 import pandas as pd
 
+from kperf.compare.repeats import Repeats
+from kperf.compare.run_comparison import Comparison
 from kperf.present import advice, changes, implementations, step, top
 from kperf.present import kernels as tables
 from kperf.present.document import Block, Code, Heading, Table
 from kperf.queries import inventory
-from kperf.queries.compare import Comparison
 from kperf.queries.frames import records
 from kperf.queries.kernels import Selection
-from kperf.queries.repeats import Repeats
 from kperf.queries.top import Ranking
 from kperf.roofline.floors import RECOVERABLE
 from kperf.roofline.hardware import Profile

@@ -1,8 +1,8 @@
 """What a comparison says of the whole: the step, where its time moved, and the findings that went away."""
 
+from kperf.compare.step_diff import StepDiff
 from kperf.present.document import Block, Heading, Table
 from kperf.queries.frames import Record, records
-from kperf.queries.step_diff import StepDiff
 from kperf.wording import duration, estimate, place
 
 COLUMNS = ["part", "base_us", "new_us", "moved_us"]

@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from kperf.advice import standing
+from kperf.advice import floor_coverage
 from kperf.analysis.findings import WhatIf
 from kperf.present import advice, launches, step
 from kperf.present.document import Block, Heading, Table
@@ -34,7 +34,8 @@ def outlook(result: WhatIf, regime: Regime, rows: str, target_sol_pct: float) ->
 
 def blind_spot(regime: Regime) -> str | None:
     if (
-        share := standing.own_us(regime, standing.unjudged(regime)) / (standing.own_us(regime, regime.rows) or 1)
+        share := floor_coverage.own_us(regime, floor_coverage.unjudged(regime))
+        / (floor_coverage.own_us(regime, regime.rows) or 1)
     ) < 0.5:
         return None
     hint = " No GPU is named: ingest with --hardware." if regime.hardware is None else ""
@@ -42,8 +43,8 @@ def blind_spot(regime: Regime) -> str | None:
 
 
 def transfers(regime: Regime) -> list[str]:
-    copying_us = standing.own_us(regime, (row for row in regime.rows if row.family == families.TRANSFER))
-    share = copying_us / (standing.own_us(regime, regime.rows) or 1)
+    copying_us = floor_coverage.own_us(regime, (row for row in regime.rows if row.family == families.TRANSFER))
+    share = copying_us / (floor_coverage.own_us(regime, regime.rows) or 1)
     return [f"Copies to and from the GPU take {100 * share:.0f} % of its time."] if share >= 0.25 else []
 
 

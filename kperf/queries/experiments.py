@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import pandas as pd
 from sqlalchemy import Connection
 
-from kperf.choosing import choose
 from kperf.errors import KperfError
-from kperf.ingest import experiments as experiment_records
+from kperf.ingest.results import experiments as experiment_records
+from kperf.name_matching import choose
 from kperf.queries.frames import Record, frame, query, records
 from kperf.records import Reading
 from kperf.stats import difference, paired

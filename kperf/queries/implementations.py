@@ -10,8 +10,8 @@ from typing import NamedTuple
 import pandas as pd
 from sqlalchemy import Connection
 
-from kperf.choosing import choose
 from kperf.db import profiles
+from kperf.name_matching import choose
 from kperf.queries.frames import Record, frame, id_list, query, records
 from kperf.queries.selection import current_runs
 from kperf.records import shapes

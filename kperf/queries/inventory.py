@@ -5,10 +5,10 @@ from collections.abc import Iterable
 import pandas as pd
 from sqlalchemy import Connection, inspect
 
-from kperf.choosing import choose
 from kperf.db import profiles
 from kperf.db.store import Store
 from kperf.errors import NoDatabase, NoMatch
+from kperf.name_matching import choose
 from kperf.queries.frames import Record, frame, query, records
 from kperf.queries.selection import Filter, narrowed
 from kperf.queries.top import by_wall_time

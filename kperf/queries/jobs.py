@@ -8,12 +8,12 @@ import pandas as pd
 from sqlalchemy import Connection, Row
 
 from kperf.advice.step import Lateness
-from kperf.analysis.jobs import lateness_among
-from kperf.choosing import choose
+from kperf.analysis.job_analysis import lateness_among
 from kperf.db import loading, profiles
 from kperf.errors import KperfError, NoMatch
-from kperf.ingest import nccl_tests
+from kperf.ingest.results import nccl_tests
 from kperf.jobs.ceilings import Collective, ceiling, timed
+from kperf.name_matching import choose
 from kperf.queries.frames import Record, id_list, query, records
 from kperf.queries.selection import current_runs, outdated
 from kperf.records import messages

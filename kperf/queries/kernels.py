@@ -6,10 +6,10 @@ from typing import Any
 import pandas as pd
 from sqlalchemy import Connection, Row, func, select
 
-from kperf.choosing import choose
 from kperf.db import profiles, schema
 from kperf.db.plans import OF_A_MODEL
 from kperf.errors import KperfError
+from kperf.name_matching import choose
 from kperf.queries.frames import Record, id_list, query
 from kperf.queries.selection import NO_PLAN, Filter, chosen_runs, narrowed, outdated
 

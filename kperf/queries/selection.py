@@ -8,10 +8,10 @@ from typing import Any
 import pandas as pd
 from sqlalchemy import Connection, Row, select
 
-from kperf.choosing import choose
 from kperf.db import schema
 from kperf.db.loading import is_outdated
 from kperf.errors import KperfError, NoMatch
+from kperf.name_matching import choose
 from kperf.records import TRACE_FORMATS
 
 NO_PLAN = "none"

@@ -8,7 +8,7 @@ from sqlalchemy import Connection
 
 from kperf.advice.advisor import Advisor
 from kperf.analysis import findings
-from kperf.analysis.jobs import Job
+from kperf.analysis.job_analysis import Job
 from kperf.db import loading, profiles
 from kperf.errors import KperfError
 from kperf.records.runs import Finding, Regime

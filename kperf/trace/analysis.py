@@ -5,8 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 from kperf.records import ReadOptions
-from kperf.trace import closures, counters, host, marks, order, steps, vocabulary
+from kperf.trace import order, vocabulary
 from kperf.trace.arrays import factorize
+from kperf.trace.measurements import counters
+from kperf.trace.measurements.own_time import overruns, own_times
 from kperf.trace.model import match
 from kperf.trace.nesting import Moments
 from kperf.trace.ops import (
@@ -24,8 +26,9 @@ from kperf.trace.ops import (
 )
 from kperf.trace.ops.calls import Calls
 from kperf.trace.ops.site_rules import read_rules
-from kperf.trace.own import overruns, own_times
+from kperf.trace.steps import closures, marks, placement
 from kperf.trace.tables import NONE, Bools, FrameworkOp, Ints, Text, Trace
+from kperf.trace.waits import host
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,7 @@ class Analysis:
     collective: Bools
     overrun: Bools
     own: Ints
-    placed: steps.Placement
+    placed: placement.Placement
     calls: Calls
     carried: collectives.Carried
     counted: counters.Counted
@@ -60,7 +63,7 @@ def analyse(
     launches = trace.launches
     issued = Moments(launches.thread, launches.issued)
     with ThreadPoolExecutor(1) as pool:  # NumPy releases the GIL
-        placing = pool.submit(steps.place, trace, lane, issued, lost, options)
+        placing = pool.submit(placement.place, trace, lane, issued, lost, options)
         calls = declared.claim(trace, lane, issued, Calls.unclaimed(len(launches)))
         collective = _collectives(trace)
         overrun = overruns(trace, lane)

@@ -3,10 +3,10 @@
 import numpy as np
 
 from kperf.records import names
-from kperf.trace import host
 from kperf.trace.analysis import Analysis
 from kperf.trace.ops.unattributed import OPAQUE_GRAPH
 from kperf.trace.tables import NONE, Bools
+from kperf.trace.waits import host
 
 
 def blind_spots(found: Analysis) -> list[str]:

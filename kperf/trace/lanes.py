@@ -8,7 +8,7 @@ from kperf.records.messages import Log, Message
 from kperf.records.steps import Lane
 from kperf.trace.analysis import Analysis
 from kperf.trace.arrays import changes, group, lookup, pick, runs
-from kperf.trace.spans import Spans
+from kperf.trace.steps.spans import Spans
 from kperf.trace.tables import NEVER, NONE, Ints
 
 

@@ -7,9 +7,10 @@ import numpy as np
 
 from kperf import limits
 from kperf.errors import KperfError, NotForIngest
-from kperf.trace import clocks, host, nesting
+from kperf.trace import nesting
 from kperf.trace.arrays import changes, group
 from kperf.trace.tables import NEVER, Ints, Trace
+from kperf.trace.waits import clocks, host
 
 
 class Ordered(NamedTuple):

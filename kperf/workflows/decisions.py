@@ -9,11 +9,11 @@ from typing import Any
 
 from sqlalchemy import Connection
 
+from kperf.compare.run_comparison import Comparison
 from kperf.db import contents, runs
 from kperf.db.store import Store
 from kperf.errors import KperfError
 from kperf.queries import experiments
-from kperf.queries.compare import Comparison
 from kperf.queries.frames import records
 from kperf.records import Cell, EvidenceHash, Experiment, Reading
 from kperf.redaction import redact

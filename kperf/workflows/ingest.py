@@ -11,15 +11,16 @@ from sqlalchemy import Connection, select
 
 from kperf import vcs
 from kperf.db import profiles, runs, schema
-from kperf.db.jobs import of_runs
+from kperf.db.job_tables import of_runs
 from kperf.db.runs import Source, Stored
 from kperf.db.store import Store
 from kperf.errors import InputError, KperfError, suggest
-from kperf.ingest import model_config, nccl_tests
+from kperf.ingest.results import nccl_tests
+from kperf.models import model_config
 from kperf.parsing import files
 from kperf.records import FILE_LISTS, Reading, ReadOptions
 from kperf.redaction import redact
-from kperf.workflows import inputs, jobs, prefetch, settings, storing
+from kperf.workflows import inputs, job_updates, prefetch, settings, storing
 from kperf.workflows import reading as readers
 from kperf.workflows.summary import JobSummary, Summary, summarize, summarize_job
 
@@ -105,12 +106,14 @@ def _jobs(store: Store, stored: list[Outcome], as_job: str | None) -> Iterator[O
     run_ids = {summary.run_id for summary in summaries}
     has_ceilings = any(summary.format == nccl_tests.FORMAT for summary in summaries)
     with store.reading() as connection:
-        if not (as_job or has_ceilings or jobs.any_communicates(connection, run_ids) or of_runs(connection, run_ids)):
+        if not (
+            as_job or has_ceilings or job_updates.any_communicates(connection, run_ids) or of_runs(connection, run_ids)
+        ):
             return
     with store.writing() as connection:
-        formed = jobs.gather(connection, run_ids, as_job)
+        formed = job_updates.gather(connection, run_ids, as_job)
         if has_ceilings:
-            jobs.update(connection, of_runs(connection) - set(formed))
+            job_updates.update(connection, of_runs(connection) - set(formed))
         found = [summarize_job(connection, job_id) for job_id in formed]
     yield from (Outcome(stored[-1].path, job=each) for each in found)
 

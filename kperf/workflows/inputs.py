@@ -4,13 +4,14 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from kperf.errors import InputError, KperfError, NotForIngest
-from kperf.ingest import formats, results
+from kperf.ingest import formats
+from kperf.ingest.results import result_rows
 from kperf.records import ReadOptions
 from kperf.records.names import natural
 from kperf.roofline.ops import OpLibrary
-from kperf.trace import marks
+from kperf.trace.model import step_limits
 from kperf.trace.ops import aten, site_rules
-from kperf.workflows import models
+from kperf.trace.steps import marks
 
 NOTHING_READ = "found no file that kperf can read; docs/formats.md lists the formats"
 
@@ -43,9 +44,9 @@ def check_file(path: Path, is_database: bool = False) -> None:
 
 
 def check_options(options: ReadOptions) -> None:
-    results.check(options)
+    result_rows.check(options)
     if options.model_config:
-        models.read(options)
+        step_limits.read(options)
     if options.sites:
         site_rules.read_rules(options.sites)
     if options.ops:

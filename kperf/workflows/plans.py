@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from sqlalchemy import select
 
-from kperf.choosing import choose
 from kperf.db import plans, profiles, schema
 from kperf.db.store import Store
 from kperf.errors import KperfError
 from kperf.ingest.plans import read_plan
+from kperf.name_matching import choose
 from kperf.parsing import files
 from kperf.queries.selection import NO_PLAN, one_run
 from kperf.records import Plan

@@ -18,11 +18,11 @@ from kperf.records import RESULT_FORMATS, TABLE_OPTIONS, Reading, ReadOptions
 from kperf.roofline import ops
 from kperf.roofline.work import with_work
 from kperf.trace.analysis import Analysis, analyse, lend
-from kperf.trace.measure import summarize
+from kperf.trace.measurements.measure import summarize
+from kperf.trace.model import step_limits
 from kperf.trace.ops.shapes_from import Stretch
 from kperf.trace.order import Ordered, ordered
 from kperf.trace.tables import Trace
-from kperf.workflows import models
 
 _WORTH_WORKERS = 16 * limits.MIB  # below this, starting them takes longer than reading
 _SHARED_MEMORY = 4096 * limits.MIB
@@ -32,10 +32,10 @@ def read(path: Path, options: ReadOptions) -> Reading:
     with formats.naming(path):
         found = _parsed(path, options)
         if isinstance(found, Ordered):
-            model = models.given(found.trace, options)
+            model = step_limits.given(found.trace, options)
             analysis = analyse(found, options, _lent(options), _with_counters(options), model)
             found = summarize(analysis)
-            found = models.with_limits(found, analysis, model.model) if model else found
+            found = step_limits.with_limits(found, analysis, model.model) if model else found
     if len(found.measurements) > limits.MEASUREMENTS:
         raise InputError.too_many(path, limits.MEASUREMENTS)
     if unused := [
@@ -80,7 +80,7 @@ def analysed(path: Path, options: ReadOptions) -> Analysis:
         found = _parsed(path, options)
         if not isinstance(found, Ordered):
             raise KperfError("is not a trace: it holds no single launches")
-        return analyse(found, options, _lent(options), model=models.given(found.trace, options))
+        return analyse(found, options, _lent(options), model=step_limits.given(found.trace, options))
 
 
 def _with_subject(path: Path, reading: Reading, wanted: str | None) -> Reading:

@@ -15,7 +15,7 @@ from kperf.queries.selection import current_runs
 from kperf.records import ReadOptions
 from kperf.records.runs import Run
 from kperf.roofline import hardware
-from kperf.workflows import jobs, reading, sources, storing
+from kperf.workflows import job_updates, reading, sources, storing
 
 _COMMUNICATES = (schema.measurement.c.kind == "collective") | (schema.measurement.c.comm_us > 0)
 
@@ -50,7 +50,7 @@ def refresh(
     for group in together.values():
         with store.writing() as connection:  # an interruption must not leave part of a job
             outcomes = {run.id: _read_again(store, connection, run, options, progress) for run, options in group}
-            jobs.gather(connection, [run_id for run_id, each in outcomes.items() if each.outcome == "refreshed"])
+            job_updates.gather(connection, [run_id for run_id, each in outcomes.items() if each.outcome == "refreshed"])
         yield from outcomes.values()
 
 

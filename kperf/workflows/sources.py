@@ -14,8 +14,8 @@ from kperf.errors import KperfError
 from kperf.parsing import files
 from kperf.queries.selection import one_run
 from kperf.records import FILE_LISTS, FILES, ReadOptions
-from kperf.trace import learn
 from kperf.trace.arrays import pick
+from kperf.trace.ops import learn
 from kperf.trace.tables import Ints
 from kperf.workflows.reading import analysed
 

@@ -8,7 +8,7 @@ from sqlalchemy import Connection
 from kperf.analysis import findings
 from kperf.analysis.runs import analysed, contexts, experiment_warnings, floor_warnings, with_floors
 from kperf.db import checksums, contents, floors, loading, plans, profiles, runs
-from kperf.db.jobs import of_runs
+from kperf.db.job_tables import of_runs
 from kperf.errors import KperfError
 from kperf.records import Reading, ReadOptions
 from kperf.records.runs import Run
@@ -16,7 +16,7 @@ from kperf.roofline import hardware, identity
 from kperf.roofline.hardware import Catalog, Profile
 from kperf.roofline.occupancy import with_occupancy
 from kperf.stats.paired import recompute
-from kperf.workflows import jobs
+from kperf.workflows import job_updates
 
 
 def store(
@@ -85,5 +85,5 @@ def change_profiles(connection: Connection, add: Iterable[Profile] = (), remove:
         contents.replace_findings(connection, run)
         contents.replace_derived_warnings(connection, run_id, floor_warnings(run))
         count += sum(row.gpu in changed for row in run.rows)
-    jobs.update(connection, of_runs(connection, set(affected)))
+    job_updates.update(connection, of_runs(connection, set(affected)))
     return count

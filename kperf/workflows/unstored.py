@@ -6,8 +6,8 @@ from itertools import count
 from pathlib import Path
 
 from kperf.analysis.runs import analysed, contexts, floor_warnings
-from kperf.choosing import choose
 from kperf.errors import KperfError
+from kperf.name_matching import choose
 from kperf.records import ReadOptions, names
 from kperf.records.runs import Regime, Run, leading
 from kperf.roofline import identity
@@ -52,13 +52,13 @@ def runs(
 
 
 def _in_jobs(runs: dict[int, Run], catalog: Catalog) -> list[Run]:
-    from kperf.analysis import jobs
+    from kperf.analysis import job_analysis
     from kperf.jobs import grouping
 
-    for each in jobs.grouped(list(runs.values())):
+    for each in job_analysis.grouped(list(runs.values())):
         own = [runs[run_id] for run_id in each.run_ids]
         job, name = (
-            jobs.Job(own, runs.__getitem__),
+            job_analysis.Job(own, runs.__getitem__),
             grouping.name_for([r.name for r in own], [r.path for r in own]),
         )
         pace = job.advised(catalog)

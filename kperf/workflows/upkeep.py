@@ -6,13 +6,13 @@ from sqlalchemy import func, select
 
 from kperf.db import profiles, runs, schema
 from kperf.db.clone import clone
-from kperf.db.jobs import of_runs
+from kperf.db.job_tables import of_runs
 from kperf.db.store import Store
 from kperf.errors import KperfError
-from kperf.ingest import nccl_tests
+from kperf.ingest.results import nccl_tests
 from kperf.queries.selection import named_runs
 from kperf.roofline.hardware import Profile, read_profiles
-from kperf.workflows import jobs
+from kperf.workflows import job_updates
 from kperf.workflows.storing import change_profiles
 
 
@@ -25,7 +25,7 @@ def remove_runs(store: Store, patterns: tuple[str, ...]) -> list[str]:
         were_ceilings = any(run.format == nccl_tests.FORMAT for run in doomed)
         affected = of_runs(connection, None if were_ceilings else {run.id for run in doomed})
         runs.remove(connection, names)
-        jobs.update(connection, affected)
+        job_updates.update(connection, affected)
     return names
 
 

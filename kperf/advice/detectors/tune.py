@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from kperf.advice import constants, standing
+from kperf.advice import constants, floor_coverage
 from kperf.advice.proposal import Proposal, merged
 from kperf.advice.step import AnalysedStep, Call
 from kperf.records import Estimate, families, names
@@ -41,7 +41,7 @@ def ranked(rows: Iterable[Row], stack: str, total_us: float) -> list[Row]:
     """As `top` ranks them, without those that are as good as they can be hoped to get."""
     whole = [row for row in rows if row.bound and row.timing != "benchmark" and row.recoverable_total_us]
     whole = [row for row in whole if row.kind != "collective" and "suspect" not in row.flags]
-    slow = {row.position for same in standing.slow_rows(whole, total_us) for row in same}
+    slow = {row.position for same in floor_coverage.slow_rows(whole, total_us) for row in same}
 
     def is_worth(row: Row) -> bool:
         is_far = row.position in slow or (row.bound != "latency" and (row.sol_pct or 0) < constants.FAR_PCT)

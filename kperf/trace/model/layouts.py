@@ -5,8 +5,8 @@ from functools import cache
 from itertools import product
 from typing import NamedTuple
 
+from kperf.models.decoder import Layer, Load, Model, Weight
 from kperf.records import dtypes
-from kperf.records.models import Layer, Load, Model, Weight
 
 
 class Slot(NamedTuple):

@@ -10,17 +10,17 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kperf.models.decoder import Layer, Load, Model
 from kperf.records import names, shapes
-from kperf.records.models import Layer, Load, Model
-from kperf.trace import gpu_metrics
 from kperf.trace.arrays import runs, split
+from kperf.trace.measurements import gpu_metrics
 from kperf.trace.model import fitting, layouts, passes
 from kperf.trace.model.fitting import Fitted, Misfit, Peaks
 from kperf.trace.model.layouts import Slot
 from kperf.trace.model.passes import Call, Pass
 from kperf.trace.ops import lengths
 from kperf.trace.ops.calls import Calls, Site
-from kperf.trace.steps import Placement
+from kperf.trace.steps.placement import Placement
 from kperf.trace.tables import NONE, Ints, Trace
 from kperf.wording import count, size
 

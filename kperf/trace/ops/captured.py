@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from kperf.trace import host
 from kperf.trace.builder import Interned
 from kperf.trace.nesting import Moments, open_at, outermost
 from kperf.trace.tables import NONE, THREAD_BITS, Launches, Symbol, Trace
+from kperf.trace.waits import host
 
 FIRST_GRAPH = 2**40  # a captured graph's number is added to this, and stands in for a stream
 

@@ -9,7 +9,7 @@ import numpy as np
 from kperf.records import shapes
 from kperf.trace.arrays import group, pick, split
 from kperf.trace.ops.calls import Calls, Site
-from kperf.trace.steps import Placement
+from kperf.trace.steps.placement import Placement
 from kperf.trace.tables import NONE
 from kperf.trace.vocabulary import EngineStep
 

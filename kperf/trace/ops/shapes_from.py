@@ -16,7 +16,7 @@ from kperf.trace.arrays import group, split
 from kperf.trace.builder import Interned
 from kperf.trace.ops.calls import Calls, Site
 from kperf.trace.ops.captured import FIRST_GRAPH
-from kperf.trace.steps import Placement
+from kperf.trace.steps.placement import Placement
 from kperf.trace.tables import NONE, Bools, Ints, Symbol, Trace
 
 _SHORTEST_MATCH = 4  # kernels in a row, unless the whole sequence is shorter

@@ -10,7 +10,7 @@ from kperf.records import names
 from kperf.trace.arrays import group, split
 from kperf.trace.ops.calls import Calls, Site
 from kperf.trace.ops.site_rules import Pattern, Rule
-from kperf.trace.steps import Placement
+from kperf.trace.steps.placement import Placement
 from kperf.trace.tables import NONE, Bools, Ints, Symbol, Trace
 
 

@@ -1,0 +1,1 @@
+"""Analyses of several runs: matching, verdicts, history and the CI gate."""

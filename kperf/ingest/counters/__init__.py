@@ -1,0 +1,1 @@
+"""Readers of hardware counters, from ncu and rocprofv3."""

@@ -1,0 +1,1 @@
+"""Readers of Nsight Systems' files. `nsys_reader` reads the SQLite export."""

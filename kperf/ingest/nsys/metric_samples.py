@@ -1,0 +1,44 @@
+"""The samples of `nsys profile --gpu-metrics-devices`."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+
+import numpy as np
+
+from kperf.ingest.nsys.sqlite_tables import Export
+from kperf.trace.tables import GpuMetrics
+
+# Versions spell these a little differently. Metrics of one figure are added up.
+_METRICS = {
+    "dram_pct": r"DRAM (Read|Write) (Bandwidth|Throughput)( \[Throughput %\])?",
+    "active_pct": r"SMs? Active( \[Throughput %\])?",
+    "issue_pct": r"SM Issue( \[Throughput %\])?",
+    "tensor_pct": r"Tensor Active( \[Throughput %\])?",
+    "clock_mhz": r"GPC Clock Frequency( \[MHz\])?",
+}
+
+
+def read(export: Export, peaks_gbs: Mapping[int, float | None]) -> dict[int, GpuMetrics]:
+    """For the boards of which the peaks are given."""
+    if not {"GPU_METRICS", "TARGET_INFO_GPU_METRICS"} <= export.tables:
+        return {}
+    sources: dict[int, dict[int, str]] = defaultdict(dict)
+    for source, metric, name in export.rows("select typeId, metricId, metricName from TARGET_INFO_GPU_METRICS"):
+        if figure := next((figure for figure, pattern in _METRICS.items() if re.fullmatch(pattern, str(name))), None):
+            sources[int(source)][int(metric)] = figure
+    found = {}
+    for source, metrics in sources.items():
+        if (board := source & 0xFF) not in peaks_gbs:
+            continue
+        where = f"typeId = {source} and metricId in ({','.join(map(str, metrics))})"
+        stamp, metric, value = export.fetch("GPU_METRICS", "timestamp", "metricId", "cast(value as int)", where=where)
+        time, sample = np.unique(stamp, return_inverse=True)
+        figures = {figure: np.zeros(len(time)) for figure in metrics.values()}
+        for number, figure in metrics.items():
+            own = value[metric == number]
+            # The clock is in Hz whatever its name says, and past 2.1 GHz it wraps around.
+            figures[figure][sample[metric == number]] += own % 2**32 / 1e6 if figure == "clock_mhz" else own
+        if len(time) > 1:
+            found[board] = GpuMetrics(time, figures, peaks_gbs[board] or None)
+    return found

@@ -1,0 +1,1 @@
+"""Readers of benchmark results and experiment records."""

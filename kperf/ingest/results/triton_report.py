@@ -1,0 +1,136 @@
+"""The CSV of Triton's `perf_report`: the x columns, and then a column of results for each implementation."""
+
+import re
+from itertools import dropwhile, takewhile
+from typing import NamedTuple
+
+from kperf import limits
+from kperf.errors import InputError, NotForIngest, suggest
+from kperf.ingest.csv_table import CsvRow, CsvTable, is_figure, key
+from kperf.ingest.results import result_rows, units
+from kperf.ingest.results.op_template import OpTemplate
+from kperf.ingest.results.result_rows import Result, Results, flag, listed, word
+from kperf.ingest.results.timing_table import RIVALS, STATISTIC
+from kperf.records import Reading, ReadOptions
+
+# Newer versions put the plot's ylabel after each name: `Triton (ms)`, `Triton-min (Time (ms))`.
+_YLABEL = re.compile(r"(.+?) ?\(((?:[^()]|\([^()]*\))*)\)")
+_SUFFIX = re.compile(r"(.+?)[ _-]([mun]s|µs)")
+_BOUND = re.compile(r"(.+)-(min|max)", re.I)
+
+
+class _Column(NamedTuple):
+    key: str
+    name: str
+    ylabel: str | None  # None where the header has none
+    unit: str | None
+
+
+def _column(title: str) -> _Column:
+    if match := _YLABEL.fullmatch(title) or _SUFFIX.fullmatch(title):
+        name, ylabel = match.groups()
+        # Other brackets, as in `Triton (fp16)`, are part of the name.
+        if not ylabel or units.named_in(ylabel) or units.is_no_time(ylabel) or STATISTIC.search(key(ylabel)):
+            return _Column(key(title), name, ylabel, units.named_in(ylabel))
+    return _Column(key(title), title, None, None)
+
+
+def recognises(table: CsvTable, options: ReadOptions) -> bool:
+    """A column that names implementations or statistics makes it a long table."""
+    columns = [_column(title) for title in table.titles if title]
+    is_long = any(RIVALS.search(each.key) for each in columns if each.ylabel is None) or any(
+        STATISTIC.search(key(each.name)) or units.named_in(each.name) == each.name != "S" for each in columns[1:]
+    )
+    if is_long or "time" in result_rows.named_roles(options) or len(columns) < 2:
+        return False
+    if options.unit or result_rows.named_axes(options):
+        return True
+    # Unasked, only Triton's own form counts: many a table has some columns of times that are no implementations.
+    ylabels = [each.ylabel for each in dropwhile(lambda each: each.ylabel is None, columns)]
+    if ylabels:
+        return len(set(ylabels)) == 1 and "".join(table.titles).endswith(")")
+    return any(re.search(r"\d[.,]\d+\W*$", line) for line in table.lines[table.header_line :][:5])
+
+
+def read(table: CsvTable, options: ReadOptions) -> Reading:
+    columns = [_column(title) for title in table.titles if title]
+    if not options.unit and not any(each.unit for each in columns):
+        raise _refusal(table, columns)
+    table.limit_rows(limits.MEASUREMENTS)
+    rows = list(table.rows())
+    table.learn_decimal_mark(cell for row in rows for cell in row.cells.values() if is_figure(cell))
+    xs, warnings = _x_columns(table, columns, rows, options), []
+    names = {each.name for each in columns}
+    others = [each for each in columns if each not in xs]
+    bounds = [each for each in others if (match := _BOUND.fullmatch(each.name)) and match[1] in names]
+    has_units = any(each.unit for each in others)
+    timed = [each for each in others if each not in bounds and _holds_times(each, has_units)]
+    if not timed:
+        raise _refusal(table, columns)
+    if left_out := [each.key for each in others if each not in (*timed, *bounds)]:
+        warnings.append(f"These columns hold no times, and are left out: {listed(left_out)}.")
+    if not result_rows.named_axes(options) and all(each.ylabel is None for each in timed):
+        warnings.append(
+            f"The shape is taken to be {listed(each.name for each in xs)}, and the implementations "
+            f"{listed(each.name for each in timed)}; --column shape=A,B names other columns for the shape."
+        )
+    if coarse := [row.line for row in rows if any(_is_coarse(row.cells[each.key]) for each in timed)]:
+        warnings.append(f"line {listed(map(str, coarse))}: a time has only one digit; use a smaller unit in Triton.")
+    found = []
+    for row in rows:
+        axes = {word(x.name): word(table.plain(row.cells[x.key])) for x in xs if row.cells[x.key]}
+        for each in timed:
+            own = (bound for bound in bounds if bound.name[:-4] == each.name and row.cells[bound.key])
+            keys = {f"time_{bound.name[-3:].lower()}": table.plain(row.cells[bound.key]) for bound in own}
+            cells, unit = {"impl": each.name, "time": row.cells[each.key]}, {"time": each.unit or ""}
+            found.append(Result(f"line {row.line}, {each.name}", table.origin(row), axes, cells, unit, keys))
+    roles = {"impl": "impl", "time": "time"}
+    return result_rows.read(Results(table.path, "triton", found, roles, table, warnings), options)
+
+
+def _holds_times(column: _Column, others_have_units: bool) -> bool:
+    if others_have_units:
+        return bool(column.unit)
+    return column.key != "diff" and not units.is_no_time(column.ylabel or column.name)
+
+
+def _is_coarse(cell: str) -> bool:
+    """Older versions print one decimal, which makes 0.14 ms into 0.1."""
+    return bool(re.fullmatch(r"0[.,][1-9]", cell))
+
+
+def _x_columns(table: CsvTable, columns: list[_Column], rows: list[CsvRow], options: ReadOptions) -> list[_Column]:
+    if named := result_rows.named_axes(options):
+        by_key = {each.key: each for each in columns}
+        for name in (name for name in named if key(name) not in by_key):
+            problem = f"has no column {name!r} for --column shape{suggest(name, table.titles)}"
+            raise table.fault(table.header_line, f"{problem}; it has {listed(table.titles, 30)}")
+        return [by_key[key(name)] for name in named]
+    if columns[-1].ylabel is not None or any(each.unit for each in columns[1:]):
+        leading = list(takewhile(lambda each: each.ylabel is None, columns))
+        return leading or [each for each in columns if each.ylabel is None] or columns[:1]
+    in_op = {key(name) for name in OpTemplate(options.op).fields} if options.op else set()
+
+    def is_x(column: _Column) -> bool:
+        """Sizes are whole, and times are not."""
+        cells = [table.plain(row.cells[column.key]) for row in rows]
+        is_timed = any(re.fullmatch(r"-?\d*\.\d+(e.*)?", cell, re.I) for cell in cells)
+        is_empty = all(cell.lower() in ("", "nan", "inf", "0") for cell in cells)
+        return column.key in in_op or not (is_timed or is_empty)
+
+    kinds = [True, *map(is_x, columns[1:])]
+    if kinds[-1] or kinds != sorted(kinds, reverse=True):
+        problem = "kperf cannot tell the x columns from the implementations; name the former, as in"
+        raise table.fault(table.header_line, f"{problem} {flag('column', 'shape', columns[0].name)}")
+    return columns[: sum(kinds)]
+
+
+def _refusal(table: CsvTable, columns: list[_Column]) -> InputError:
+    if units.is_no_time(figure := columns[-1].ylabel or columns[-1].name):
+        problem = f"holds {figure}, which is not a time; have the benchmark return its time, and kperf computes rates"
+    else:
+        problem = (
+            "looks like a table of Triton's perf_report, but does not state its unit. If it holds times, and not "
+            "rates such as GB/s, pass --unit s, ms, us or ns. If it has one time in each row, pass --column time=NAME"
+        )
+    return NotForIngest.at(table.path, None, problem)

@@ -1,0 +1,1 @@
+"""Readers of the traces of PyTorch, JAX and rocprofv3."""

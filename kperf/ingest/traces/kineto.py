@@ -1,0 +1,248 @@
+"""Traces of the PyTorch profiler (Kineto), from NVIDIA and AMD GPUs."""
+
+import multiprocessing
+import pickle
+import re
+import subprocess
+import sys
+from array import array
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+
+from kperf import limits
+from kperf.errors import InputError, KperfError
+from kperf.ingest.traces import kineto_comms
+from kperf.ingest.traces.chrome import Clock, text, whole
+from kperf.ingest.traces.json_stream import EventStream
+from kperf.ingest.traces.kineto_events import LAUNCHES, Args, Batch, Event, Role
+from kperf.parsing import files
+from kperf.records import ReportedGpu
+from kperf.trace.arrays import factorize, group, lookup, pick, split
+from kperf.trace.builder import Interned, TraceBuilder, append, columns
+from kperf.trace.nesting import Moments, innermost, open_at
+from kperf.trace.tables import NEVER, NONE, Block, HostCalls, Ints, Ranges, Symbol, Trace
+
+_PART_BYTES = 16 * limits.MIB  # a process takes as long to start as to read so much
+_FIRST_BYTES = limits.MIB // 16  # give the time from which all parts count
+_LOADING_BYTES = 24 * limits.MIB
+_CLOCKS_DIFFER_NS = 1000
+_DIRECTION = re.compile(r"[HDAP]to[HDAP]")
+
+
+class _Device(msgspec.Struct):
+    name: str = ""
+    id: int = 0
+    sms: Any = msgspec.field(default=None, name="numSms")
+    memory: Any = msgspec.field(default=None, name="totalGlobalMem")
+    major: Any = msgspec.field(default=None, name="computeMajor")
+    minor: Any = msgspec.field(default=None, name="computeMinor")
+
+    def reported(self) -> ReportedGpu:
+        return ReportedGpu(self.name).described(self.sms, self.memory, self.major, self.minor)
+
+
+class _Ops(NamedTuple):
+    id: Ints
+    start: Ints
+    end: Ints
+    thread: Ints
+
+
+class _Collector:
+    def __init__(self, origin: int | None = None) -> None:
+        self.builder, self.threads, self.clock = TraceBuilder(), Interned(), Clock(origin)
+        self.rows, self.header = 0, dict[str, bytes]()
+        # The ids that tie things together: two per API call and per launch, and an op's with its place.
+        self.call_ids, self.launch_ids, self.ops = array("q"), array("q"), array("q")
+        self.kernel_names, self.call_kernels = Interned({b"": 0}), array("q")  # ROCm names the kernel in its call
+        self.allocated = array("q")
+        self.comms = kineto_comms.Collector()
+        self._symbols: dict[tuple[str, str, bytes, int, bytes, int, int], Symbol] = {}
+
+    def read(self, stream: EventStream) -> "_Collector":
+        for events in stream.events():
+            self.add(events)
+            self._check(stream.path)
+        self.header = {key: bytes(value) for key, value in stream.header.items()}
+        return self
+
+    def _check(self, path: Path) -> None:
+        if len(self.launch_ids) // 2 > limits.LAUNCHES:
+            raise InputError.at(path, None, f"has more launches than the limit of {limits.LAUNCHES:,}")
+
+    def extend(self, later: "_Collector", path: Path) -> None:
+        threads = self.threads.numbers(later.threads)
+        self.builder.extend(later.builder, threads, self.rows)
+        self.comms.extend(later.comms, threads)
+        append(self.ops, later.ops, 4, {3: threads})
+        append(self.call_kernels, later.call_kernels, 1, {0: self.kernel_names.numbers(later.kernel_names)})
+        for name in ("call_ids", "launch_ids", "allocated"):
+            getattr(self, name).extend(getattr(later, name))
+        self.rows, self.header = self.rows + later.rows, self.header | later.header
+        self._check(path)
+
+    def add(self, events: list[Event]) -> None:
+        batch = Batch(events, self.rows, self.clock, self.threads)
+        role, self.rows = batch.role, self.rows + len(events)
+        self._add_ranges(batch, np.flatnonzero(role >= Role.RANGE), np.flatnonzero(role == Role.OP))
+        for _, kind, args, start, end, thread, _ in batch.each(batch.is_noted):
+            self.comms.add(kind.name, args, start, end, thread)
+        for _, kind, args, start, end, thread, _ in batch.each(role == Role.CALL):
+            self.builder.host_call(kind.name, start, end, thread)
+            self.call_ids.extend((whole(args.correlation), whole(args.external) or NONE))
+            self.call_kernels.append(self.kernel_names[bytes(args.kernel)])
+        for event, kind, args, start, end, _, row in batch.each(role == Role.LAUNCH):
+            symbol = self._symbol(LAUNCHES[kind.category], kind.name, args)
+            device, stream = whole(args.device, whole(event.pid, 0)), whole(args.stream, whole(event.tid, 0))
+            self.builder.launch(symbol, start, end, row, device=device % 2**31, stream=stream)
+            self.launch_ids.extend((whole(args.correlation, -2), whole(args.external) or NONE))
+        for _, _, args, start, *_ in batch.each(role == Role.ALLOCATION):
+            released = whole(-args.change, 0) if isinstance(args.change, int | float) else 0
+            self.allocated.extend((whole(args.device_id, 0), start, whole(args.allocated, 0) + released))
+
+    def _add_ranges(self, batch: Batch, ranges: Ints, ops: Ints) -> None:
+        index, texts = batch.texts(ops, args := batch.args(ops))
+        self.builder.ranges(batch.start[ranges], batch.end[ranges], batch.thread[ranges], index[ranges], texts)
+        ids = np.array([whole(each.external) for each in args], np.int64)
+        self.ops.frombytes(np.column_stack((ids, batch.start[ops], batch.end[ops], batch.thread[ops])).tobytes())
+
+    def _symbol(self, kind: str, name: str, args: Args) -> Symbol:
+        key = (
+            kind,
+            name,
+            bytes(args.grid),
+            whole(args.bytes),
+            bytes(args.block),
+            whole(args.registers),
+            whole(args.smem),
+        )
+        if key not in self._symbols:
+            if kind == "kernel":
+                grid, block = (re.findall(r"\d{1,18}", each.decode(errors="replace"))[:3] for each in (key[2], key[4]))
+                symbol = Symbol(kind, name, "x".join(grid), block=Block.of(map(int, block), *key[5:]))
+            else:
+                direction = _DIRECTION.search(name)
+                label = "[memset]" if kind == "memset" else f"[memcpy {direction[0] if direction else '?'}]"
+                symbol = Symbol(kind, label, bytes=None if key[3] == NONE else key[3], pageable="Pageable" in name)
+            self._symbols[key] = symbol._replace(table="traceEvents index")
+        if args.collective is not None:
+            return self._symbols[key]._replace(message=kineto_comms.stated(args))
+        return self._symbols[key]
+
+    def trace(self) -> Trace:
+        trace = self.builder.build("kineto")
+        correlation, launch_op_id = columns(self.launch_ids, 2)
+        call_id, call_op_id = columns(self.call_ids, 2)
+        ops = _Ops(*columns(self.ops, 4))
+        calls = replace(trace.host_calls, thread=_threads_of_ops(trace.host_calls, call_op_id, ops))
+        call = lookup(call_id, correlation)
+        # Some launch calls are not traced (Triton before 2024, parts of ROCm); the kernel still names its op.
+        op = np.where((call == NONE) & (launch_op_id != NONE), lookup(ops.id, launch_op_id), NONE)
+        is_replay = np.array(["GraphLaunch" in name for name in trace.call_names], np.int64)[calls.name]
+        launches = replace(
+            trace.launches,
+            call=call,
+            thread=np.where(op == NONE, pick(calls.thread, call), pick(ops.thread, op)),
+            issued=np.where(op == NONE, pick(calls.start, call, 0), pick(ops.start, op, 0)),
+            replay=np.where(pick(is_replay, call, 0), correlation, NONE),
+        )
+        kernel, spelt = columns(self.call_kernels, 1)[0], list(self.kernel_names)
+        unlaunched = np.setdiff1d(np.flatnonzero(kernel), call).tolist()
+        named = {index: text(spelt[kernel[index]]) for index in unlaunched}
+        trace = replace(trace, launches=launches, host_calls=calls, call_kernels=named)
+        trace = replace(trace, ranges=_clear_of_calls(trace))
+        trace = replace(trace, notes=self.comms.notes(), messages=list(self.comms.messages))
+        device, time, size = columns(self.allocated, 3)
+        trace = replace(trace, allocated={each: (time[rows], size[rows]) for each, rows in split(device).items()})
+        owners = list(self.threads)
+        pids = Interned()
+        process = np.array([pids[pid] for pid, _ in owners], np.int64)[calls.thread]
+        known = call_id >= 0
+        if known.any() and len(group(call_id[known], process[known])[1]) > len(np.unique(call_id[known])):
+            raise KperfError(
+                "merges several processes, whose kernels have the same ids and cannot be told apart; "
+                "ingest each rank's own file"
+            )
+        return trace
+
+
+def _clear_of_calls(trace: Trace) -> Ranges:
+    """Ops and API calls are stamped by different clocks, so a launch may seem to begin in the op just before it."""
+    ranges, calls = trace.ranges, trace.host_calls.take(trace.launches.call[trace.launches.call != NONE])
+    around = open_at(innermost, ranges, np.ones(len(ranges), bool), Moments(calls.thread, calls.start))
+    inside = pick(ranges.end, around, NEVER) - calls.start
+    is_before = (
+        (inside < (calls.end - calls.start) / 4)
+        & (inside < _CLOCKS_DIFFER_NS)
+        & (pick(ranges.start, around) < calls.start)
+    )
+    end = ranges.end.copy()
+    end[around[is_before]] = calls.start[is_before]
+    return replace(ranges, end=end)
+
+
+def _threads_of_ops(calls: HostCalls, op_id: Ints, ops: _Ops) -> Ints:
+    """Each call's thread as its ops name it. Some versions give one thread's calls and its ops different ids."""
+    op = np.where(op_id == NONE, NONE, lookup(ops.id, op_id))
+    in_its_op = (pick(ops.start, op, NEVER) <= calls.start) & (calls.start <= pick(ops.end, op))
+    aliased = np.flatnonzero(in_its_op & ~np.isin(calls.thread, ops.thread))
+    alias = lookup(calls.thread[aliased], calls.thread)
+    return np.where(alias == NONE, calls.thread, pick(ops.thread[op[aliased]], alias))
+
+
+def part(path: Path, within: range, origin: int | None = None) -> _Collector:
+    return _Collector(origin).read(EventStream(path, Event, part=within))
+
+
+def _on_all_cores(path: Path) -> _Collector | None:
+    """None for a small file, and where a part cannot be read: a single reader then says what is wrong, and where."""
+    size = files.likely_size(path)
+    if (
+        parts := min(size // _PART_BYTES, limits.cores())
+    ) < 2 or multiprocessing.parent_process():  # which reads other files
+        return None
+    with suppress(KperfError, EOFError, pickle.UnpicklingError), ExitStack() as stack:
+        first = part(path, range(_FIRST_BYTES))
+        if not first.clock.origin:
+            return None
+        # This process also loads the database's libraries meanwhile, so it takes less.
+        later = ((size + _LOADING_BYTES) * number // parts - _LOADING_BYTES for number in range(1, parts))
+        bounds = [_FIRST_BYTES, *(max(each, _FIRST_BYTES) for each in later), limits.COUNT]
+        own, *others = pairwise(bounds)
+        line = [sys.executable, "-P", "-m", "kperf.ingest.traces.kineto_parts", str(path)]
+        workers = []
+        for start, stop in others:
+            numbers = map(str, (start, stop, first.clock.origin))
+            workers.append(
+                stack.enter_context(
+                    subprocess.Popen([*line, *numbers], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+                )
+            )
+            stack.callback(workers[-1].kill)
+        first.extend(part(path, range(*own), first.clock.origin), path)
+        for worker in workers:
+            first.extend(pickle.loads(worker.communicate()[0]), path)
+        return first
+    return None
+
+
+def read(path: Path, content: str | None = None) -> Trace:
+    collector = (content is None and _on_all_cores(path)) or _Collector().read(EventStream(path, Event, content))
+    header = {key: msgspec.Raw(value) for key, value in collector.header.items()}
+    trace = replace(collector.trace(), world=kineto_comms.world(header, collector.clock.origin))
+    if (timed_ns := whole(bytes(header.get("kperfTimedStepNs", b"")).decode("latin-1").strip())) > 0:
+        trace = replace(trace, timed_step_us=timed_ns / 1e3)
+    try:
+        devices = msgspec.json.decode(header.get("deviceProperties", b"[]"), type=list[_Device] | None) or []
+    except (msgspec.ValidationError, UnicodeDecodeError) as error:
+        raise InputError.at(path, None, f"deviceProperties is malformed: {error}") from error
+    gpus = {device.id: gpu for device in devices if (gpu := device.reported()).name or gpu.sms}
+    only = next(iter(gpus.values())) if len({(gpu.name, gpu.sms) for gpu in gpus.values()}) == 1 else None
+    used = factorize(trace.launches.device)[1].tolist()
+    return replace(trace, gpus={(0, device): found for device in used if (found := gpus.get(device, only))})

@@ -1,0 +1,13 @@
+"""The process that reads one part of a large PyTorch trace, and hands over what it collected."""
+
+import gc
+import pickle
+import sys
+from pathlib import Path
+
+from kperf.ingest.traces import kineto
+
+if __name__ == "__main__":
+    gc.disable()
+    path, start, stop, origin = Path(sys.argv[1]), *map(int, sys.argv[2:])
+    pickle.dump(kineto.part(path, range(start, stop), origin), sys.stdout.buffer)

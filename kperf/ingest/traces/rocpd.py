@@ -1,0 +1,38 @@
+"""The database that rocprofv3 writes by default. Its schema is not stable, so ROCm's own `rocpd` converts it."""
+
+import shlex
+import shutil
+import subprocess
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+import apsw
+
+from kperf.errors import InputError, NotForIngest
+from kperf.ingest import text_formats
+from kperf.ingest.nsys.sqlite_tables import Export
+from kperf.parsing import files
+from kperf.trace.tables import Trace
+
+
+def recognises(path: Path) -> bool:
+    with suppress(apsw.Error):
+        return any(table.startswith("rocpd_") for table in Export(path).tables)
+    return False
+
+
+def read(path: Path) -> Trace:
+    convert = ["convert", "-i", str(path.absolute()), "--output-format", "csv"]
+    if not (program := shutil.which("rocpd")):
+        remedy = f"Run this, and ingest its *kernel_trace.csv: {shlex.join(['rocpd', *convert])}"
+        raise NotForIngest.at(path, None, f"needs ROCm's rocpd, which is not on the PATH. {remedy}")
+    with tempfile.TemporaryDirectory(prefix="kperf-") as folder:
+        line = [program, *convert, "--output-path", folder, "--output-file", "out"]
+        done = subprocess.run(line, capture_output=True, text=True, errors="replace", check=False)
+        kernels = next(Path(folder).rglob("*kernel_trace.csv"), None)
+        found = text_formats.parse(kernels, files.read_text(kernels)) if kernels and not done.returncode else None
+    if not isinstance(found, Trace):
+        said = (done.stderr + done.stdout).strip()[-600:] or "it printed nothing."
+        raise InputError.at(path, None, f"`rocpd convert` gave no kernels: {said} Capture with --kernel-trace.")
+    return found

@@ -1,0 +1,202 @@
+"""rocprofv3 CSV: a kernel trace or a collection of counters, with the other files of the same capture."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from kperf.errors import InputError
+from kperf.ingest.counters import rocprof_counters
+from kperf.ingest.csv_table import CsvRow, CsvTable
+from kperf.parsing import files
+from kperf.records import ReportedGpu
+from kperf.records.names import natural
+from kperf.trace.builder import Interned, TraceBuilder
+from kperf.trace.tables import NEVER, NONE, THREAD_BITS, Block, Symbol, Trace
+
+_KERNELS, _COUNTERS = "kernel_trace.csv", "counter_collection.csv"
+_MARKERS, _API, _AGENTS = "marker_api_trace.csv", "hip_api_trace.csv", "agent_info.csv"
+_COPIES, _REGIONS = "memory_copy_trace.csv", "regions_trace.csv"  # `rocpd convert` writes markers and calls as regions
+_CALL_COLUMNS = {"function", "thread_id", "start_timestamp", "end_timestamp"}
+# The files of one capture, and the columns that each must have.
+_BESIDE = {
+    _MARKERS: _CALL_COLUMNS,
+    _API: _CALL_COLUMNS,
+    _AGENTS: {"product_name"},
+    _REGIONS: _CALL_COLUMNS,
+    _COPIES: {"direction", "start_timestamp", "end_timestamp"},
+    _COUNTERS: rocprof_counters.COLUMNS,
+}
+_PASS = re.compile(r"(pmc|pass)_\d+")
+_UNMARKED = 0.1  # of the launches; if more come after the last marker, the markers may be cut short
+
+
+def is_kernel_trace(columns: set[str]) -> bool:
+    return {"kernel_name", "start_timestamp", "end_timestamp"} <= columns
+
+
+def is_api_trace(columns: set[str]) -> bool:
+    return columns >= _CALL_COLUMNS or columns >= _BESIDE[_COPIES]
+
+
+def companions(path: Path) -> list[Path]:
+    """rocprofv3 gives the files of one capture one prefix, and each pass of counters a folder."""
+    later = [each for counters in _later_passes(path) for each in (counters, *_alike(counters, _KERNELS))]
+    return [*_alike(path), *later]
+
+
+def _alike(path: Path, *more: str) -> list[Path]:
+    own = next((suffix for suffix in (_KERNELS, _COUNTERS) if path.name.endswith(suffix)), None)
+    named = (path.with_name(path.name.removesuffix(own) + each) for each in (*_BESIDE, *more) if own and each != own)
+    return [each for each in named if each.is_file()]
+
+
+def _later_passes(path: Path) -> list[Path]:
+    """The counters of the same process. Each pass runs the program again, so only the order of the ids tells which."""
+    if not _PASS.fullmatch(path.absolute().parent.name):
+        return []
+    root = path.parent.parent if path.parent.name else path.absolute().parent.parent
+    folders = sorted((each for each in root.iterdir() if _PASS.fullmatch(each.name)), key=lambda e: natural(e.name))
+    first, *later = (sorted(each.glob(f"*{_COUNTERS}"), key=lambda e: natural(e.name)) for each in folders)
+    own = {each.resolve() for each in (path, *_alike(path))}
+    place = next((place for place, each in enumerate(first) if each.resolve() in own), None)
+    return [] if place is None else [each[place] for each in later if len(each) == len(first)]
+
+
+def refuse_api_trace(table: CsvTable) -> Trace:
+    problem = (
+        f"holds markers, API calls or copies, but no kernel times; ingest the *{_KERNELS} of the same capture beside it"
+    )
+    raise InputError.at(table.path, None, problem)
+
+
+def _table(path: Path, suffix: str) -> CsvTable:
+    if table := CsvTable.find(path, files.read_text(path), _BESIDE[suffix].issubset):
+        return table
+    raise InputError.at(path, None, "lacks its header, so it may be cut short; restore it, or move it away")
+
+
+class _Capture:
+    def __init__(self, path: Path) -> None:
+        found = {suffix: each for each in _alike(path) for suffix in _BESIDE if each.name.endswith(suffix)}
+        self.tables = {suffix: _table(each, suffix) for suffix, each in found.items()}
+        self.builder, self._processes, self._threads, self._queues = TraceBuilder(), Interned(), Interned(), Interned()
+        self._calls: dict[tuple[int, str | None], int] = {}
+        self._has_markers = False
+
+    def rows(self, suffix: str) -> Iterator[tuple[CsvTable, CsvRow]]:
+        if table := self.tables.get(suffix):
+            yield from ((table, row) for row in table.rows())
+
+    def _thread(self, row: CsvRow) -> int:
+        """`rocpd convert` may merge processes, each of which counts its own ids."""
+        return self._processes[row.cells.get("guid")] << THREAD_BITS | self._threads[row.cells.get("thread_id")]
+
+    def add_host_side(self) -> None:
+        for suffix in (_MARKERS, _API, _REGIONS):
+            for source, row in self.rows(suffix):
+                (start, end), thread = _interval(source, row), self._thread(row)
+                if end < start:
+                    raise source.fault(row.line, "ends before it starts; is the file truncated?")
+                domain = row.cells.get("domain", "").upper()
+                if suffix == _MARKERS or "MARKER" in domain:
+                    self.builder.range(row.cells["function"], start, end, thread)
+                    self._has_markers = True
+                elif suffix == _API or "HIP" in domain:
+                    call = self.builder.host_call(row.cells["function"], start, end, thread)
+                    self._calls[thread >> THREAD_BITS, row.cells.get("correlation_id")] = call
+
+    def launch(self, source: CsvTable, row: CsvRow, symbol: Symbol, agent: str) -> None:
+        (start, end), thread = _interval(source, row), self._thread(row)
+        where = {"process": thread >> THREAD_BITS, "device": _agent(agent), "issued": start}
+        where["stream"] = self._queues[row.cells.get("stream_id") or None, row.cells.get("queue_id")]
+        where["call"] = self._calls.get((where["process"], row.cells.get("correlation_id")), NONE)
+        where["thread"] = thread if self._has_markers and not self._calls else NONE
+        self.builder.launch(symbol, start, end, row.line, **where)
+
+    def trace(self) -> Trace:
+        gpus: dict[tuple[int, int], ReportedGpu] = {}
+        for table, row in self.rows(_AGENTS):
+            if row.cells.get("agent_type", "GPU") == "GPU":
+                device = _agent(row.cells.get("logical_node_id") or row.cells.get("node_id", ""))
+                figures = table.count(row, "cu_count"), table.count(row, "gfx_target_version")
+                gpus |= {(each, device): gpu(row.cells["product_name"], *figures) for each in self._processes.values()}
+        warnings = (f"{table.path.name}, {text}" for table in self.tables.values() for text in table.warnings)
+        return replace(self.builder.build("rocprof"), gpus=gpus).warning(*warnings)
+
+
+def _interval(table: CsvTable, row: CsvRow) -> tuple[int, int]:
+    if any(re.search(r"\de", row.cells[column], re.I) for column in ("start_timestamp", "end_timestamp")):
+        raise table.fault(row.line, "a timestamp was rounded, as spreadsheets do; ingest the original file")
+    start, end = table.count(row, "start_timestamp"), table.count(row, "end_timestamp")
+    return (0, 0) if start is None or end is None or max(start, end) >= NEVER else (start, end)
+
+
+def _agent(text: str) -> int:
+    match = re.search(r"[0-9]{1,6}", text)
+    return int(match[0]) if match else 0
+
+
+def read(table: CsvTable) -> Trace:
+    capture = _Capture(table.path)
+    capture.add_host_side()
+    counted = table if rocprof_counters.is_header(set(table.columns)) else capture.tables.get(_COUNTERS)
+    agents, lines = set(), {}
+    for row in rocprof_counters.dispatches(table) if counted is table else table.rows():
+        if counted:
+            lines[rocprof_counters.dispatch_of(row, counted, table)] = row.line
+        agents.add(row.cells.get("agent_id", ""))
+        capture.launch(table, row, _symbol(table, row), row.cells.get("agent_id", ""))
+    # Counters are looked up by a launch's line, which a copy from another file could share with a kernel.
+    for source, row in () if counted else capture.rows(_COPIES):
+        origin, target = (row.cells.get(f"{end}_agent_id", "") for end in ("source", "destination"))
+        label = copy_label(row.cells["direction"], origin != target)
+        symbol = Symbol("memcpy", label, bytes=source.count(row, "bytes"), table=f"{_COPIES} line")
+        capture.launch(source, row, symbol, target if "HtoD" in label or origin not in agents else origin)
+    trace = capture.trace()
+    if counted:
+        passes = [counted, *(_table(each, _COUNTERS) for each in _later_passes(table.path))]
+        trace = rocprof_counters.with_counters(trace, passes, table, lines)
+    return with_marker_warnings(trace)
+
+
+def with_marker_warnings(trace: Trace) -> Trace:
+    if not len(trace.ranges):
+        return trace
+    if (late := int((trace.launches.issued > trace.ranges.end.max()).sum())) > _UNMARKED * len(trace.launches):
+        trace = trace.warning(
+            f"{late:,} of {len(trace.launches):,} launches come after the last marker. "
+            "If the program marks them too, its markers are cut short."
+        )
+    if not len(trace.host_calls):
+        return trace.warning(
+            f"There is no {_API}, so kernels are placed in markers by when they ran, not when they were launched. "
+            "That is right only if each range waits for its kernels; add --hip-trace."
+        )
+    return trace
+
+
+def _symbol(table: CsvTable, row: CsvRow) -> Symbol:
+    axes = ("_x", "_y", "_z") if "grid_size_x" in row.cells else ("",)  # a file of counters has only the products
+    items, group = ([table.count(row, f"{name}_size{axis}") for axis in axes] for name in ("grid", "workgroup"))
+    registers = sum(table.count(row, name) or 0 for name in ("vgpr_count", "accum_vgpr_count"))
+    lds_bytes = table.count(row, "lds_block_size" if "lds_block_size" in row.cells else "group_segment_size")
+    block = Block.of(group, registers, lds_bytes)
+    return Symbol("kernel", row.cells["kernel_name"], grid(items, group), table="line", block=block)
+
+
+def grid(items: Sequence[int | None], workgroup: Sequence[int | None]) -> str:
+    """Grid sizes count work-items; kperf's grids count workgroups, as CUDA's do."""
+    return "x".join(str(-(-count // size)) for count, size in zip(items, workgroup, strict=True) if count and size)
+
+
+def copy_label(direction: str, is_between_agents: bool) -> str:
+    way = "to".join(end[0] for end in re.findall("HOST|DEVICE", direction.upper())) or "?"
+    return f"[memcpy {'PtoP' if way == 'DtoD' and is_between_agents else way}]"
+
+
+def gpu(name: str, compute_units: int | None, target: int | None) -> ReportedGpu:
+    """gfx942 has the target 90402, which HIP reports as 9.4."""
+    return ReportedGpu(
+        name, sms=compute_units, capability=f"{target // 10000}.{target // 100 % 100}" if target else None
+    )

@@ -1,0 +1,1 @@
+"""Model configs, GGUF files, quantization and sharding, and the least time that a step can take."""

@@ -1,0 +1,170 @@
+"""Describes a decoder from a GGUF file, in which each tensor states its own shape and type."""
+
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from kperf.errors import InputError
+from kperf.models.decoder import ROLES, Attention, Layer, Model, Weight
+from kperf.models.model_families import MOST_LAYERS, Family, Keys, families, layer_kinds, window_of
+from kperf.models.sharding import peak_class, sharded
+from kperf.parsing import files
+
+if TYPE_CHECKING:
+    from kperf.models.gguf_header import Tensor
+
+_MLP = ("gate", "up", "down")
+_ATTENTION = {
+    **{f"attn_{name}": f"{name}_proj" for name in ("q", "k", "v", "qkv", "q_a", "q_b", "kv_b", "k_b", "v_b")},
+    **{"attn_kv_a_mqa": "kv_a_proj", "attn_output": "o_proj"},
+}
+_FEED_FORWARD = {
+    **{f"ffn_{name}": f"{name}_proj" for name in _MLP},
+    **{f"ffn_{name}_exps": f"experts_{name}_proj" for name in _MLP},
+    **{f"ffn_{name}_shexp": f"shared_{name}_proj" for name in _MLP},
+    **{"ffn_gate_up_exps": "experts_up_proj", "ffn_gate_inp": "router", "ffn_gate_inp_shexp": "shared_router"},
+}
+_NOT_PARAMETERS = ("rope_", "exp_probs_b")  # transformers keeps these as buffers
+
+
+def is_gguf(path: Path) -> bool:
+    with files.reading(path), path.open("rb") as file:
+        return path.suffix.lower() == ".gguf" or file.read(4) == b"GGUF"
+
+
+def parts(path: Path) -> list[Path]:
+    """All the files of a model that is split, given any of them."""
+    if not (split := re.fullmatch(r"(.*)-\d{5}-of-(?!0{5})(\d{5})\.gguf", path.name)):
+        return [path]
+    found = [path.with_name(f"{split[1]}-{n + 1:05}-of-{split[2]}.gguf") for n in range(int(split[2]))]
+    if missing := next((each for each in found if not each.is_file()), None):
+        raise InputError.at(path, None, f"is one part of a model; put {missing.name} beside it")
+    return found
+
+
+def read(path: Path, kv_dtype: str | None, tp: int) -> Model:
+    from kperf.models import gguf_header
+
+    headers = [gguf_header.read(each) for each in parts(path)]
+    tensors = {name: tensor for _, own in headers for name, tensor in own.items()}
+    general = Keys(path, headers[0][0])
+    if general.count("split.count") > len(headers):
+        raise InputError.at(path, None, "is one part of a model; name the parts as in NAME-00001-of-00002.gguf")
+    family, keys = _family(general)
+    # The layers that draft further tokens come last, and a plain step does not run them.
+    count = keys.size("block_count", most=MOST_LAYERS)
+    count -= keys.size("nextn_predict_layers", 0, least=0, most=count - 1)
+    blocks: list[dict[str, Tensor]] = [{} for _ in range(count)]
+    outside = {}
+    for name, tensor in tensors.items():
+        if not (block := re.fullmatch(r"blk\.(\d{1,9})\.(.*)", name)):
+            outside[name] = tensor
+        elif int(block[1]) < count:
+            blocks[int(block[1])][block[2]] = tensor
+    if "token_embd.weight" not in outside or not all(blocks):
+        lacking = f"blk.{blocks.index({})}" if not all(blocks) else "token_embd"
+        raise InputError.at(path, None, f"has no tensor of {lacking}; name the file of a whole model")
+    windows = _windows(family, keys, count)
+    layers = tuple(_layer(keys, index, blocks[index], *windows[index]) for index in range(count))
+    embedding, is_tied = outside["token_embd.weight"], "output.weight" not in outside
+    head = _weight("lm_head", outside.get("output.weight", embedding), outside.get("output.bias"))
+    used = [(name, each) for own in (outside, *blocks) for name, each in own.items()]
+    parameters = sum(each.values for name, each in used if not name.startswith(_NOT_PARAMETERS))
+    vectors = sum(each.bytes for name, each in used if "norm" in name or "sinks" in name)
+    # llama.cpp keeps activations in fp32, and the cache in fp16 unless it is told otherwise.
+    whole = Model(
+        family.name, head.k, "fp32", kv_dtype or "fp16", layers, head, parameters, 0, vectors, embedding.dtype
+    )
+    undescribed = sum(each.bytes for _, each in used) - sharded(path, whole, 1, is_tied).stored_bytes
+    return sharded(path, whole, tp, is_tied, undescribed)
+
+
+def _family(general: Keys) -> tuple[Family, Keys]:
+    name = general.text("general.architecture")
+    known = {each: family for family in families().values() for each in family.gguf}
+    if name not in known:
+        problem = f"is {name!r:.60}, which kperf cannot describe. It knows {', '.join(sorted(known))}"
+        raise general.fault("general.architecture", problem)
+    prefix = f"{name}."
+    own = {key.removeprefix(prefix): value for key, value in general.values.items() if key.startswith(prefix)}
+    return known[name], Keys(general.path, own, prefix)
+
+
+def _windows(family: Family, keys: Keys, count: int) -> list[tuple[int | None, bool]]:
+    """Each layer's window, and whether that is a chunk. Most files leave the pattern to their family."""
+    stated: dict[str, Any] = {}
+    if keys.has("attention.sliding_window"):
+        stated = dict.fromkeys(("sliding_window", "attention_chunk_size"), keys.count("attention.sliding_window"))
+    if isinstance(keys.values.get(key := "attention.sliding_window_pattern"), list):
+        slides = keys.per_layer(key, int, count)
+        stated["layer_types"] = ["sliding_attention" if each else "full_attention" for each in slides]
+    elif keys.has(key):
+        stated["sliding_window_pattern"] = keys.size(key)
+    config = Keys(keys.path, family.defaults | stated)
+    windows = [(window_of(kind, config), kind) for kind in layer_kinds(family, config, count)]
+    return [(window, bool(window) and kind == "chunked_attention") for window, kind in windows]
+
+
+def _weight(role: str, tensor: "Tensor", bias: "Tensor | None") -> Weight:
+    k, n, experts = (*tensor.shape, 1, 1)[:3]
+    bias_width = bias.bytes / bias.values if bias else 0
+    weight = Weight(role, n, k, tensor.dtype, peak_class(tensor.dtype), bias_width=bias_width)
+    return weight._replace(experts=experts) if role.startswith("experts_") else weight._replace(n=n * experts)
+
+
+def _layer(keys: Keys, index: int, block: dict[str, "Tensor"], window: int | None, is_chunked: bool) -> Layer:
+    is_linear = any(name.startswith("ssm_") for name in block)
+    roles = _FEED_FORWARD if is_linear else _ATTENTION | _FEED_FORWARD
+    found = {
+        role: _weight(role, block[f"{name}.weight"], block.get(f"{name}.bias"))
+        for name, role in roles.items()
+        if f"{name}.weight" in block
+    }
+    strange = [name for name, each in block.items() if len(each.shape) > 1 and name.rpartition(".")[0] not in roles]
+    unknown = "linear attention" if is_linear else f"the tensor {strange[0]}" if strange else None
+    for prefix in ("", "experts_"):
+        up, down = found.get(f"{prefix}up_proj"), found.get(f"{prefix}down_proj")
+        if up and down and up.n == 2 * down.k and f"{prefix}gate_proj" not in found:
+            found |= {role: up._replace(role=role, n=down.k) for role in (f"{prefix}gate_proj", up.role)}
+    attention = None
+    if not is_linear:
+        try:
+            attention = _attention(keys, index, found)._replace(window=window, chunked=is_chunked)
+        except KeyError as error:
+            unknown = unknown or f"attention without {error.args[0]}"
+    weights = (found[role] for role in ROLES if role in found)
+    routed = (
+        each._replace(top_k=keys.size("expert_used_count", most=each.experts)) if each.experts else each
+        for each in weights
+    )
+    return Layer(tuple(routed), attention, unknown)
+
+
+def _attention(keys: Keys, index: int, found: dict[str, Weight]) -> Attention:
+    """Also parts the matrices in `found` that the file joins, and joins those that it parts."""
+
+    def size(key: str, default: int | None = None) -> int:
+        value = keys.values.get(key)
+        own = value[index] if isinstance(value, list) and index < len(value) else value
+        return Keys(keys.path, {} if own is None else {key: own}, keys.prefix).size(key, default)
+
+    heads = size("attention.head_count")
+    value_dim = found["o_proj"].k // heads
+    if "kv_a_proj" in found:
+        if "v_b_proj" in found:
+            values, part = found["v_b_proj"], found["k_b_proj"]
+            # The two may differ in type, and the narrower keeps the floor a bound.
+            narrower = min(values, part, key=lambda each: each.bytes / each.n / each.k)
+            found["kv_b_proj"] = narrower._replace(
+                role="kv_b_proj", n=values.n + part.n * part.k // values.k, k=values.k
+            )
+        queries = found.get("q_b_proj") or found["q_proj"]
+        return Attention(heads, 1, queries.n // heads, value_dim, found["kv_a_proj"].n)
+    kv_heads = size("attention.head_count_kv", heads)
+    if joined := found.get("qkv_proj"):
+        rows = {"q_proj": heads, "k_proj": kv_heads, "v_proj": kv_heads}
+        found |= {role: joined._replace(role=role, n=joined.n * n // sum(rows.values())) for role, n in rows.items()}
+    if found["v_proj"].n != kv_heads * value_dim or "q_proj" not in found:
+        raise keys.fault("attention.head_count_kv", f"does not fit the tensors of blk.{index}; convert the model again")
+    key_dim = found["k_proj"].n // kv_heads
+    return Attention(heads, kv_heads, key_dim, value_dim, key_dim + value_dim)

@@ -1,0 +1,139 @@
+"""The least that one step of a decoder must move and compute on one GPU, whatever the engine."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from kperf.models.decoder import Attention, Layer, Load, Model, Weight
+from kperf.records.dtypes import DTYPES
+from kperf.roofline import identity
+from kperf.roofline.hardware import Catalog, Profile
+from kperf.wording import count
+
+USABLE_MEMORY = 0.95  # of the nominal size; the driver and the engine's context take the rest
+# The unit that does the work of one that the GPU lacks.
+_STAND_INS = {"fp8": "bf16", "fp4": "bf16", "int8": "bf16", "tf32": "fp32"}
+
+
+class StepWork(NamedTuple):
+    bytes: int
+    flops: dict[str, int]  # by peak class
+    left_out: tuple[str, ...]  # what the figures lack; they are a lower bound all the same
+
+
+class Limit(NamedTuple):
+    """Of a decode step."""
+
+    hardware: str
+    batch: int
+    context: int
+    step_bytes: int
+    step_flops: int
+    memory_floor_us: float
+    compute_floor_us: float | None
+    model_floor_us: float
+    max_tokens_per_s: float
+    roof: str | None  # None if the compute floor is unknown
+    needed_bytes: int
+    memory_bytes: int | None
+    fits: bool | None
+    left_out: str | None
+
+
+def work(model: Model, load: Load) -> StepWork:
+    """Requests are taken to be of equal length, and their lengths include the new tokens."""
+    flops: dict[str, float] = defaultdict(float)
+    rows = min(load.tokens / model.tp, model.head.n) * model.hidden * DTYPES[model.embedding_dtype or model.dtype].width
+    size = model.vector_bytes + model.head.bytes + rows
+    flops[model.head.peak_class] += 2 * load.requests * model.head.n * model.head.k
+    cache = DTYPES[model.kv_dtype]
+    for layer in model.layers:
+        for weight in layer.weights:
+            size += weight.bytes * experts_reached(weight, load.tokens)
+            flops[weight.peak_class] += 2 * load.tokens * (weight.top_k or 1) * weight.n * weight.k
+        if attention := layer.attention:
+            old, pairs = _seen(attention, load)
+            size += (old + load.tokens) * attention.kv_heads * attention.kv_dim * cache.width
+            flops[cache.peak_class.replace("fp32", "tf32")] += _attention_flops(layer, attention, old, pairs)
+    left_out = (*unknown_layers(model), *(["the KV cache"] if load.context is None else []))
+    return StepWork(round(size), {name: round(value) for name, value in flops.items() if value}, left_out)
+
+
+def unknown_layers(model: Model) -> list[str]:
+    kinds = [layer.unknown for layer in model.layers if layer.unknown]
+    return [f"{kind} in {count(kinds.count(kind), 'layer')}" for kind in dict.fromkeys(kinds)]
+
+
+def experts_reached(weight: Weight, tokens: float) -> float:
+    """The mean number of distinct experts that tokens choose at random. A dense matrix counts as one."""
+    return weight.experts * (1 - (1 - weight.top_k / weight.experts) ** tokens) if weight.experts else 1.0
+
+
+def _seen(attention: Attention, load: Load) -> tuple[float, float]:
+    """The entries that are read from the cache, and the pairs of a query and a key."""
+    if load.requests <= 0:
+        return 0, 0
+    new, window = load.tokens / load.requests, attention.window
+    old = max((load.context or 0) / load.requests - new, 0)
+
+    def pairs_up_to(length: float) -> float:
+        if window is None or length <= window:
+            return length * (length + 1) / 2
+        if attention.chunked:
+            return length // window * pairs_up_to(window) + pairs_up_to(length % window)
+        return pairs_up_to(window) + (length - window) * window
+
+    pairs = load.requests * (pairs_up_to(old + new) - pairs_up_to(old))
+    if load.pairs is not None:
+        pairs = load.pairs if window is None else min(load.pairs, pairs)
+    if window is not None:
+        old = old % window if attention.chunked else min(old, window - 1)
+    return load.requests * old, pairs
+
+
+def _attention_flops(layer: Layer, attention: Attention, old: float, pairs: float) -> float:
+    plain = 2 * attention.heads * (attention.head_dim + attention.v_head_dim) * pairs
+    if (widening := next((each for each in layer.weights if each.role == "kv_b_proj"), None)) is None:
+        return plain
+    # Latent attention either widens the cached entries again, or works on them as they are.
+    absorbed = 2 * attention.heads * (attention.kv_dim + widening.k) * pairs
+    return min(plain + 2 * old * widening.n * widening.k, absorbed)
+
+
+def floors_us(bytes: int, flops: Mapping[str, int], profile: Profile) -> tuple[float, float | None]:
+    """The memory floor, and the compute floor, which is None if a peak is unknown."""
+    memory_us, compute_us = bytes / profile.ceilings["bandwidth"].value / 1e3, 0.0
+    for name, value in flops.items():
+        if peak := profile.ceiling(name) or profile.ceiling(_STAND_INS.get(name)):
+            compute_us += value / peak.value / 1e6
+        elif value:
+            return memory_us, None
+    return memory_us, compute_us
+
+
+def cache_bytes(model: Model, batch: int, context: int) -> int:
+    """What the cache must hold once each request has that many tokens."""
+    layers = (layer.attention for layer in model.layers if layer.attention)
+    values = sum(min(context, each.window or context) * each.kv_heads * each.kv_dim for each in layers)
+    return round(batch * values * DTYPES[model.kv_dtype].width)
+
+
+def memory_bytes(profile: Profile) -> int | None:
+    """The nominal size. A user's profile has that of the bundled one whose GPU it names."""
+    alike = filter(None, map(Catalog().find, (profile.name, *profile.reported_names)))
+    return next((device.memory_gib * 2**30 for each in alike if (device := identity.devices().get(each.name))), None)
+
+
+def of_decode(model: Model, profile: Profile, batch: int, context: int) -> Limit:
+    step = work(model, Load(batch, batch, batch * context))
+    memory_us, compute_us = floors_us(step.bytes, step.flops, profile)
+    floor_us = max(memory_us, compute_us or 0)
+    roof = None if compute_us is None else "memory" if floor_us == memory_us else "compute"
+    needed, memory = model.stored_bytes + cache_bytes(model, batch, context), memory_bytes(profile)
+    fits = None if memory is None else needed <= USABLE_MEMORY * memory
+    return Limit(
+        *(profile.name, batch, context, step.bytes, sum(step.flops.values()), memory_us, compute_us, floor_us),
+        *(batch / floor_us * 1e6, roof, needed, memory),
+        fits=None if fits and step.left_out else fits,
+        left_out="; ".join(step.left_out) or None,
+    )

@@ -1,0 +1,1 @@
+"""Passes that fold launches into measurements, with their own time and counters."""

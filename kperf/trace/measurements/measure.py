@@ -1,0 +1,168 @@
+"""Folds attributed launches into measurements."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from itertools import repeat
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kperf import limits
+from kperf.errors import KperfError
+from kperf.records import KernelUse, Measurement, Origin, Reading, Stated, Subject, Times
+from kperf.trace import lanes
+from kperf.trace.analysis import Analysis
+from kperf.trace.arrays import group, totals
+from kperf.trace.blind_spots import blind_spots
+from kperf.trace.measurements import gpu_metrics
+from kperf.trace.measurements.call_table import CallTable, Uses
+from kperf.trace.measurements.evidence import Evidence
+from kperf.trace.ops import modules
+from kperf.trace.ops.calls import Site
+from kperf.trace.ops.unattributed import HOST_COPY
+from kperf.trace.steps import timelines
+from kperf.trace.steps.spans import Spans, spans
+from kperf.trace.tables import Ints
+from kperf.trace.waits import idle_causes
+
+# Past this share of an op's time in collectives or host copies, DRAM is not what limits it.
+_OFF_DRAM_SHARE = 0.1
+_COMMUNICATES = "a collective is limited by the interconnect, not by DRAM"
+_COUNTED = ("counted_bytes", "counted_flops")
+_HASHED = (
+    *("process", "device", "regime", "phase", "label", "shape", "calls", "launches", "time_us", "p10_us", "p90_us"),
+    *("own_us", "total_own_us", "counted_bytes", "counted_flops", "kernels", "source_rows"),
+)
+_FIELDS = (*Subject._fields, *Times._fields, *Stated._fields, "kernels", "source_rows")
+_HASHED_VALUES = itemgetter(*map(_FIELDS.index, _HASHED))
+_TO_JSON = json.JSONEncoder(ensure_ascii=False, check_circular=False).encode
+
+
+def summarize(found: Analysis) -> Reading:
+    trace, process = found.trace, found.process_numbers()
+    with ThreadPoolExecutor(1) as pool:  # NumPy releases the GIL
+        spanning = pool.submit(spans, trace, found.lane, found.placed, found.own)
+        folding = pool.submit(lambda: timelines.Folding(found, spanning.result(), process))
+        rows, position = _measurements(found, CallTable(found), spanning.result(), process)
+    lines = folding.result().with_samples(position)
+    warnings = [*trace.warnings, *blind_spots(found), *gpu_metrics.clock_warnings(trace)]
+    gpus = sorted(set(trace.gpus.values()), key=repr)
+    return Reading(
+        trace.format, rows, lines, gpus, warnings=warnings, lanes=lanes.lanes(found, spanning.result(), process)
+    )
+
+
+def _measurements(found: Analysis, calls: CallTable, stepped: Spans, process: Ints) -> tuple[list[Measurement], Ints]:
+    """The measurements, and the position among them of each launch's."""
+    trace = found.trace
+    size = len(calls.counts)
+    if size > limits.MEASUREMENTS:
+        raise KperfError(f"has {size:,} distinct measurements, past the limit of {limits.MEASUREMENTS:,}")
+    of_launch = calls.measurement[calls.of_launch]
+    uses = Uses.of(trace.launches, of_launch)
+    ranked = calls.ranked(calls.time)
+    times = calls.time[ranked]
+    traced = totals(calls.measurement, calls.time, size)
+    leftover = found.placed.leftover[calls.first_launch]
+    line, _ = group(found.lane[calls.first_launch], found.placed.regime[calls.first_launch], leftover.view(np.int8))
+    figures: dict[str, NDArray[Any]] = {
+        "calls": calls.counts,
+        "launches": totals(uses.measurement, uses.launches, size),
+        "p10_us": calls.quantile(times, 0.1) / 1e3,
+        "p90_us": calls.quantile(times, 0.9) / 1e3,
+        "trimmed_us": calls.trimmed_mean(times) / 1e3,
+        "own_us": calls.median(found.own) / 1e3,
+        "total_own_us": totals(of_launch, found.own, size) / 1e3,
+        "comm_us": totals(of_launch[found.collective], found.own[found.collective], size) / 1e3,
+        "total_us": traced / 1e3,
+        "traced_share_pct": np.ma.masked_where(leftover, 100 * traced / totals(line, traced, size)[line]),
+    }
+    if trace.timing == "trace":
+        gaps = idle_causes.idle_before(trace, found.lane, found.placed, stepped)
+        figures["idle_before_us"] = totals(of_launch, gaps, size) / 1e3
+
+    figures["time_us"] = calls.quantile(times, 0.5) / 1e3
+    kernels, reasons = _kernels(found, uses, size)
+    evidence = Evidence(found, calls, uses)
+    by_module = modules.own_times(trace, found.own, of_launch)
+
+    sites = [found.calls.sites[index] for index in found.calls.site[calls.first_launch].tolist()]
+    subjects = _subjects(found, calls.first_launch, sites, process)
+    all_times = zip(*(figures[name].tolist() if name in figures else repeat(None) for name in Times._fields))  # noqa: B905
+    sources = _median_rows(found, calls, ranked, times)
+
+    rows = []
+    for index, (site, subject, values, source) in enumerate(zip(sites, subjects, all_times, sources, strict=True)):
+        (launch, keys), no_floor = evidence.of(index), reasons.get(index, site.no_floor)
+        counted: dict[str, Any] = {name: round(keys.pop(name)) for name in _COUNTED if name in keys} if keys else {}
+        parts = (
+            subject,
+            Times._make(values),
+            Stated(site.work, no_floor=no_floor, assumption=site.assumption, **counted),
+        )
+        origin = _origin(*parts, kernels[index], source)
+        rows.append(Measurement(*parts, origin, kernels[index], keys, by_module.get(index, {}), launch))
+    order = sorted(range(size), key=lambda index: _order(rows[index]))
+    return [rows[index] for index in order], np.argsort(order).astype(np.int32)[of_launch]
+
+
+def _order(row: Measurement) -> tuple[Any, ...]:
+    subject = row.subject
+    place = (subject.process, subject.device, subject.regime, subject.phase)
+    return *place, subject.label, subject.shape, row.origin.raw_text
+
+
+def _subjects(found: Analysis, first: Ints, sites: list[Site], process: Ints) -> Iterator[Subject]:
+    """`first` holds a launch of each measurement."""
+    trace, placed = found.trace, found.placed
+    columns = (trace.launches.process, process, trace.launches.device, placed.regime, placed.phase, placed.leftover)
+    for site, pid, number, device, regime, phase, leftover in zip(
+        sites, *(column[first].tolist() for column in columns), strict=True
+    ):
+        gpu = trace.gpus.get((pid, device))
+        named = site.label, site.shape, placed.names[regime], placed.names[phase], site.kind, trace.timing
+        yield Subject(*named, gpu.name if gpu else None, process=number, device=device, leftover=leftover)
+
+
+def _origin(subject: Subject, times: Times, stated: Stated, kernels: list[KernelUse], source_rows: str) -> Origin:
+    """A trace's measurement has no lines, so its figures are what its hash covers."""
+    values = _HASHED_VALUES((*subject, *times, *stated, kernels, source_rows))
+    return Origin(_TO_JSON(dict(zip(_HASHED, values, strict=True))) + "\n", source_rows=source_rows)
+
+
+def _median_rows(found: Analysis, calls: CallTable, ranked: Ints, times: Ints) -> Iterator[str]:
+    """For each measurement, the rows of the earliest call that has the median time."""
+    is_median = times == np.repeat(times[calls.starts + (calls.counts - 1) // 2], calls.counts)
+    call = np.minimum.reduceat(np.where(is_median, ranked, len(ranked)), calls.starts)
+    launches, symbols = found.trace.launches, found.trace.symbols
+    for start, end in zip(calls.offsets[call].tolist(), calls.offsets[call + 1].tolist(), strict=True):
+        tables = defaultdict(list)
+        for launch in calls.members[start : min(end, start + 64)].tolist():
+            tables[symbols[launches.symbol.item(launch)].table].append(str(launches.row.item(launch)))
+        listed = "; ".join([f"{table} {', '.join(rows)}" for table, rows in tables.items()])
+        yield listed + (f" and {end - start - 64} more" if end - start > 64 else "")
+
+
+def _kernels(found: Analysis, uses: Uses, size: int) -> tuple[list[list[KernelUse]], dict[int, str]]:
+    """Each measurement's kernels, and why some may have no DRAM floor."""
+    launches, first = found.trace.launches, uses.first
+    by_name: list[dict[str, list[int]]] = [{} for _ in range(size)]
+    foreign: dict[tuple[int, str], int] = defaultdict(int)
+    all_ns = totals(uses.measurement, uses.spent, size)
+    columns = (uses.measurement, launches.symbol[first], found.calls.site[first], found.collective[first])
+    for index, which, site, is_collective, count, total in zip(
+        *(column.tolist() for column in (*columns, uses.launches, uses.spent)), strict=True
+    ):
+        symbol = found.trace.symbols[which]
+        if symbol.kind == "kernel":
+            use = by_name[index].setdefault(symbol.name, [0, 0])
+            use[:] = use[0] + count, use[1] + total
+        if (is_collective or symbol.leaves_gpu) and found.calls.sites[site].kind == "op":
+            foreign[index, HOST_COPY if symbol.leaves_gpu else _COMMUNICATES] += total
+    kernels = [[KernelUse(name, count, total / 1e3) for name, (count, total) in each.items()] for each in by_name]
+    reasons = {index: reason for (index, reason), total in foreign.items() if total > _OFF_DRAM_SHARE * all_ns[index]}
+    return kernels, reasons

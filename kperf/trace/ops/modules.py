@@ -1,0 +1,32 @@
+"""Which of PyTorch's modules issued each launch, in a trace with Python stacks."""
+
+from collections import defaultdict
+
+import numpy as np
+
+from kperf.trace.arrays import group, totals
+from kperf.trace.nesting import Moments, innermost, open_at, parents
+from kperf.trace.steps import marks
+from kperf.trace.tables import NONE, Frame, Ints, Trace, name_of
+
+MODULE = "nn.Module: "  # how the profiler's frame for a module begins
+
+
+def own_times(trace: Trace, own: Ints, measurement: Ints) -> dict[int, dict[str, float]]:
+    """Per measurement, its own time in microseconds by path of modules, such as `Block/Attention/Linear`."""
+    is_module = [isinstance(text, Frame) and text.name.startswith(MODULE) for text in trace.texts]
+    if not any(is_module):
+        return {}
+    ranges = trace.ranges.take(trace.per_range(is_module))
+    parent, paths = parents(ranges).tolist(), {NONE: ""}
+    for index in np.lexsort((-ranges.end, ranges.start)).tolist():  # an outer module comes first
+        name = marks.without_counter(name_of(trace.texts[ranges.text[index]]).removeprefix(MODULE))
+        paths[index] = f"{paths[parent[index]]}/{name}".removeprefix("/")
+    module = open_at(
+        innermost, ranges, np.ones(len(ranges), bool), Moments(trace.launches.thread, trace.launches.issued)
+    )
+    pair, first = group(measurement, module)
+    found: dict[int, dict[str, float]] = defaultdict(lambda: defaultdict(float))
+    for launch, own_ns in zip(first.tolist(), totals(pair, own, len(first)).tolist(), strict=True):
+        found[int(measurement[launch])][paths[int(module[launch])]] += own_ns / 1e3
+    return {index: dict(by_path) for index, by_path in found.items()}

@@ -1,0 +1,1 @@
+"""Passes that choose and cut the sample steps that the database keeps."""

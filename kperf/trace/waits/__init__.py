@@ -1,0 +1,1 @@
+"""Passes that explain why the GPU was idle."""
