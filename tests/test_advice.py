@@ -17,7 +17,7 @@ BEFORE, AFTER = DEMO / "bert-fp32.json.gz", DEMO / "bert-tf32.json.gz"
 
 def test_a_file_needs_no_database_and_reads_like_a_note(cli):
     text = cli("advise", BEFORE, "--format", "markdown").stdout
-    assert "### 1. Matrix products run in fp32, without the tensor cores (precision)" in text
+    assert "### 1. GEMMs run in fp32 without tensor cores (precision)" in text
     assert 'torch.set_float32_matmul_precision("high")' in text
     assert not list(Path().glob("*.db*"))
     first, _ = cli.rows("advise", BEFORE)
@@ -31,7 +31,7 @@ def test_a_bad_file_and_a_stray_option_are_refused(cli):
 
 def test_findings_outlive_the_file_and_follow_the_profile(either, tmp_path):
     copy = shutil.copy(BEFORE, tmp_path / "bert.json.gz")
-    assert "First finding: Matrix products run in fp32" in either("ingest", copy).stdout
+    assert "First finding: GEMMs run in fp32" in either("ingest", copy).stdout
     Path(copy).unlink()
     assert either("top").stdout.endswith('`torch.set_float32_matmul_precision("high")`.\n')
     assert kperf.Database(either.db).advise()["remedy"].tolist() == ["allow-tf32", "autocast"]

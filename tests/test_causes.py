@@ -57,7 +57,7 @@ def test_explain_tells_the_whole_story(cli):
     [told] = cli.rows("explain", rows["reverse_tiles"]["id"])
     assert "Its theoretical occupancy is 12.5 %, limited by shared memory." in told["launch"]
     assert "0.97 times what its op needs" in told["traffic"]
-    assert told["cause"].startswith("reverse_tiles keeps too few warps on each SM.")
+    assert told["cause"].startswith("Kernel `reverse_tiles` has low occupancy.")
     assert "near its floor" in cli("explain", rows["negate"]["id"]).stdout
 
 
@@ -157,7 +157,7 @@ def test_bank_conflicts_from_rocprof(cli):
             [header.split(), *([1, 2, "turn", 2**24, 256, *each, 1000, 301000] for each in counters.items())]
         )
     cli("ingest", "1_counter_collection.csv", "--hardware", "mi300x")
-    assert cli.value("SELECT title FROM findings") == "turn has bank conflicts in LDS"
+    assert cli.value("SELECT title FROM findings") == "Kernel `turn` has LDS bank conflicts"
 
 
 def test_few_metrics_name_the_rest_and_fp32_is_not_sent_to_the_tensor_cores(cli):

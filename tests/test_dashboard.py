@@ -239,7 +239,7 @@ def test_hostile_names_stay_text_in_pages_plots_reports_and_downloads(browser, c
 
 def test_what_if_replays_the_ticked_findings(page):
     page.open("/what-if?run=bert-fp32&rows=")
-    page.get_by_label("1. Matrix products run in fp32").check()
+    page.get_by_label("1. GEMMs run in fp32").check()
     for _ in range(2):
         expect(page.locator("#outlook")).to_contain_text("3.51×")
         page.reload()

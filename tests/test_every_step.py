@@ -22,7 +22,7 @@ def test_a_host_as_slow_as_the_gpu_hides_no_change(cli):
             product(trace, start, start)
 
     text = cli("advise", steps(build, 25020)).stdout
-    assert "Matrix products run in fp32" in text
+    assert "GEMMs run in fp32" in text
     assert "with a quicker host, it wins 2" in text
     assert "Nothing large is left" not in text
 
@@ -129,7 +129,7 @@ def test_a_row_far_below_its_kind_is_never_an_all_clear(cli):
 
     text = cli("advise", steps(build, 1400)).stdout
     assert "Nothing large is left" not in text
-    assert "kind usually reaches 47 %" in text
+    assert "this kind usually reach 47 %" in text
 
 
 @needs_corpus
@@ -140,7 +140,7 @@ def test_a_row_far_below_its_kind_is_never_an_all_clear(cli):
         ("public/serving/sglang-decode.json.gz", "makes 3,025 tokens a second", "Nothing large"),
         ("public/kineto/a100-triton.json.gz", "The host, not the kernels, is the limit", "times the sum"),
         ("public/ranks/graphs16-rank0.json.gz", "outside the compiled code", "record_shapes"),
-        ("public/serving/sglang-prefill.json.gz", "This kernel comes with the engine", "Nsight"),
+        ("public/serving/sglang-prefill.json.gz", "This kernel ships with the engine", "Nsight"),
         ("public/nsys/2024.5-a100-cloverleaf.sqlite", "cudaStreamWaitEvent", "PyTorch"),
         ("public/nsys/2022.2-a100-saxpy-mpi.sqlite", "makes the step 2.7", "With no profiler"),
         ("public/serving/vllm-rtx3090.json.gz", "--async-scheduling", "torch.compile"),

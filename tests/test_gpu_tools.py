@@ -236,7 +236,7 @@ def test_profile_with_counters(cli, tmp_path, monkeypatch, denied):
     code, output, errors = profile(cli, "--counters", "--", "true")
     assert (code, "NVreg_RestrictProfilingToAdminUsers" in errors) == (0, bool(denied)), errors
     assert (
-        ("total waits for its atomics" in output)
+        ("Kernel `total` is limited by atomic contention" in output)
         == ("--gpu-metrics-devices" in Path("flags").read_text())
         == (not denied)
     )

@@ -5,6 +5,7 @@ import warnings
 
 import pytest
 import torch
+import torch.utils.checkpoint
 
 from kperf.analysis import remedies
 from kperf.records.steps import ENGINES
@@ -45,6 +46,10 @@ def names(code):
         "DataLoader": torch.utils.data.DataLoader,
         "values": [q.sum(), q.mean()],
         "token": q,
+        "table": torch.ones(4, 2),
+        "target": torch.ones(4, 2),
+        "source": torch.ones(2, 2),
+        "indices": torch.tensor([1, 1]),
         "pinned": torch.empty(q.shape),
     }
     if "TrainingArguments" in code:

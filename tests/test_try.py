@@ -263,7 +263,7 @@ def test_the_search_follows_the_findings_and_goes_on_past_failures(cli, monkeypa
     assert changes[1]["low_us"] < 23_400 < changes[1]["high_us"]
     assert "which is 3.49× as fast" in text and "bert.py:7: Before this runs, add" in text
     assert "bert.py:7: Before this runs, add" in cli("experiment", "show", "bert").stdout
-    assert "Gone: Matrix products run in fp32" in cli("compare", "--base", "bert.before", "--new", "bert.after").stdout
+    assert "Gone: GEMMs run in fp32" in cli("compare", "--base", "bert.before", "--new", "bert.after").stdout
     assert "did not take effect" in cli("try", "--remedy", "channels-last", "bert.py").stdout
     assert "kperf has tried nothing" in cli("try", "--exact", "bert.py").stdout
 
@@ -419,7 +419,7 @@ model = Net(4, 4)
 @pytest.mark.parametrize(
     ("pattern", "said", "runs"),
     [
-        ("bert-fp32.json.gz", "1. Matrix products run in fp32", 1),
+        ("bert-fp32.json.gz", "1. GEMMs run in fp32", 1),
         ("late-loader/*.json.gz", "1. The other ranks wait", 4),
     ],
 )

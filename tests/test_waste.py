@@ -80,7 +80,7 @@ def test_in_training_only_frozen_weights_need_no_cast(cli):
 @pytest.mark.parametrize(
     ("peak", "gain_us", "caveat"),
     [
-        (None, 4000, "about 4.29 GB more memory, of the GPU's 151 GB. To see whether that fits"),
+        (None, 4000, "about 4.29 GB more memory, and the GPU has 151 GB in total. To see whether that fits"),
         (50 * 10**9, 4000, "which fits: the step peaks at 50 GB of 151 GB"),
         (133_500 * 10**6, 2000, "which does not fit in 151 GB"),
     ],
@@ -104,7 +104,7 @@ def test_recomputation_is_undone_as_far_as_memory_allows(cli, peak, gain_us, cav
 
 
 @pytest.mark.parametrize(
-    ("is_recurrent", "titles"), [(False, ["The same ops run on 32 slices, one after another"]), (True, [])]
+    ("is_recurrent", "titles"), [(False, ["A loop runs the same ops on 32 slices, one at a time"]), (True, [])]
 )
 def test_a_loop_over_slices_counts_unless_it_carries_a_state(cli, is_recurrent, titles):
     def program(host):
@@ -155,7 +155,7 @@ def test_launches_that_return_after_their_kernel_are_a_switch(cli):
             trace.event("kernel", "gemm", start + 40, start + 95, correlation=len(trace.events), device=0, stream=7)
 
     found = waste(cli, steps(build, 2000))["debugging-off"]
-    assert found["change"] == "Unset CUDA_LAUNCH_BLOCKING."
+    assert found["change"] == "Unset `CUDA_LAUNCH_BLOCKING`."
     assert found["best_step_us"] == pytest.approx(20 * (55 + 1.5), rel=0.01)  # the kernels, and the gaps of a queue
 
 
