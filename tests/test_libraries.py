@@ -200,7 +200,7 @@ def test_every_entry_has_a_case():
     tested = {re.sub(r"_\d+$", "", call.split()[0]) for call, *_ in CASES}
     entries = tomllib.loads((files.DATA / "libraries.toml").read_text())["aten"]
     names = [{name.removeprefix("::") for name in entry["names"].split()} for entry in entries]
-    assert [each for each in names if not each & tested] == []
+    assert [name for name in names if not name & tested] == []
 
 
 @pytest.mark.parametrize(

@@ -315,7 +315,7 @@ def test_the_caches_type_and_model_optimizers_own_file(read, tmp_path):
 def test_tensor_parallelism(read):
     model = read(LLAMA, tp=8)
     sizes = [(128, 1024), (32, 1024), (32, 1024), (1024, 128), (96, 1024), (96, 1024), (1024, 96)]
-    assert [(each.n, each.k) for each in model.layers[0].weights] == sizes
+    assert [(weight.n, weight.k) for weight in model.layers[0].weights] == sizes
     assert (model.layers[0].attention, model.head.n) == (Attention(4, 1, 32, 32, 64), 125)
     assert model.parameters == read(LLAMA).parameters
     whole, halved = read(DEEPSEEK), read(DEEPSEEK, tp=2)
@@ -464,7 +464,7 @@ def test_no_value_of_any_key_is_a_fault_of_kperfs(read):
         SMALL | {"model_type": name} | families()[name].defaults | VARIED[name]
         for name in ("llama4_text", "qwen2_moe", "qwen3_next", "gemma3_text", "deepseek_v3")
     ]
-    for config in (*configs, *(LLAMA | {"num_hidden_layers": 1, "quantization_config": each} for each in methods)):
+    for config in (*configs, *(LLAMA | {"num_hidden_layers": 1, "quantization_config": method} for method in methods)):
         for each in changed(config):
             try:
                 model = read(each)
@@ -531,7 +531,7 @@ def write_gguf(path, architecture="llama", block=ATTENTION | MLP, keys=(), is_ti
 def test_each_gguf_tensor_has_its_own_type(options, tmp_path):
     size, values = write_gguf(tmp_path / "m.gguf", **options)
     model = model_config.read(tmp_path)
-    assert [each.dtype for each in model.layers[1].weights] == [
+    assert [weight.dtype for weight in model.layers[1].weights] == [
         "q4_K",
         "q4_K",
         "q6_K",
@@ -563,7 +563,7 @@ def test_gguf_layouts(tmp_path):
         "ffn_up": (Q.Q4_K, 1024, 256),
         "ffn_down": (Q.Q4_K, 256, 512),
     }
-    assert [each.n for each in described("phi3", joined).layers[0].weights] == [256, 128, 128, 256, 512, 512, 256]
+    assert [weight.n for weight in described("phi3", joined).layers[0].weights] == [256, 128, 128, 256, 512, 512, 256]
     experts = {f"ffn_{name}_exps": (Q.MXFP4, 8, 256, 256) for name in ("gate", "up", "down")} | {
         "ffn_gate_inp": (Q.F32, 8, 256)
     }

@@ -114,7 +114,7 @@ NAMES = st.text(st.characters(codec="utf-8", max_codepoint=0xFFFF), min_size=1, 
 )
 def test_export_then_ingest_changes_nothing(tmp_path, keys):
     cli = Cli(tmp_path / f"{next(_numbers)}.db")
-    cli("ingest", write(tmp_path / "a.toml", "".join(record(**each) for each in keys)))
+    cli("ingest", write(tmp_path / "a.toml", "".join(record(**key) for key in keys)))
     cli("export", "a", "-o", "b.toml")
     rows = cli.load("b.toml")
     same = (

@@ -13,7 +13,8 @@ _WORDS |= dict.fromkeys(("false", "no", "n", "0", "0.0", "fail", "failed", "wron
 def marked(reading: Reading) -> Reading:
     if not any("correct" in row.keys or "max_error" in row.keys for row in reading.measurements):
         return reading
-    rows, warnings = list(map(_marked, reading.measurements)), list(reading.warnings)
+    rows = list(map(_marked, reading.measurements))
+    warnings = list(reading.warnings)
     if wrong := sum(row.subject.correct is False for row in rows):
         warnings.append(f"The result is wrong in {count(wrong, 'row')}. Those are kept, but have no floor and no rank.")
     if unread := {str(row.keys["correct"]) for row in rows if row.subject.correct is None and "correct" in row.keys}:

@@ -52,7 +52,10 @@ def ns_per(unit: str) -> int | None:
 
 class CsvTable:
     def __init__(self, path: Path, lines: list[str], header: int, separator: str) -> None:
-        self.path, self.lines, self.separator, self.header_line = path, lines, separator, header + 1
+        self.path = path
+        self.lines = lines
+        self.separator = separator
+        self.header_line = header + 1
         self.titles = [files.tidy(title) for title in _cells(lines[header], separator)]
         self.columns = [key(title) for title in self.titles]
         self._decimal_mark: str | None = None
@@ -72,16 +75,19 @@ class CsvTable:
         """For columns of any name. The header is the widest line near the top that stands above a row with figures."""
         lines = io.StringIO(text, newline="\n").readlines()
         top = [(at, line) for at, line in enumerate(lines[:100]) if re.search(r"\w", line) and len(line) < limits.MIB]
-        best, widest = None, 1
+        best = None
+        widest = 1
         for (index, line), (at, _) in pairwise(each for each in top if not each[1].startswith("#")):
             for separator in (mark for mark in ",;\t|" if mark in line):
-                below = (each[: limits.MIB] for each in lines[at : at + 10])  # a quoted cell may span lines
-                cells, row = _cells(line, separator), next(csv.reader(below, delimiter=separator))
+                below = (line[: limits.MIB] for line in lines[at : at + 10])  # a quoted cell may span lines
+                cells = _cells(line, separator)
+                row = next(csv.reader(below, delimiter=separator))
                 titles = [cell for cell in cells if cell.strip()]
                 width = len(cells) - next((back for back, cell in enumerate(reversed(cells)) if cell.strip()), 0)
                 is_header = len(titles) > 1 and not is_figure(titles[0]) and any(map(is_figure, row))
                 if is_header and widest < width <= len(row):
-                    best, widest = (index, separator), width
+                    best = (index, separator)
+                    widest = width
         return cls(path, lines, *best) if best else None
 
     @property
@@ -124,9 +130,11 @@ class CsvTable:
         numbered = enumerate(islice(self.lines, self.header_line, None), self.header_line + 1)
         source = ("\n" if self._is_note(number, line, notes) else line for number, line in numbered)
         reader = csv.reader(source, delimiter=self.separator, skipinitialspace=True)
-        last, forms = self.header_line, list[tuple[int, int] | None]()
+        last = self.header_line
+        forms = list[tuple[int, int] | None]()
         for raw in self._guarded(reader):
-            first, last = last + 1, self.header_line + reader.line_num
+            first = last + 1
+            last = self.header_line + reader.line_num
             cells = [files.tidy(cell) for cell in raw]
             if not any(cells) or cells == self.titles:
                 continue

@@ -53,7 +53,8 @@ _TIME: Check = (lambda v: files.is_number(v) and is_time(v), "a positive, finite
 _SPAN: Check = (_within(0, 1e15), "a number of µs from 0, without quotes")
 _AMOUNT: Check = (_within(0, limits.COUNT), "a number from 0 to 2^63, without quotes")
 _FLAG: Check = (lambda value: isinstance(value, bool), "true or false")
-_COUNT, _INDEX = _whole(1, limits.COUNT), _whole(0, 2**31 - 1)
+_COUNT = _whole(1, limits.COUNT)
+_INDEX = _whole(0, 2**31 - 1)
 _KERNEL = {"name": _TEXT, "launches": _COUNT, "total_us": _SPAN}
 
 
@@ -212,7 +213,8 @@ def _measurement(fields: dict[str, Any], origin: Origin, warn: Callable[[str], N
     for clause in unread:
         warn(f"cannot read the clause {clause[:40]!r} of notes, so it is ignored.")
     label = "::".join(filter(None, (_stem(fields.get("file", "")), names.short_name(kernel))))
-    values, keys = {"label": label, "shape": shape.strip(), **clauses}, {}
+    values = {"label": label, "shape": shape.strip(), **clauses}
+    keys = {}
     for key, value in fields.items():
         if key in FIELDS:
             values[key] = round(value) if key in _INTEGERS else value

@@ -40,7 +40,8 @@ _TOML_TABLE = re.compile(r"""^[ \t]*\[\[?[ \t]*["']?(m|hardware|site|op|budget)[
 
 def parse(path: Path, text: str, options: ReadOptions | None = None) -> Reading | Trace | None:
     """None if no reader knows it."""
-    first, options = text.lstrip()[:1], options or ReadOptions()
+    first = text.lstrip()[:1]
+    options = options or ReadOptions()
     if first == "{":
         if timing_table.is_json_lines(path, text):
             with _skippable(not options.column):

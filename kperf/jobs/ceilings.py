@@ -13,7 +13,8 @@ from kperf.roofline.hardware import Profile
 
 UNKNOWN_LINK = "the group spans machines, and their link is unknown"
 # A table says nothing past its ends, unless latency rules at the one or bandwidth at the other.
-_LATENCY_BOUND, _BANDWIDTH_BOUND = 64 * 1024, 64 * limits.MIB
+_LATENCY_BOUND = 64 * 1024
+_BANDWIDTH_BOUND = 64 * limits.MIB
 
 
 class Timed(NamedTuple):
@@ -72,7 +73,8 @@ def ceiling(wanted: Collective, profile: Profile | None, timed: Sequence[Timed],
     if (link := profile.ceiling("gpu_link")) is None:
         return CollectiveFloor(None, f"profile {profile.name} has no gpu_link rate")
     origin = "data sheet" if link.origin == "datasheet" else link.origin
-    once_us, source = wanted.bytes / link.value / 1e3, f"{origin} ({link.value:g} GB/s)"
+    once_us = wanted.bytes / link.value / 1e3
+    source = f"{origin} ({link.value:g} GB/s)"
     if factor > 1 and factor * once_us > time_us:
         return CollectiveFloor(once_us, f"{source}, reduced in the switch")
     return CollectiveFloor(factor * once_us, source)
@@ -89,7 +91,7 @@ def _fits(row: Timed, wanted: Collective) -> bool:
 
 def _interpolated(rows: Sequence[Timed], size: int) -> float | None:
     sizes = sorted({row.bytes for row in rows})
-    best = [min(row.time_us for row in rows if row.bytes == each) for each in sizes]
+    best = [min(row.time_us for row in rows if row.bytes == size) for size in sizes]
     times = np.minimum.accumulate(best[::-1])[::-1]  # a message could always be padded to a size that is faster
     if size > sizes[-1]:
         return float(times[-1] * size / sizes[-1]) if sizes[-1] >= _BANDWIDTH_BOUND else None

@@ -61,7 +61,8 @@ class Candidate:
         if self.job_id is not None and other.job_id is not None:
             return False
         for group in self.sequences.keys() & other.sequences.keys():
-            (low, high), (other_low, other_high) = self.sequences[group], other.sequences[group]
+            (low, high) = self.sequences[group]
+            (other_low, other_high) = other.sequences[group]
             if high < other_low or other_high < low:
                 return False
         return all(self.contents[group] & other.contents[group] for group in self.contents.keys() & other.contents)

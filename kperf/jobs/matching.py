@@ -46,7 +46,8 @@ def match(ranks: Sequence[Rank], world_size: int | None) -> Matched:
         *([np.zeros(size, bool) for size in sizes] for _ in range(2)),
     )
     for channel, series in _channels(ranks, (world_size or len(ranks)) == 2).items():
-        left, failures = sorted(series, key=lambda index: -len(series[index])), 0
+        left = sorted(series, key=lambda index: -len(series[index]))
+        failures = 0
         while len(left) > 1 and failures < _PATIENCE:
             lead, *others = left
             tried = {
@@ -54,7 +55,8 @@ def match(ranks: Sequence[Rank], world_size: int | None) -> Matched:
                 for index in others
             }
             paired = {index: pairs for index, pairs in tried.items() if pairs and len(pairs.first)}
-            left, failures = [index for index in others if index not in paired], 0 if paired else failures + 1
+            left = [index for index in others if index not in paired]
+            failures = 0 if paired else failures + 1
             if paired:
                 _add(found, series, lead, paired, is_nameless=channel == _NAMELESS)
     return found
@@ -67,9 +69,11 @@ def _channel(message: Message, rank: int, is_pair: bool) -> Hashable | None:
         return None
     if message.kind not in messages.POINT_TO_POINT:
         return group
-    place, peer = message.place, message.peer
+    place = message.place
+    peer = message.peer
     if message.peer_rank is not None:
-        place, peer = rank, message.peer_rank
+        place = rank
+        peer = message.peer_rank
     elif place is None and message.first is not None and message.stride:
         place = (rank - message.first) // message.stride
     if place is None or peer is None:
@@ -86,7 +90,8 @@ def _signature(message: Message) -> Hashable:
 
 
 def _channels(ranks: Sequence[Rank], is_pair: bool) -> dict[int, dict[int, Collectives]]:
-    channels, signatures = Interned({None: 0, ("", None, None): _NAMELESS}), Interned()
+    channels = Interned({None: 0, ("", None, None): _NAMELESS})
+    signatures = Interned()
     found: dict[int, dict[int, Collectives]] = defaultdict(dict)
     for index, rank in enumerate(ranks):
         log = rank.entries
@@ -111,16 +116,23 @@ def _channels(ranks: Sequence[Rank], is_pair: bool) -> dict[int, dict[int, Colle
 def _add(
     found: Matched, series: dict[int, Collectives], lead: int, paired: dict[int, Pairs], is_nameless: bool
 ) -> None:
-    ours, members = series[lead], [lead, *paired]
+    ours = series[lead]
+    members = [lead, *paired]
     rows = np.full((len(members), len(ours)), NONE)
-    duration, arrival = np.full(rows.shape, NEVER), np.full(rows.shape, -NEVER)
-    rows[0], duration[0], arrival[0] = ours.row, ours.end - ours.start, ours.start
+    duration = np.full(rows.shape, NEVER)
+    arrival = np.full(rows.shape, -NEVER)
+    rows[0] = ours.row
+    duration[0] = ours.end - ours.start
+    arrival[0] = ours.start
     for place, (index, (first, second, clock)) in enumerate(paired.items(), 1):
         theirs = series[index].take(second)
-        rows[place, first], duration[place, first] = theirs.row, theirs.end - theirs.start
+        rows[place, first] = theirs.row
+        duration[place, first] = theirs.end - theirs.start
         # With no common clock, the two are taken to end together.
         arrival[place, first] = clock.set_back(theirs.start) if clock else ours.end[first] - duration[place, first]
-    shortest, last, is_whole = duration.min(axis=0), arrival.argmax(axis=0), (rows != NONE).all(axis=0)
+    shortest = duration.min(axis=0)
+    last = arrival.argmax(axis=0)
+    is_whole = (rows != NONE).all(axis=0)
 
     # At the edges of a capture some ranks lack a collective, perhaps the last to arrive. Its like tell its time.
     usual = {kind: int(np.median(shortest[is_whole][alike])) for kind, alike in split(ours.signature[is_whole]).items()}

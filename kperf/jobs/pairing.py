@@ -82,7 +82,8 @@ def _middle(values: Ints) -> int:
 
 def _clock(a: Collectives, b: Collectives, first: Ints, second: Ints) -> Offset | None:
     together = a.together[first]
-    times, ahead = b.end[second[together]], b.end[second[together]] - a.end[first[together]]
+    times = b.end[second[together]]
+    ahead = b.end[second[together]] - a.end[first[together]]
     if not len(times):
         return None
     halves = [
@@ -90,7 +91,8 @@ def _clock(a: Collectives, b: Collectives, first: Ints, second: Ints) -> Offset 
         for t, d in zip(np.array_split(times, 2), np.array_split(ahead, 2), strict=True)
         if len(t)
     ]
-    (early, ahead_early), (late, ahead_late) = halves[0], halves[-1]
+    (early, ahead_early) = halves[0]
+    (late, ahead_late) = halves[-1]
     scatter = _middle(np.abs(np.diff(ahead, prepend=ahead[0])))  # of ends that should coincide
     if max(abs(ahead_early), abs(ahead_late)) <= max(_CLOCKS_AGREE_NS, 2 * scatter):
         return Offset()
@@ -119,7 +121,8 @@ def _shift(a: Collectives, b: Collectives) -> _Shift | None:
     first = second + shifts[:, None]
     ahead = np.sort(b.end[second] - a.end[first], axis=1)
     halves = ahead[:, _WINDOW // 2 - 1 :] - ahead[:, : _WINDOW // 2 + 1]
-    spread_ns, usual = halves.min(axis=1), ahead[np.arange(len(shifts)), halves.argmin(axis=1) + _WINDOW // 4]
+    spread_ns = halves.min(axis=1)
+    usual = ahead[np.arange(len(shifts)), halves.argmin(axis=1) + _WINDOW // 4]
     fits = (a.signature[first] == b.signature[second]).mean(axis=1) >= 0.5
     if not fits.any():
         return None
@@ -132,8 +135,10 @@ def _shift(a: Collectives, b: Collectives) -> _Shift | None:
 
 
 def _by_ends(a: Collectives, b: Collectives, is_one_clock: bool) -> Pairs | None:
-    rows_a, rows_b = np.flatnonzero(a.together), np.flatnonzero(b.together)
-    ours, theirs = a.take(rows_a), b.take(rows_b)
+    rows_a = np.flatnonzero(a.together)
+    rows_b = np.flatnonzero(b.together)
+    ours = a.take(rows_a)
+    theirs = b.take(rows_b)
     clock = Offset()
     if not is_one_clock:
         if (shift := _shift(ours, theirs)) is None:
@@ -155,7 +160,8 @@ def _by_ends(a: Collectives, b: Collectives, is_one_clock: bool) -> Pairs | None
 
 def _nearest(a: Collectives, b: Collectives, clock: Offset) -> Pairs:
     """Each of the second's collectives with the one that ends nearest to it, if they are alike and overlap."""
-    order, ends = np.argsort(a.end, kind="stable"), clock.set_back(b.end)
+    order = np.argsort(a.end, kind="stable")
+    ends = clock.set_back(b.end)
     after = np.searchsorted(a.end[order], ends)
     candidates = order[np.clip(after[:, None] + np.arange(-2, 2), 0, len(a) - 1)]
     distance = np.where(
@@ -171,8 +177,10 @@ def _nearest(a: Collectives, b: Collectives, clock: Offset) -> Pairs:
 
 def _filled(a: Collectives, b: Collectives, anchors: Pairs) -> Pairs:
     """Pairs in order what lies between two anchors, such as broadcasts, where both ranks have as many."""
-    first, second = anchors.first, anchors.second
-    between_a, between_b = np.diff(first, append=len(a)), np.diff(second, append=len(b))
+    first = anchors.first
+    second = anchors.second
+    between_a = np.diff(first, append=len(a))
+    between_b = np.diff(second, append=len(b))
     lengths = np.where(between_a == between_b, between_a, 1)
     lengths[-1] = min(between_a[-1], between_b[-1])
     before = min(first[0], second[0])

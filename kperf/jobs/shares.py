@@ -11,7 +11,8 @@ from kperf.jobs.rank import Rank
 from kperf.trace.tables import NONE
 
 # A straggler waits less than the usual rank, by this share of the step and of the usual rank's waiting.
-_OF_THE_STEP, _OF_THE_WAITING = 0.02, 0.25
+_OF_THE_STEP = 0.02
+_OF_THE_WAITING = 0.25
 _ALIKE = 0.25  # ranks share the blame if they differ by less than this share of that lead
 _STEADY = 0.7  # of its steps. A rank that is late in fewer only had its turn
 
@@ -43,12 +44,14 @@ class Share(NamedTuple):
 
 def share(line: Line, rank: Rank, matched: Matched, all_lines: Sequence[Line]) -> Share:
     """`all_lines` are those of this rank. Arrivals outside every step count for the one with the most time."""
-    log, transfer = rank.entries, matched.transfer[line.rank]
+    log = rank.entries
+    transfer = matched.transfer[line.rank]
     own = log.line == line.position
     counted = own
     if line == max(all_lines, key=lambda each: each.span_us):
-        counted = own | ~np.isin(log.line, [NONE, *(each.position for each in all_lines)])
-    known, steps = own & (transfer != NONE), line.steps or 1
+        counted = own | ~np.isin(log.line, [NONE, *(all_line.position for all_line in all_lines)])
+    known = own & (transfer != NONE)
+    steps = line.steps or 1
     waited = np.where(known, log.exposed - log.exposed_in_last(np.maximum(transfer, 0)), 0) / 1e3
     comm_us = min(line.comm_us, line.busy_us)
     wait_us = min(float(waited.sum()), comm_us)
@@ -80,7 +83,8 @@ def stragglers(lines: Sequence[Line], shares: Sequence[Share]) -> list[int]:
     waits = {index: each.wait_us for index, each in enumerate(shares) if each.wait_us is not None}
     if len(waits) < 2:
         return []
-    usual, least = usual_wait_us(list(waits.values())), min(waits.values())
+    usual = usual_wait_us(list(waits.values()))
+    least = min(waits.values())
     lead = usual - least
     step_us = float(np.median([line.span_us / (line.steps or 1) for line in lines]))
     if lead <= max(_OF_THE_STEP * step_us, _OF_THE_WAITING * usual):

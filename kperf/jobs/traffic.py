@@ -92,9 +92,10 @@ def _unmatched(ranks: Sequence[Rank], matched: Matched) -> Iterator[_Calls]:
 
 def _row(parts: list[_Calls], profile: Profile | None, timed: Sequence[Timed]) -> Traffic:
     (kind, size, group_size, machines, _), includes_waiting, _, _ = parts[0]
-    times = np.concatenate([each.times for each in parts]) / 1e3
-    waits = [each.waits for each in parts if each.waits is not None]
-    time_us, factor = float(np.median(times)), messages.bus_factor(kind, group_size)
+    times = np.concatenate([part.times for part in parts]) / 1e3
+    waits = [part.waits for part in parts if part.waits is not None]
+    time_us = float(np.median(times))
+    factor = messages.bus_factor(kind, group_size)
     algbw = None if size is None else size / time_us / 1e3
     floor_us, source = ceiling(parts[0].collective, profile, timed, time_us)
     return Traffic(

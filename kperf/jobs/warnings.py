@@ -33,7 +33,10 @@ def warnings(ranks: Sequence[Rank], matched: Matched, world_size: int | None, is
 
 
 def _unmatched(ranks: Sequence[Rank], matched: Matched) -> list[str]:
-    peerless, others, edges, nameless = 0, {}, 0, False
+    peerless = 0
+    others = {}
+    edges = 0
+    nameless = False
     for index, rank in enumerate(ranks):
         log = rank.entries
         facts = [

@@ -25,7 +25,8 @@ class _Reader(GGUFReader):
     def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
         if raw_type != GGUFValueType.ARRAY:
             return super()._get_field_parts(orig_offs, raw_type)
-        order, data = "<" if self.endianess.name == "LITTLE" else ">", self.data.data
+        order = "<" if self.endianess.name == "LITTLE" else ">"
+        data = self.data.data
         kind, count = struct.unpack_from(f"{order}IQ", data, orig_offs)
         if count <= MOST_LAYERS:
             return super()._get_field_parts(orig_offs, raw_type)

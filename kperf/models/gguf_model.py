@@ -66,7 +66,8 @@ def read(path: Path, kv_dtype: str | None, tp: int) -> Model:
         raise InputError.at(path, None, f"has no tensor of {lacking}; name the file of a whole model")
     windows = _windows(family, keys, count)
     layers = tuple(_layer(keys, index, blocks[index], *windows[index]) for index in range(count))
-    embedding, is_tied = outside["token_embd.weight"], "output.weight" not in outside
+    embedding = outside["token_embd.weight"]
+    is_tied = "output.weight" not in outside
     head = _weight("lm_head", outside.get("output.weight", embedding), outside.get("output.bias"))
     used = [(name, each) for own in (outside, *blocks) for name, each in own.items()]
     parameters = sum(each.values for name, each in used if not name.startswith(_NOT_PARAMETERS))
@@ -97,7 +98,7 @@ def _windows(family: Family, keys: Keys, count: int) -> list[tuple[int | None, b
         stated = dict.fromkeys(("sliding_window", "attention_chunk_size"), keys.count("attention.sliding_window"))
     if isinstance(keys.values.get(key := "attention.sliding_window_pattern"), list):
         slides = keys.per_layer(key, int, count)
-        stated["layer_types"] = ["sliding_attention" if each else "full_attention" for each in slides]
+        stated["layer_types"] = ["sliding_attention" if slide else "full_attention" for slide in slides]
     elif keys.has(key):
         stated["sliding_window_pattern"] = keys.size(key)
     config = Keys(keys.path, family.defaults | stated)
@@ -123,7 +124,8 @@ def _layer(keys: Keys, index: int, block: dict[str, "Tensor"], window: int | Non
     strange = [name for name, each in block.items() if len(each.shape) > 1 and name.rpartition(".")[0] not in roles]
     unknown = "linear attention" if is_linear else f"the tensor {strange[0]}" if strange else None
     for prefix in ("", "experts_"):
-        up, down = found.get(f"{prefix}up_proj"), found.get(f"{prefix}down_proj")
+        up = found.get(f"{prefix}up_proj")
+        down = found.get(f"{prefix}down_proj")
         if up and down and up.n == 2 * down.k and f"{prefix}gate_proj" not in found:
             found |= {role: up._replace(role=role, n=down.k) for role in (f"{prefix}gate_proj", up.role)}
     attention = None
@@ -134,8 +136,8 @@ def _layer(keys: Keys, index: int, block: dict[str, "Tensor"], window: int | Non
             unknown = unknown or f"attention without {error.args[0]}"
     weights = (found[role] for role in ROLES if role in found)
     routed = (
-        each._replace(top_k=keys.size("expert_used_count", most=each.experts)) if each.experts else each
-        for each in weights
+        weight._replace(top_k=keys.size("expert_used_count", most=weight.experts)) if weight.experts else weight
+        for weight in weights
     )
     return Layer(tuple(routed), attention, unknown)
 
@@ -152,7 +154,8 @@ def _attention(keys: Keys, index: int, found: dict[str, Weight]) -> Attention:
     value_dim = found["o_proj"].k // heads
     if "kv_a_proj" in found:
         if "v_b_proj" in found:
-            values, part = found["v_b_proj"], found["k_b_proj"]
+            values = found["v_b_proj"]
+            part = found["k_b_proj"]
             # The two may differ in type, and the narrower keeps the floor a bound.
             narrower = min(values, part, key=lambda each: each.bytes / each.n / each.k)
             found["kv_b_proj"] = narrower._replace(

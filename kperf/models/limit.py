@@ -73,7 +73,8 @@ def _seen(attention: Attention, load: Load) -> tuple[float, float]:
     """The entries that are read from the cache, and the pairs of a query and a key."""
     if load.requests <= 0:
         return 0, 0
-    new, window = load.tokens / load.requests, attention.window
+    new = load.tokens / load.requests
+    window = attention.window
     old = max((load.context or 0) / load.requests - new, 0)
 
     def pairs_up_to(length: float) -> float:
@@ -93,7 +94,7 @@ def _seen(attention: Attention, load: Load) -> tuple[float, float]:
 
 def _attention_flops(layer: Layer, attention: Attention, old: float, pairs: float) -> float:
     plain = 2 * attention.heads * (attention.head_dim + attention.v_head_dim) * pairs
-    if (widening := next((each for each in layer.weights if each.role == "kv_b_proj"), None)) is None:
+    if (widening := next((weight for weight in layer.weights if weight.role == "kv_b_proj"), None)) is None:
         return plain
     # Latent attention either widens the cached entries again, or works on them as they are.
     absorbed = 2 * attention.heads * (attention.kv_dim + widening.k) * pairs
@@ -102,7 +103,8 @@ def _attention_flops(layer: Layer, attention: Attention, old: float, pairs: floa
 
 def floors_us(bytes: int, flops: Mapping[str, int], profile: Profile) -> tuple[float, float | None]:
     """The memory floor, and the compute floor, which is None if a peak is unknown."""
-    memory_us, compute_us = bytes / profile.ceilings["bandwidth"].value / 1e3, 0.0
+    memory_us = bytes / profile.ceilings["bandwidth"].value / 1e3
+    compute_us = 0.0
     for name, value in flops.items():
         if peak := profile.ceiling(name) or profile.ceiling(_STAND_INS.get(name)):
             compute_us += value / peak.value / 1e6
@@ -114,7 +116,7 @@ def floors_us(bytes: int, flops: Mapping[str, int], profile: Profile) -> tuple[f
 def cache_bytes(model: Model, batch: int, context: int) -> int:
     """What the cache must hold once each request has that many tokens."""
     layers = (layer.attention for layer in model.layers if layer.attention)
-    values = sum(min(context, each.window or context) * each.kv_heads * each.kv_dim for each in layers)
+    values = sum(min(context, layer.window or context) * layer.kv_heads * layer.kv_dim for layer in layers)
     return round(batch * values * DTYPES[model.kv_dtype].width)
 
 
@@ -129,7 +131,8 @@ def of_decode(model: Model, profile: Profile, batch: int, context: int) -> Limit
     memory_us, compute_us = floors_us(step.bytes, step.flops, profile)
     floor_us = max(memory_us, compute_us or 0)
     roof = None if compute_us is None else "memory" if floor_us == memory_us else "compute"
-    needed, memory = model.stored_bytes + cache_bytes(model, batch, context), memory_bytes(profile)
+    needed = model.stored_bytes + cache_bytes(model, batch, context)
+    memory = memory_bytes(profile)
     fits = None if memory is None else needed <= USABLE_MEMORY * memory
     return Limit(
         *(profile.name, batch, context, step.bytes, sum(step.flops.values()), memory_us, compute_us, floor_us),

@@ -40,7 +40,7 @@ def read(path: Path, kv_dtype: str | None = None, tp: int = 1) -> Model:
     is_tied = _is_tied(family, outer)
     vectors = sum(map(decoder.vectors, layers)) + decoder.norm(decoder.hidden)
     parameters = vectors + _parameters(head) + (0 if is_tied else head.n * head.k)
-    parameters += sum(sum(map(_parameters, each.weights)) + decoder.undescribed(each) for each in layers)
+    parameters += sum(sum(map(_parameters, layer.weights)) + decoder.undescribed(layer) for layer in layers)
     whole = Model(
         family.name,
         decoder.hidden,
@@ -152,8 +152,12 @@ class _Decoder:
     """Builds whole layers, before quantisation."""
 
     def __init__(self, family: Family, keys: Keys, dtype: str) -> None:
-        self.family, self.keys, self.dtype, self.width = family, keys, dtype, dtypes.DTYPES[dtype].width
-        self.hidden, self.heads = keys.size("hidden_size"), keys.size("num_attention_heads")
+        self.family = family
+        self.keys = keys
+        self.dtype = dtype
+        self.width = dtypes.DTYPES[dtype].width
+        self.hidden = keys.size("hidden_size")
+        self.heads = keys.size("num_attention_heads")
         experts = keys.first("num_local_experts", "n_routed_experts", "num_experts")
         self.experts = keys.count(experts) if family.expert_size else 0
         if not family.expert_size and keys.count(experts) > 1:
@@ -174,7 +178,8 @@ class _Decoder:
             return [kind == "sparse" for kind in kinds]
         if keys.has("moe_layers"):
             return [index in keys.listed("moe_layers", int) for index in range(count)]
-        first, dense = keys.count("first_k_dense_replace"), keys.listed("mlp_only_layers", int)
+        first = keys.count("first_k_dense_replace")
+        dense = keys.listed("mlp_only_layers", int)
         frequency = keys.size("moe_layer_freq", 1)
         step = keys.size(keys.first("decoder_sparse_step", "interleave_moe_layer_step"), 1)
         return [i >= first and i not in dense and i % frequency == 0 and (i + 1) % step == 0 for i in range(count)]
@@ -193,8 +198,10 @@ class _Decoder:
         return Layer((*weights, *mlp), attention._replace(window=window, chunked=is_chunked))
 
     def _grouped(self) -> tuple[list[Weight], Attention]:
-        keys, heads = self.keys, self.heads
-        kv_heads, dim = keys.size("num_key_value_heads", heads), keys.size("head_dim", self.hidden // heads)
+        keys = self.keys
+        heads = self.heads
+        kv_heads = keys.size("num_key_value_heads", heads)
+        dim = keys.size("head_dim", self.hidden // heads)
         if not dim:
             raise keys.wrong("num_attention_heads", f"at most hidden_size, which is {self.hidden}")
         if heads % kv_heads:
@@ -205,9 +212,13 @@ class _Decoder:
         return weights, Attention(heads, kv_heads, dim, dim, 2 * dim)
 
     def _latent(self) -> tuple[list[Weight], Attention]:
-        keys, heads, has_bias = self.keys, self.heads, self.has_bias("qkv")
+        keys = self.keys
+        heads = self.heads
+        has_bias = self.has_bias("qkv")
         plain, rope, value = map(keys.size, ("qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"))
-        q_rank, kv_rank, queries = keys.count("q_lora_rank"), keys.size("kv_lora_rank"), heads * (plain + rope)
+        q_rank = keys.count("q_lora_rank")
+        kv_rank = keys.size("kv_lora_rank")
+        queries = heads * (plain + rope)
         kv_a = self.weight("kv_a_proj", kv_rank + rope, self.hidden, has_bias)
         if q_rank:
             q_a = self.weight("q_a_proj", q_rank, self.hidden, has_bias)
@@ -223,7 +234,9 @@ class _Decoder:
         return [*widening, self.weight(f"{prefix}down_proj", self.hidden, size, has_bias)]
 
     def _mixture(self) -> list[Weight]:
-        keys, family, has_bias = self.keys, self.family, self.has_bias("experts")
+        keys = self.keys
+        family = self.family
+        has_bias = self.has_bias("experts")
         top_k = keys.size("num_experts_per_tok", most=self.experts)
         routed = self._mlp("experts_", keys.size(family.expert_size or ""), has_bias)
         weights = [self.weight("router", self.experts, self.hidden, has_bias)]
@@ -249,7 +262,8 @@ class _Decoder:
         if not (layer.unknown and layer.weights):
             return 0
         size = self.keys.size
-        heads, dim = size("linear_num_value_heads"), size("linear_value_head_dim")
+        heads = size("linear_num_value_heads")
+        dim = size("linear_value_head_dim")
         convolved = 2 * size("linear_num_key_heads") * size("linear_key_head_dim") + heads * dim
         products = self.hidden * (convolved + 2 * heads * dim + 2 * heads)
         return products + convolved * size("linear_conv_kernel_dim") + 2 * heads + dim

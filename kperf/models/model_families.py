@@ -11,7 +11,8 @@ import msgspec
 from kperf.errors import InputError
 from kperf.parsing import files
 
-LARGEST_SIZE, MOST_LAYERS = 2**24, 4096
+LARGEST_SIZE = 2**24
+MOST_LAYERS = 4096
 _Part = Literal["qkv", "o", "mlp", "experts", "head", "norm"]
 
 
@@ -54,7 +55,9 @@ class Keys:
     """A table of a config. A value of the wrong kind is an error that names the file and the key."""
 
     def __init__(self, path: Path, values: Mapping[str, Any], prefix: str = "") -> None:
-        self.path, self.values, self.prefix = path, values, prefix
+        self.path = path
+        self.values = values
+        self.prefix = prefix
 
     def has(self, key: str) -> bool:
         return self.values.get(key) is not None
@@ -126,9 +129,11 @@ def layer_kinds(family: Family, keys: Keys, layers: int) -> list[str]:
     def all_but_every(key: str) -> list[bool]:
         return [(index + 1) % keys.size(key) > 0 for index in range(layers)]
 
-    kind, chosen = "sliding_attention", [family.windows == "all"] * layers
+    kind = "sliding_attention"
+    chosen = [family.windows == "all"] * layers
     if family.windows == "linear":
-        kind, chosen = "linear_attention", all_but_every("full_attention_interval")
+        kind = "linear_attention"
+        chosen = all_but_every("full_attention_interval")
     elif family.windows == "chunks":
         kind = "chunked_attention"
         chosen = keys.per_layer("no_rope_layers", int, layers) or all_but_every("no_rope_layer_interval")

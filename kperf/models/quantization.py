@@ -69,7 +69,9 @@ class _Plan(NamedTuple):
 
 class Scheme:
     def __init__(self, plan: _Plan, family: Family) -> None:
-        self._plan, self._family, self.kv_dtype = plan, family, plan.kv_dtype
+        self._plan = plan
+        self._family = family
+        self.kv_dtype = plan.kv_dtype
         self.narrows = any(form for _, form in plan.rules)
 
     def layer(self, layer: Layer, index: int) -> Layer:
@@ -77,8 +79,8 @@ class Scheme:
         if not self._plan.rules:
             return layer
         weights = (
-            each if each.role.endswith("router") else self._narrowed(each, self._names(each.role, index))
-            for each in layer.weights
+            weight if weight.role.endswith("router") else self._narrowed(weight, self._names(weight.role, index))
+            for weight in layer.weights
         )
         return layer._replace(weights=tuple(weights))
 
@@ -99,7 +101,8 @@ class Scheme:
 
     def _names(self, role: str, index: int) -> list[str]:
         """What checkpoints call this matrix. The first expert stands for all."""
-        own, leaf = self._family.modules, role.removeprefix("experts_").removeprefix("shared_")
+        own = self._family.modules
+        leaf = role.removeprefix("experts_").removeprefix("shared_")
         inner = {"experts": (".experts.0", ".experts"), "shared": (".shared_expert", ".shared_experts")}
         parents = [mlp + each for mlp in {"mlp", own.get("mlp", "mlp")} for each in inner.get(role.split("_")[0], [""])]
         if not leaf.startswith(("gate", "up", "down")):
@@ -164,7 +167,8 @@ def _gptq(keys: Keys) -> _Plan:
     def format_of(table: Keys) -> _Format:
         return _whole_numbers(table, not table.flag("sym", True))
 
-    rules, dynamic = _left_alone(keys), keys.table("dynamic")
+    rules = _left_alone(keys)
+    dynamic = keys.table("dynamic")
     for pattern in dynamic.values:
         modules = _Modules(keys, "dynamic", ["re:" + pattern.removeprefix("-:").removeprefix("+:")])
         if pattern.startswith("-:"):
@@ -189,7 +193,9 @@ def _kv_dtype(keys: Keys) -> str | None:
 
 def _described(weights: Keys, inputs: Keys | None) -> _Format:
     """From the arguments of compressed-tensors."""
-    kind, bits, group = weights.text("type", "int"), weights.size("num_bits", 8), weights.size("group_size", 0, -1)
+    kind = weights.text("type", "int")
+    bits = weights.size("num_bits", 8)
+    group = weights.size("group_size", 0, -1)
     if kind not in ("int", "float") or bits not in (4, 8):
         raise weights.fault("num_bits", f"and type are {bits} and {kind!r:.20}; kperf knows int and float of 4 or 8")
     narrow = None
@@ -206,7 +212,9 @@ def _described(weights: Keys, inputs: Keys | None) -> _Format:
 def _compressed_tensors(keys: Keys) -> _Plan:
     if (sparsity := keys.table("sparsity_config")).text("format", "dense") != "dense":
         raise sparsity.wrong("format", '"dense", since kperf cannot describe sparse weights')
-    groups, named, general = keys.table("config_groups"), list[_Rule](), list[_Rule]()
+    groups = keys.table("config_groups")
+    named = list[_Rule]()
+    general = list[_Rule]()
     for group in map(groups.table, groups.values):
         if group.has("weights"):
             form = _described(group.table("weights"), group.table("input_activations"))
@@ -238,7 +246,8 @@ def _algorithm(keys: Keys) -> _Format:
 
 def _modelopt(keys: Keys) -> _Plan:
     keys = keys.table("quantization") if keys.has("quantization") else keys
-    rules, layers = _left_alone(keys), keys.table("quantized_layers")
+    rules = _left_alone(keys)
+    layers = keys.table("quantized_layers")
     has_head = bool(rules or layers.values)
     by_format: dict[_Format, list[str]] = {}
     for name in layers.values:

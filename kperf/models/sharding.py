@@ -45,7 +45,8 @@ def sharded(path: Path, whole: Model, tp: int, is_tied: bool, unknown_bytes: int
         kv_heads = layer.attention.kv_heads if layer.attention else 1
         return Layer(tuple(weight_of(weight, kv_heads) for weight in layer.weights), attention, layer.unknown)
 
-    layers, head = tuple(map(layer_of, whole.layers)), whole.head._replace(n=ceil(whole.head.n / tp))
+    layers = tuple(map(layer_of, whole.layers))
+    head = whole.head._replace(n=ceil(whole.head.n / tp))
     embedding = 0 if is_tied else round(head.n * head.k * DTYPES[whole.embedding_dtype or whole.dtype].width)
     matrices = sum(weight.bytes * (weight.experts or 1) for layer in layers for weight in layer.weights)
     stored = matrices + head.bytes + embedding + whole.vector_bytes + unknown_bytes // tp

@@ -122,10 +122,13 @@ def _compiled(node: ast.expr | None) -> _Node:
             parts = [_compiled(argument) for argument in arguments]
             return lambda lookup, functions: functions[name](*[part(lookup, functions) for part in parts])
         case ast.IfExp(test=test, body=body, orelse=orelse):
-            holds, then, otherwise = _compiled(test), _compiled(body), _compiled(orelse)
+            holds = _compiled(test)
+            then = _compiled(body)
+            otherwise = _compiled(orelse)
             return lambda lookup, functions: (then if holds(lookup, functions) else otherwise)(lookup, functions)
         case ast.BoolOp(op=op, values=values):
-            joined, parts = all if isinstance(op, ast.And) else any, [_compiled(value) for value in values]
+            joined = all if isinstance(op, ast.And) else any
+            parts = [_compiled(value) for value in values]
             return lambda lookup, functions: joined(part(lookup, functions) for part in parts)
         case ast.UnaryOp(op=op, operand=operand):
             return _applied(operator.not_ if isinstance(op, ast.Not) else lambda value: -number(value), operand)
@@ -148,7 +151,8 @@ def _applied(function: Callable[..., Any], *nodes: ast.expr | None) -> _Node:
 
 def _arithmetic(function: Callable[[Any, Any], Any], left: _Node, right: _Node) -> _Node:
     def value(lookup: Lookup, functions: Functions) -> Any:
-        a, b = left(lookup, functions), right(lookup, functions)
+        a = left(lookup, functions)
+        b = right(lookup, functions)
         if type(a) is type(b) is int and abs(result := function(a, b)) <= limits.EXPRESSION_MAGNITUDE:
             return result  # the usual case, without the cost of three calls
         return number(function(number(a), number(b)))

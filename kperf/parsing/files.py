@@ -16,7 +16,8 @@ from kperf import limits
 from kperf.errors import InputError
 
 DATA = Path(__file__).parents[1] / "data"
-_NESTING, _NUMBERS = (dict, list), (int, float)
+_NESTING = (dict, list)
+_NUMBERS = (int, float)
 # What a web page or a word processor puts in place of the plain character, and looks just like it.
 _PASTED = {
     "\xa0": "a no-break space",

@@ -31,7 +31,8 @@ def array_tables(text: str) -> list[TableLines]:
     is_plain = not _SEVERAL_LINES.search(text) and '"""' not in text and "'''" not in text
     masked = lines if is_plain else _STRING_OR_COMMENT.sub(_masked, text).split("\n")
     spans: list[TableLines] = []
-    name, first = "", 0
+    name = ""
+    first = 0
 
     def ending_before(index: int) -> list[TableLines]:
         while first and masked[index - 1].lstrip()[:1] in ("", "#"):
@@ -41,7 +42,8 @@ def array_tables(text: str) -> list[TableLines]:
     for index in _headers(masked, is_plain):
         if (header := _HEADER.match(lines[index])) and not (header[3] and header[2] == name):
             spans += ending_before(index)
-            name, first = header[2], index + 1 if header[1] == "[[" and not header[3] else 0
+            name = header[2]
+            first = index + 1 if header[1] == "[[" and not header[3] else 0
     return spans + ending_before(len(lines))
 
 

@@ -141,4 +141,4 @@ def _branch(kind: Any, value: Any) -> Any:
         return dict if isinstance(member, type) and issubclass(member, Schema) else get_origin(member)
 
     wanted = type(value) if isinstance(value, list | dict) else Annotated
-    return next((each for each in members if form(each) is wanted), members[0])
+    return next((member for member in members if form(member) is wanted), members[0])

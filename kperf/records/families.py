@@ -6,10 +6,21 @@ from functools import lru_cache
 
 from kperf.records import names
 
-PRODUCT, CONVOLUTION, ATTENTION = "matrix product", "convolution", "attention"
-SOFTMAX, NORM, REDUCTION, POOLING = "softmax", "normalisation", "reduction", "pooling"
-ELEMENTWISE, COPY, INDEXING, GENERATED = "elementwise", "copy or cast", "indexing", "compiled"
-OPTIMIZER, TRANSFER, COLLECTIVE, OTHER = "optimizer", "host copy", "collective", "other"
+PRODUCT = "matrix product"
+CONVOLUTION = "convolution"
+ATTENTION = "attention"
+SOFTMAX = "softmax"
+NORM = "normalisation"
+REDUCTION = "reduction"
+POOLING = "pooling"
+ELEMENTWISE = "elementwise"
+COPY = "copy or cast"
+INDEXING = "indexing"
+GENERATED = "compiled"
+OPTIMIZER = "optimizer"
+TRANSFER = "host copy"
+COLLECTIVE = "collective"
+OTHER = "other"
 MATRIX = (PRODUCT, CONVOLUTION, ATTENTION)
 
 # The first that matches counts. Ops, labels and kernels' names share their words.

@@ -65,7 +65,8 @@ def demangled(name: str) -> str:
         return name
     scope: list[str] = []
     arguments: list[str] = []
-    place, in_scope = start.end(), True
+    place = start.end()
+    in_scope = True
     # A name is its length and its letters. Literals, substitutions and float types also hold digits.
     for_next = re.compile(r"L[a-z]n?\d+E|[ST][0-9A-Z]*_|DF\d+[b_]|D[vp]\d*_?|([1-9]\d*)|.", re.S)
     while token := for_next.match(name, place):

@@ -46,7 +46,8 @@ def declaration(text: str) -> Declaration | None:
     """The op that a range's text declares, if it has a key `op` or `bytes`."""
     if not (first := _PAIR.search(text)):
         return None
-    label, shape = text[: first.start()].strip(" ,;:("), text[first.start() :].strip()
+    label = text[: first.start()].strip(" ,;:(")
+    shape = text[first.start() :].strip()
     if label and first[1] == "op":
         return Declaration(label, shape)
     keys = {key.lower(): value for key, value in parse(shape).items()}

@@ -53,7 +53,8 @@ def _of_a_collective(row: Row, size: int, profile: Profile | None) -> Floor:
         return _floor(row._replace(no_floor="the trace does not say how many ranks its group has"), profile)
     found = _floor(row._replace(bytes=round(size * factor)), profile)
     if factor > 1 and (found.sol_pct or 0) > 100:
-        row, factor = row._replace(assumption=SWITCH_REDUCES), 1
+        row = row._replace(assumption=SWITCH_REDUCES)
+        factor = 1
     found = _tested(row._replace(bytes=round(size * factor)), profile)
     return found._replace(
         recoverable_us=None, recoverable_total_us=None, recoverable_pct=None, recoverable_step_us=None
@@ -125,7 +126,8 @@ def _floor(row: Row, profile: Profile | None) -> Floor:
     if row.assumption:
         flags.append("estimated")
 
-    memory_us, compute_us = row.bytes / rate.value / 1e3, _compute_floor_us(row, profile)
+    memory_us = row.bytes / rate.value / 1e3
+    compute_us = _compute_floor_us(row, profile)
     if counted:
         compute_us = _counted_compute_us(row, memory_us, compute_us)
     floor_us = max(memory_us, compute_us or 0.0)
@@ -139,7 +141,8 @@ def _floor(row: Row, profile: Profile | None) -> Floor:
         flags.append("suspect")
     if _misstated(row, floor_us, sol_pct):
         flags.append("mismatch")
-    bound, notes = None, [f"assumed: {row.assumption}"] if row.assumption else []
+    bound = None
+    notes = [f"assumed: {row.assumption}"] if row.assumption else []
     if compute_us is None:
         flags.append("partial_floor")
         notes.append(_why_partial(row, profile))
@@ -165,8 +168,10 @@ def _compute_floor_us(row: Row, profile: Profile) -> float | None:
 
 def _counted_compute_us(row: Row, memory_us: float, fp32_us: float | None) -> float | None:
     """Counted FLOPs miss the tensor cores, whose busy time is their floor. Without FLOPs, only idle SMs settle it."""
-    counted, time_us = row.counted, row.time_us * (row.kernel_share or 1)
-    tensor_us, sm_pct = (counted.tensor_pct or 0) / 100 * time_us, counted.sm_pct or counted.issue_pct
+    counted = row.counted
+    time_us = row.time_us * (row.kernel_share or 1)
+    tensor_us = (counted.tensor_pct or 0) / 100 * time_us
+    sm_pct = counted.sm_pct or counted.issue_pct
     if fp32_us is None and (sm_pct is None or sm_pct / 100 * time_us > max(memory_us, 1.05 * tensor_us)):
         return None
     return max(fp32_us or 0, tensor_us)

@@ -179,7 +179,8 @@ def _profile(name: str, entry: _Entry, known: Mapping[str, Profile], sources: di
 
 
 def _add_ceilings(ceilings: dict[str, Ceiling], origin: str, section: Any, sources: dict[str, str]) -> None:
-    notes, source = section.notes, section.source
+    notes = section.notes
+    source = section.source
     if source and source not in sources:
         raise KperfError(f"the table [source] has no {source!r}{suggest(source, sources)}; add it there")
     for key, name in CEILING_KEYS.items():

@@ -68,7 +68,8 @@ def identified(reading: Reading, options: ReadOptions, catalog: Catalog) -> Read
 
 
 def _other_gpus(reading: Reading, hardware: str, catalog: Catalog) -> Iterator[str]:
-    wanted, builtin = catalog.find(hardware), Catalog()
+    wanted = catalog.find(hardware)
+    builtin = Catalog()
     fitted = {gpu.name: _candidates(gpu) for gpu in reading.gpus if is_vague(gpu.name) or _belied(gpu, builtin)}
     for name in sorted({row.subject.gpu for row in reading.measurements if row.subject.gpu is not None}):
         own = fitted.get(name, list(filter(None, [builtin.find(name)])))
@@ -84,7 +85,7 @@ def _stands_for(wanted: Profile, own: Profile) -> bool:
     if wanted.name in bundled():
         return wanted.name == own.name
     spellings = [slug(each) for each in (own.name, *own.reported_names)]
-    return any(each in slug(ours) for each in spellings for ours in (wanted.name, *wanted.reported_names))
+    return any(spelling in slug(ours) for spelling in spellings for ours in (wanted.name, *wanted.reported_names))
 
 
 def _belied(gpu: ReportedGpu, catalog: Catalog) -> bool:
@@ -96,7 +97,8 @@ def _belied(gpu: ReportedGpu, catalog: Catalog) -> bool:
 
 def _candidates(gpu: ReportedGpu) -> list[Profile]:
     """The profiles that fit. A name that is wrong about the part still tells an H100 from an H800."""
-    fits, family = fitting(gpu), slug(gpu.name).partition("-")[0]
+    fits = fitting(gpu)
+    family = slug(gpu.name).partition("-")[0]
     return [profile for profile in fits if profile.name.partition("-")[0] == family] or fits
 
 
@@ -142,7 +144,8 @@ def _corrected(alike: list[ReportedGpu], catalog: Catalog) -> tuple[str, str | N
     gpu = alike[0]
     if len({_size(each) for each in alike}) > 1:
         return f"{gpu.name} (several sizes)", _DIFFER
-    sized, fits = f"{gpu.name} ({_size(gpu)})", _candidates(gpu)
+    sized = f"{gpu.name} ({_size(gpu)})"
+    fits = _candidates(gpu)
     if catalog.find(sized):
         return sized, None
     named = catalog.name_of(gpu.name)

@@ -21,7 +21,9 @@ def share(kind: str, hardware: str | None) -> Estimate:
     """Of the speed of light. `hardware` is a profile's name."""
     architectures = _architectures()
     own = [
-        each for each in architectures.values() if re.match(each["profiles"], hardware or "") and kind in each["kinds"]
+        architecture
+        for architecture in architectures.values()
+        if re.match(architecture["profiles"], hardware or "") and kind in architecture["kinds"]
     ]
     return Estimate(*(*own, architectures["hopper"])[0]["kinds"][kind])
 

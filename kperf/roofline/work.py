@@ -18,7 +18,8 @@ def with_work(reading: Reading, library: OpLibrary) -> Reading:
     """A faulty declaration costs its rows their floor, and gives one warning."""
     solved: dict[tuple[tuple[str, str], ...], Work] = {}
     problems: dict[str, Measurement] = {}
-    rows, works = [], []
+    rows = []
+    works = []
     for row in reading.measurements:
         keys = _declaration(row, library)
         if "op" in row.keys and keys and not row.subject.shape:

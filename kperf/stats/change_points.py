@@ -76,11 +76,14 @@ def _steps(points: Sequence[Sequence[float]], rules: Rules, averaged: float) -> 
 
 def _best_cut(points: Sequence[Sequence[float]], rules: Rules) -> int | None:
     """The split that explains the most variance, with enough runs on both sides."""
-    runs, logs = np.array([len(times) for times in points]), np.array([sum(map(math.log, times)) for times in points])
+    runs = np.array([len(times) for times in points])
+    logs = np.array([sum(map(math.log, times)) for times in points])
     if len(points) < 2 or 100 * math.expm1(np.ptp(logs / runs)) < rules.min_change_pct:
         return None
-    counts, sums = np.cumsum(runs), np.cumsum(logs)
-    left, right = counts[:-1], counts[-1] - counts[:-1]
+    counts = np.cumsum(runs)
+    sums = np.cumsum(logs)
+    left = counts[:-1]
+    right = counts[-1] - counts[:-1]
     gain = left * right * (sums[:-1] / left - (sums[-1] - sums[:-1]) / right) ** 2
     gain[(left < LEAST_RUNS) | (right < LEAST_RUNS)] = 0
     return int(gain.argmax()) + 1 if gain.max() > 1e-12 else None

@@ -11,7 +11,8 @@ from scipy import special
 
 from kperf.errors import KperfError
 
-LEAST_RUNS, MOST_RUNS = 3, 50
+LEAST_RUNS = 3
+MOST_RUNS = 50
 Sides = tuple[list[int], list[int]]  # the ids of the base runs and of the new ones
 
 
@@ -51,8 +52,10 @@ def judge(
     `least_noise` is a relative deviation between runs that is assumed even if these few agree better.
     `averaged` is the number of calls that each time is the mean of, whose rounding to ticks partly cancels.
     """
-    before, after = np.log(base), np.log(new)
-    base_us, new_us = math.exp(before.mean()), math.exp(after.mean())
+    before = np.log(base)
+    after = np.log(new)
+    base_us = math.exp(before.mean())
+    new_us = math.exp(after.mean())
     change = after.mean() - before.mean()
     tick = rules.tick_ns / 1e3 / base_us
     threshold = max(rules.min_change_pct, 100 * tick)
@@ -71,12 +74,11 @@ def judge(
     # Runs that agree to the tick are not free of noise: rounding alone has this variance.
     rounding = max(tick**2 / 12 / averaged, least_noise**2, 1e-18)
     if rules.paired:
-        variances, sizes = [max((after - before).var(ddof=1), 2 * rounding)], np.array([len(base)])
+        variances = [max((after - before).var(ddof=1), 2 * rounding)]
+        sizes = np.array([len(base)])
     else:
-        variances, sizes = (
-            [max(side.var(ddof=1), rounding) for side in (before, after)],
-            np.array([len(base), len(new)]),
-        )
+        variances = [max(side.var(ddof=1), rounding) for side in (before, after)]
+        sizes = np.array([len(base), len(new)])
     margin = float(_margin(variances, sizes, rules.alpha / rows))
     low, high = _pct(change - margin), _pct(change + margin)
     if low > threshold or high < -threshold:

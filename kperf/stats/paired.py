@@ -36,7 +36,8 @@ def recompute(cell: Cell) -> Recomputed:
     ]
     agrees: bool | None = None
     if wrong:
-        agrees, note = False, "; ".join(wrong)
+        agrees = False
+        note = "; ".join(wrong)
     elif not cell.times_us:
         note = "cannot be checked: no times per process"
     elif not cell.stated:
@@ -44,7 +45,8 @@ def recompute(cell: Cell) -> Recomputed:
     elif cell.stated.keys() - computed.keys():
         note = "cannot be checked: the reference was not timed in the same processes"
     else:
-        agrees, note = True, None
+        agrees = True
+        note = None
     shown = cell.stated | computed
     faster = shown.get("repeats_faster")
     return Recomputed(

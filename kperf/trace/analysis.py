@@ -82,7 +82,8 @@ def analyse(
     elif _holds_its_capture(trace, calls):
         calls, _ = shapes_from.claim(trace, lane, placed, calls, lend(trace, options))
     if matched := model and match.claim(trace, lane, placed, calls, model):
-        calls, trace = matched.calls, trace.warning(matched.outcome)
+        calls = matched.calls
+        trace = trace.warning(matched.outcome)
     calls = unattributed.claim(trace, lengths.complete(placed, shapeless.split(trace, calls)))
     counted = counters.own(trace)
     if with_counters:

@@ -128,7 +128,8 @@ class Coverage:
     """Intervals that do not overlap, in order."""
 
     def __init__(self, start: Ints, end: Ints) -> None:
-        self._start, self._end = start, end
+        self._start = start
+        self._end = end
         self._through = np.cumsum(end - start)
 
     @classmethod

@@ -9,11 +9,13 @@ from kperf.trace.tables import NONE, Bools
 from kperf.trace.waits import host
 
 
-def blind_spots(found: Analysis) -> list[str]:
-    trace, launches, current = found.trace, found.trace.launches, ~found.placed.leftover
+def blind_spots(analysis: Analysis) -> list[str]:
+    trace = analysis.trace
+    launches = analysis.trace.launches
+    current = ~analysis.placed.leftover
 
     def share(chosen: Bools) -> str:
-        return f"{100 * found.own[chosen].sum() / max(found.own[current].sum(), 1):.1f} % of the GPU time"
+        return f"{100 * analysis.own[chosen].sum() / max(analysis.own[current].sum(), 1):.1f} % of the GPU time"
 
     warnings = []
     hidden = current & trace.per_launch([symbol.kind == "graph" for symbol in trace.symbols])
@@ -24,13 +26,13 @@ def blind_spots(found: Analysis) -> list[str]:
             "It holds the capture of a graph, whose launches were recorded and never run. "
             "Pass it as --shapes-from, with a trace that replays the graph."
         )
-    orphans = current & (launches.thread == NONE) & (found.placed.step == NONE)
+    orphans = current & (launches.thread == NONE) & (analysis.placed.step == NONE)
     if orphans.any() and len(trace.ranges) and trace.timing == "trace":
         warnings.append(
             f"{orphans.sum():,} of {len(launches):,} launches ({share(orphans)}) have no API call in the trace, "
             "so no range can claim them: they are listed by kernel, outside every regime."
         )
-    if len(late := np.flatnonzero(found.overrun & ~found.collective)):
+    if len(late := np.flatnonzero(analysis.overrun & ~analysis.collective)):
         longest = late[(launches.end - launches.start)[late].argmax()]
         warnings.append(
             f"{len(late):,} launches, such as {names.short_name(trace.symbols[launches.symbol[longest]].name)}, end "

@@ -23,8 +23,12 @@ class Interned(dict[Any, int]):
 
 class TraceBuilder:
     def __init__(self) -> None:
-        self.symbols, self.texts, self.call_names = Interned(), Interned(), Interned()
-        self._launches, self._ranges, self._calls = array("q"), array("q"), array("q")
+        self.symbols = Interned()
+        self.texts = Interned()
+        self.call_names = Interned()
+        self._launches = array("q")
+        self._ranges = array("q")
+        self._calls = array("q")
 
     def launch(
         self,
@@ -60,7 +64,8 @@ class TraceBuilder:
 
     def ranges(self, start: Ints, end: Ints, thread: Ints, text: Ints, texts: Sequence[Text]) -> None:
         """Many at once, in the default domain. `text` indexes `texts`."""
-        rows, used = np.flatnonzero(start <= end), Interned()
+        rows = np.flatnonzero(start <= end)
+        used = Interned()
         own = used.numbers(text[rows].tolist())
         number = self.texts.numbers(texts[each] for each in used)[own]
         table = start[rows], np.minimum(end[rows], NEVER), thread[rows], number, np.zeros_like(own)

@@ -50,7 +50,8 @@ def open_at(search: Search, ranges: Timed, chosen: Bools, moments: Moments) -> I
 def in_order(ranges: Timed, chosen: Bools) -> Ints:
     """The chosen ranges by thread and start, an enclosing one first."""
     index = np.flatnonzero(chosen)
-    thread, start = ranges.thread[index], ranges.start[index]
+    thread = ranges.thread[index]
+    start = ranges.start[index]
     if (thread[1:] == thread[:-1]).all() and (start[1:] > start[:-1]).all():  # as one thread writes them
         return index
     return index[np.lexsort((-ranges.end[index], start, thread))]
@@ -109,7 +110,8 @@ def limit_depth(ranges: Ranges) -> None:
     above = parents(ranges)
     depth = (above != NONE).astype(np.int64)
     while (above != NONE).any():  # each round doubles the distance that `above` spans
-        depth, above = depth + pick(depth, above, 0), pick(above, above)
+        depth = depth + pick(depth, above, 0)
+        above = pick(above, above)
     if depth.max() >= limits.RANGE_DEPTH:
         raise _too_deep()
 

@@ -19,7 +19,8 @@ class EngineStep(NamedTuple):
     def regime(self) -> str:
         if self.stage:
             return self.stage
-        prefill, decode = self.keys.get("prefill_requests"), self.keys.get("decode_requests")
+        prefill = self.keys.get("prefill_requests")
+        decode = self.keys.get("decode_requests")
         return "mixed" if prefill and decode else "prefill" if prefill else "decode" if decode else "idle"
 
     @property
@@ -86,7 +87,8 @@ def engine_step(text: str) -> EngineStep | None:
     for pattern, engine in _engine_patterns():
         if match := pattern.fullmatch(text.strip()):
             groups = {name: value for name, value in match.groupdict().items() if value is not None}
-            stage, spelt = groups.pop("stage", "").lower(), engine.get("keys", {})
+            stage = groups.pop("stage", "").lower()
+            spelt = engine.get("keys", {})
             groups |= {spelt[key]: value for key, value in re.findall(r"(\w+)=(\d+)", text) if key in spelt}
             keys = {name: int(value) for name, value in groups.items() if len(value) < 16}
             return EngineStep(engine.get("stages", {}).get(stage, stage), keys, engine["stack"])
@@ -123,4 +125,4 @@ def part_of(kernel: str) -> str:
     parts = _document()["parts"].items()
     if re.search(_document()["parts"]["experts"], spellings[1]):
         return "experts"
-    return next((part for each in spellings for part, pattern in parts if re.search(pattern, each)), "")
+    return next((part for spelling in spellings for part, pattern in parts if re.search(pattern, spelling)), "")

@@ -112,7 +112,9 @@ def _launches(table: CsvTable) -> list[_Launch]:
 def _sequence(table: CsvTable, launches: list[_Launch]) -> Trace:
     """ncu has no timeline. Laid end to end inside their ranges, its launches share the attribution of traces."""
     stack_column = next((column for column in table.columns if "push/pop_range" in column), "")
-    builder, now, gpus = TraceBuilder(), 0, {}
+    builder = TraceBuilder()
+    now = 0
+    gpus = {}
     pids = sorted({table.count(launch.row, "process_id") or 0 for launch in launches})
     devices = Interned()
 
@@ -130,7 +132,8 @@ def _sequence(table: CsvTable, launches: list[_Launch]) -> Trace:
             began = now
             for launch in call:
                 duration = round(launch.time_ns) if launch.time_ns and math.isfinite(launch.time_ns) else 0
-                thread, line = process << THREAD_BITS, launch.row.line
+                thread = process << THREAD_BITS
+                line = launch.row.line
                 builder.launch(
                     _symbol(launch),
                     now,
@@ -170,7 +173,8 @@ def _symbol(launch: _Launch) -> Symbol:
 
 
 def _gpu(launch: _Launch) -> ReportedGpu:
-    known, capability = ncu_metrics.parts(launch.metrics), re.findall(r"\d+", launch.row.cells.get("cc", ""))
+    known = ncu_metrics.parts(launch.metrics)
+    capability = re.findall(r"\d+", launch.row.cells.get("cc", ""))
     bandwidth_gbs = 2 * known.get("memory_khz", 0) * known.get("memory_bits", 0) / 8e6
     found = ReportedGpu(launch.gpu, bandwidth_gbs, int(known.get("l2_bytes", 0)) or None)
     sms = int(known["sms"]) if 0 < known.get("sms", 0) < 2**20 else None

@@ -8,7 +8,8 @@ from kperf.ingest.csv_table import key
 from kperf.trace.tables import Block
 
 TIMES = ("gpu__time_duration.sum", "gpu__time_duration.avg", "duration")  # the most exact first
-_ELAPSED, _ACTIVE = "pct_of_peak_sustained_elapsed", "pct_of_peak_sustained_active"
+_ELAPSED = "pct_of_peak_sustained_elapsed"
+_ACTIVE = "pct_of_peak_sustained_active"
 _DRAM = re.compile(r"dram__bytes(?:_op)?(_read|_write)?\.sum")
 _FLOP = re.compile(r"sm(?:sp)?__sass_thread_inst_executed_op_(fadd|fmul|ffma)_pred_on\.sum(\.per_cycle_elapsed)?")
 _ACCESS = re.compile(r"l1tex__t_(sectors|requests)_pipe_lsu_mem_(global|local)_op_(ld|st|atom|red)\.sum")
@@ -102,7 +103,8 @@ def time_ns(metrics: Mapping[str, float]) -> float | None:
 
 
 def block(metrics: Mapping[str, float], sizes: list[int]) -> Block:
-    known, limits = {name: round(value) for name, value in parts(metrics).items()}, _first(metrics, _LIMITS)
+    known = {name: round(value) for name, value in parts(metrics).items()}
+    limits = _first(metrics, _LIMITS)
     smem_bytes = known["static_smem"] + known.get("dynamic_smem", 0) if "static_smem" in known else None
     found = Block.of(sizes or [known.get("threads")], known.get("registers"), smem_bytes)
     limit = min(limits, key=limits.__getitem__, default=None)
@@ -111,13 +113,15 @@ def block(metrics: Mapping[str, float], sizes: list[int]) -> Block:
 
 def counters(metrics: Mapping[str, float]) -> dict[str, float]:
     """Named as in kperf.records.counters. Those that add up over a call keep ncu's names, or begin with `counted`."""
-    known, found = parts(metrics), _first(metrics, _PLAIN) | _accesses(metrics)
+    known = parts(metrics)
+    found = _first(metrics, _PLAIN) | _accesses(metrics)
     dram = {match[1]: value for name, value in metrics.items() if (match := _DRAM.fullmatch(name))}
     if None in dram or len(dram) == 2:
         found["dram_bytes"] = found["counted_bytes"] = dram.get(None, sum(dram.values()))
     elif "dram_rate" in known:
         found["dram_bytes"] = found["counted_bytes"] = known["dram_rate"] * (time_ns(metrics) or 0) / 1e9
-    cycles, flop = known.get("cycles", 0), dict[str, float]()
+    cycles = known.get("cycles", 0)
+    flop = dict[str, float]()
     for match in filter(None, map(_FLOP.fullmatch, metrics)):
         flop |= {match[1]: metrics[match[0]] * (cycles if match[2] else 1)} if cycles or not match[2] else {}
     if "ffma" in flop:

@@ -20,7 +20,8 @@ _HEADER = struct.Struct("<4Q")  # of a payload: its domain, its schema, its size
 _COMMUNICATOR, _SIZE, _PEER, _RANKS, _RANK = (
     *("NCCL communicator ID", "Message size [bytes]", "Peer rank", "No. of ranks", "Rank"),
 )
-_PARENT, _KEY = "Parent NCCL communicator ID", "Key"
+_PARENT = "Parent NCCL communicator ID"
+_KEY = "Key"
 _FORMATS = dict.fromkeys((_COMMUNICATOR, _PARENT, _SIZE), "<Q") | dict.fromkeys((_PEER, _RANKS, _RANK, _KEY), "<i")
 
 
@@ -67,7 +68,8 @@ def _communicators(calls: list[_Call]) -> dict[tuple[int, int], tuple[int, int |
     """
     found: dict[tuple[int, int], tuple[int, int | None]] = {}
     stating = [call for call in calls if call.payload.get(_COMMUNICATOR) and _RANKS in call.payload]
-    children, parents = defaultdict(list), defaultdict(set)
+    children = defaultdict(list)
+    parents = defaultdict(set)
     for call in (call for call in stating if {_PARENT, _KEY, _RANK} <= call.payload.keys()):
         children[call.payload[_COMMUNICATOR]].append(call)
         parents[call.payload[_PARENT]].add(call.payload[_RANK])
@@ -82,9 +84,12 @@ def _communicators(calls: list[_Call]) -> dict[tuple[int, int], tuple[int, int |
 
 def notes(export: Export) -> tuple[Notes, list[Message]]:
     calls = _calls(export)
-    made, found, rows = _communicators(calls), Interned(), []
+    made = _communicators(calls)
+    found = Interned()
+    rows = []
     for call, kind in ((call, kind) for call in calls if (kind := messages.kind_of(call.name))):
-        communicator, size = call.payload.get(_COMMUNICATOR), call.payload.get(_SIZE)
+        communicator = call.payload.get(_COMMUNICATOR)
+        size = call.payload.get(_SIZE)
         group = made.get((communicator or 0, call.thread >> THREAD_BITS), (None, None))
         size = size if size is not None and size < NEVER >> 24 else None
         message = Message(kind, group_size=group[0], group=f"{communicator:x}" if communicator else "")

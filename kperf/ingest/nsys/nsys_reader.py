@@ -76,10 +76,12 @@ def _trace(export: Export) -> Trace:
     symbols = Interned()
     has_graphs = bool(export.strings_where("value glob 'cu*GraphLaunch*'"))
     selections = {table: _select_launches(export, table, has_graphs) for table in _KINDS}
-    wait_for_calls, wait_for_ranges = _select_calls(export), _select_ranges(export)
+    wait_for_calls = _select_calls(export)
+    wait_for_ranges = _select_ranges(export)
     parts = [_launches(export, table, wait(), symbols) for table, wait in selections.items()]
     columns = {name: np.concatenate([part.pop(name) for part in parts]) for name in list(parts[0])}
-    correlation, node_ids = columns.pop("correlation"), columns.pop("node_id")
+    correlation = columns.pop("correlation")
+    node_ids = columns.pop("node_id")
     host_calls, call_names, call = _joined(*_host_calls(export, wait_for_calls()), columns["process"], correlation)
     captures, node = _captures(export, columns["process"], node_ids)
     launches = Launches(
@@ -100,7 +102,8 @@ def _trace(export: Export) -> Trace:
 
 
 def _select_launches(export: Export, name: str, has_graphs: bool) -> Selection:
-    table, kind = _PREFIX + name, _KINDS[name]
+    table = _PREFIX + name
+    kind = _KINDS[name]
     present = export.columns(table)
     pageable = "ifnull(srcKind = 0 or dstKind = 0, 0)" if "srcKind" in present else "0"  # ENUM_CUDA_MEM_KIND
     block = _BLOCK if {"blockX", "registersPerThread", "dynamicSharedMemory"} <= present else "0"
@@ -119,12 +122,13 @@ def _select_launches(export: Export, name: str, has_graphs: bool) -> Selection:
 
 def _launches(export: Export, name: str, selected: Selected, symbols: Interned) -> dict[str, Ints]:
     """The columns of one table."""
-    table, kind = _PREFIX + name, _KINDS[name]
+    table = _PREFIX + name
+    kind = _KINDS[name]
     (start, duration, correlation, *node_id, codes), launched = selected
     figures = [each[:3] for each in launched]
-    names = export.strings(each[0] for each in figures) if kind == "kernel" else {}
+    names = export.strings(figure[0] for figure in figures) if kind == "kernel" else {}
     # Sorted, so that their order does not depend on the order of the rows.
-    numbers = {each: symbols[_symbol(kind, table, names, *each)] for each in sorted(set(figures))}
+    numbers = {figure: symbols[_symbol(kind, table, names, *figure)] for figure in sorted(set(figures))}
     process, queue = np.array([each[3:] for each in launched], np.int64).reshape(-1, 2).T
     return {
         "start": start,
@@ -132,7 +136,7 @@ def _launches(export: Export, name: str, selected: Selected, symbols: Interned) 
         "process": process[codes],
         "device": (queue & 0xFFFF).astype(np.int32)[codes],
         "stream": (queue >> 16).astype(np.int32)[codes],
-        "symbol": np.array([numbers[each] for each in figures], np.int32)[codes],
+        "symbol": np.array([numbers[figure] for figure in figures], np.int32)[codes],
         "row": export.row_ids(table, len(start)),
         "correlation": correlation,
         "node_id": node_id[0] if node_id else np.full(len(start), kind == "graph", np.int8),
@@ -143,7 +147,9 @@ def _symbol(kind: str, table: str, names: dict[int, str], first: int, second: in
     where = f"{table} rowid"
     if kind == "kernel":
         grid = f"{second >> 32}x{second >> 16 & 0xFFFF}x{second & 0xFFFF}"
-        threads, registers, smem_bytes = third >> 48, third >> 32 & 0xFFFF, third & 0xFFFFFFFF
+        threads = third >> 48
+        registers = third >> 32 & 0xFFFF
+        smem_bytes = third & 0xFFFFFFFF
         block = Block(threads, registers or None, smem_bytes) if threads else Block()
         return Symbol(kind, str(names.get(first) or f"kernel_{first}"), grid, table=where, block=block)
     if kind == "graph":
@@ -181,13 +187,15 @@ def _joined(
     keys = call_ids * places + lookup(processes, calls.thread >> THREAD_BITS)
     if len(set(names)) < len(names):  # nsys 2022 lists each call twice, with and without its version
         once = np.sort(np.unique(keys, return_index=True)[1])
-        calls, keys = calls.take(once), keys[once]
+        calls = calls.take(once)
+        keys = keys[once]
     return calls, names, lookup(keys, correlation * places + number).astype(np.int32)
 
 
 def _captures(export: Export, process: Ints, node_ids: Ints) -> tuple[Captures | None, Ints]:
     """Follows each launched node back through its clones to the event that created it."""
-    table, capture = "CUDA_GRAPH_NODE_EVENTS", np.full(len(node_ids), NONE, np.int32)
+    table = "CUDA_GRAPH_NODE_EVENTS"
+    capture = np.full(len(node_ids), NONE, np.int32)
     if table not in export.tables:
         return None, capture
     created: dict[tuple[int, int], tuple[int, int]] = {}
@@ -255,13 +263,15 @@ def _gpus(export: Export, launches: Launches) -> tuple[dict[_Place, ReportedGpu]
     by_process = {}
     if {"pid", "cudaId", "gpuId"} <= export.columns("TARGET_INFO_CUDA_DEVICE"):
         by_process = {(p, c): g for p, c, g in export.rows("select pid, cudaId, gpuId from TARGET_INFO_CUDA_DEVICE")}
-    named, boards = {}, {}
+    named = {}
+    boards = {}
     _, first = group(launches.process, launches.device)
     for process, device in zip(launches.process[first].tolist(), launches.device[first].tolist(), strict=True):
         board = by_process.get((process & _PID, device))
         board = by_ordinal.get(device, NONE) if board is None else board
         if board in gpus:
-            boards[process, device], named[process, device] = board, gpus[board]
+            boards[process, device] = board
+            named[process, device] = gpus[board]
         elif len({gpu._replace(memory_bytes=None) for gpu in gpus.values()}) == 1:
             named[process, device] = next(iter(gpus.values()))
     return named, boards

@@ -141,7 +141,9 @@ def _whole(column: Ints, count: int) -> Ints:
 
 def _gathered(chunks: Iterator[Selected | None], width: int, most_rows: int) -> Selected:
     """Each chunk is copied as it comes, so that the next ones can use its memory."""
-    columns, size, distinct = [np.empty(most_rows, np.int64) for _ in range(width)], 0, Interned()
+    columns = [np.empty(most_rows, np.int64) for _ in range(width)]
+    size = 0
+    distinct = Interned()
     for arrays, values in filter(None, chunks):
         if values:
             arrays[-1] = distinct.numbers(values).take(arrays[-1])

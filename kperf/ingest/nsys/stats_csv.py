@@ -46,7 +46,8 @@ def _rows(table: CsvTable) -> list[CsvRow]:
 def read_summary(table: CsvTable) -> Reading:
     columns = set(table.columns)
     name_column = next((c for c in ("name", "operation", "kernel_name") if c in columns), None)
-    total, middle = table.timed("total_time"), table.timed("med", "median", "avg", "average")
+    total = table.timed("total_time")
+    middle = table.timed("med", "median", "avg", "average")
     if columns & _NOT_OF_THE_GPU or not name_column:
         raise table.fault(table.header_line, _HOST_TIMES.format("cuda_gpu_kern_sum"))
     if not total or not middle:
@@ -60,7 +61,8 @@ def read_summary(table: CsvTable) -> Reading:
         raise table.fault(table.header_line, _HOST_TIMES.format("cuda_gpu_kern_sum"))
     grid_column = table.column("gridxyz")
     labels = names.labels(row.cells[name_column] for row in rows)
-    reading, rejects = Reading("nsys-stats"), Rejects()
+    reading = Reading("nsys-stats")
+    rejects = Rejects()
     for row in rows:
         time_us = rejects.sound(table.microseconds(row, middle), f"line {row.line}")
         total_us = time_us and rejects.sound(table.microseconds(row, total), f"line {row.line}")
@@ -70,7 +72,8 @@ def read_summary(table: CsvTable) -> Reading:
         is_kernel = symbol.kind == "kernel"
         label = labels[symbol.name] if is_kernel else symbol.name
         site = unattributed.site(symbol, label)
-        calls, share = table.count(row, count_column) or None, table.number(row, "time_%")
+        calls = table.count(row, count_column) or None
+        share = table.number(row, "time_%")
         share_pct = float(share) if share is not None and share.is_finite() and 0 <= share <= 100 else None
         reading.measurements.append(
             Measurement(
@@ -116,12 +119,15 @@ def read_launch_list(table: CsvTable) -> Trace:
     # The lists of API calls and of ranges have the same times and names, but a thread in place of a stream.
     if "tid" in table.columns and "strm" not in table.columns:
         raise table.fault(table.header_line, _HOST_TIMES.format("cuda_gpu_trace"))
-    start, duration = table.timed("start"), table.timed("duration")
+    start = table.timed("start")
+    duration = table.timed("duration")
     if not start or not duration:
         raise InputError.at(table.path, table.header_line, "needs the columns `Start (ns)` and `Duration (ns)`")
     size_column = next((c for c in table.columns if c.startswith("bytes_") and c[6:] in _BYTES), None)
     axes = [table.column(f"grd{axis}") for axis in "xyz"]
-    builder, streams, gpus = TraceBuilder(), Interned(), {}
+    builder = TraceBuilder()
+    streams = Interned()
+    gpus = {}
     for row in _rows(table):
         begin, length = (_ns(table.number(row, column), scale) for column, scale in (start, duration))
         grid = [str(axis) for column in axes if (axis := table.count(row, column)) is not None]

@@ -215,7 +215,8 @@ def _cells(name: str, screen: Node, axis: str | None) -> list[Cell]:
     tolerance = _tolerances(stated)
     cells = []
     for setting, arm in dict.fromkeys([*stated, *times]):
-        own, theirs = times.get((setting, arm), {}), times.get((setting, reference or ""), {})
+        own = times.get((setting, arm), {})
+        theirs = times.get((setting, reference or ""), {})
         paired = [theirs[number] for number in own] if own.keys() <= theirs.keys() else []
         figures = stated.get((setting, arm), {})
         cells.append(Cell(name, arm, reference, setting, list(own.values()), paired, figures, tolerance))

@@ -39,7 +39,8 @@ def read(path: Path, document: dict[str, Any], options: ReadOptions) -> Reading:
 
 def read_csv(table: CsvTable, options: ReadOptions) -> Reading:
     table.limit_rows(limits.MEASUREMENTS)
-    rows, entries = list(table.rows(ragged=True)), list[tuple[_Entry, Origin | None]]()
+    rows = list(table.rows(ragged=True))
+    entries = list[tuple[_Entry, Origin | None]]()
     table.learn_decimal_mark(row.cells[name] for row in rows for name in _TIMES)
     for row in rows:
         entry: _Entry = {name: cell for name, cell in row.cells.items() if name in _TEXTS and cell}
@@ -57,7 +58,8 @@ def read_csv(table: CsvTable, options: ReadOptions) -> Reading:
 def _results(path: Path, entries: list[tuple[_Entry, Origin | None]]) -> Results:
     names = {entry["name"] for entry, _ in entries}
     runs: dict[tuple[str, Any], dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
-    failed, fitted = [], []
+    failed = []
+    fitted = []
     for index, (entry, _) in enumerate(entries):
         name, aggregate = _aggregate(entry, names)
         if entry.get("error_occurred") or entry.get("skipped"):
@@ -66,13 +68,15 @@ def _results(path: Path, entries: list[tuple[_Entry, Origin | None]]) -> Results
             fitted.append(name)
         else:
             runs[name, entry.get("family_index")][aggregate].append(index)
-    rows, untimed = [], []
+    rows = []
+    untimed = []
     for (name, _), kinds in runs.items():
         if own := kinds.get("") or kinds.get("median") or kinds.get("mean"):
             texts = "".join(
                 origin.raw_text if (origin := entries[at][1]) else json.dumps(entries[at][0]) + "\n" for at in own
             )
-            first, last = entries[own[0]][1], entries[own[-1]][1]
+            first = entries[own[0]][1]
+            last = entries[own[-1]][1]
             origin = Origin(texts, first.line_start, last.line_end) if first and last else None
             origin = origin or Origin(texts, source_rows=f"benchmarks[{own[0]}], {name}")
             rows.append(_result(name, [entries[at][0] for at in own], origin))
@@ -118,15 +122,16 @@ def _axes(parts: list[str]) -> dict[str, str]:
 
 def _result(name: str, repeats: list[_Entry], origin: Origin) -> Result:
     label, *parts = name.split("/")
-    axes, first = _axes(parts), repeats[0]
+    axes = _axes(parts)
+    first = repeats[0]
     unit = first.get("time_unit") or ""
     if unit and not ns_per(unit):
         raise ValueError(f"{name} has the time_unit {unit}")
-    if len({ns_per(each.get("time_unit") or "") for each in repeats}) > 1:
+    if len({ns_per(repeat.get("time_unit") or "") for repeat in repeats}) > 1:
         raise ValueError(f"the repetitions of {name} differ in time_unit")
     counted = (field for field in first if field not in _BOOKKEEPING and field not in _TEXTS)
     figures = {
-        f: median(each[f] for each in repeats) for f in counted if all(files.is_number(e.get(f)) for e in repeats)
+        f: median(repeat[f] for repeat in repeats) for f in counted if all(files.is_number(e.get(f)) for e in repeats)
     }
     keys = {field: value for field, value in figures.items() if field != "bytes"}
     cells = {field: str(value) for field, value in keys.items()} | {"name": label, "label": str(first.get("label", ""))}
@@ -137,10 +142,10 @@ def _result(name: str, repeats: list[_Entry], origin: Origin) -> Result:
     basis = "real_time" if re.search("real|manual", axes.get("timer", "")) else "cpu_time"
     is_exact = first.get("threads", 1) == 1 and axes.get("threads", "1") == "1" and not first["name"].endswith("_mean")
     if is_exact and unit and {"bytes_per_second", basis} <= figures.keys():
-        moved = median(each["bytes_per_second"] * each[basis] for each in repeats) * (ns_per(unit) or 0) / 1e9
+        moved = median(repeat["bytes_per_second"] * repeat[basis] for repeat in repeats) * (ns_per(unit) or 0) / 1e9
         cells["bytes"] = str(round(moved)) if 1 <= moved <= limits.COUNT else ""
     # An aggregate's `iterations` counts the repetitions.
-    calls = sum(each.get("iterations", 0) for each in repeats) if first["name"] == name else 0
+    calls = sum(repeat.get("iterations", 0) for repeat in repeats) if first["name"] == name else 0
     keys |= {"benchmark_label": cells["label"]} if cells["label"] else {}
     found = Result(name, origin, axes, cells, dict.fromkeys(_TIMES, unit), keys)
     return found._replace(calls=int(calls) if 1 <= calls <= limits.COUNT else None)

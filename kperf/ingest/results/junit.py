@@ -70,7 +70,8 @@ def read(path: Path, text: str) -> Reading:
     if not handler.cases:
         raise NotForIngest.at(path, None, "is XML, but has no JUnit testcase")
     lines = text.split("\n")
-    reading, rejects = Reading("junit"), Rejects()
+    reading = Reading("junit")
+    rejects = Rejects()
     for case in (case for case in handler.cases if case.is_result):
         impls = dict.fromkeys(key.removesuffix(end) for key in case.properties for end in _TIMES if key.endswith(end))
         # `baseline` repeats the rival that baseline_tag names, unless that one has no properties of its own.
@@ -119,7 +120,8 @@ def _measurement(path: Path, case: _Case, impl: str, rejects: Rejects) -> Measur
     label, _, suffix = parameters.rpartition("-")
     workload, dtype = (label, suffix) if dtypes.find(suffix) else (parameters, text("dtype") or "")
     op = case.properties.get("op", "").removesuffix("Op") or test or "(unnamed)"
-    calls, roof = count("n_samples") or None, text("roof_key") or text("compute_roof")
+    calls = count("n_samples") or None
+    roof = text("roof_key") or text("compute_roof")
     subject = Subject(
         op,
         f"{workload} {shapes.render({'dtype': dtypes.find(dtype) or dtype}) if dtype else ''}".strip(),

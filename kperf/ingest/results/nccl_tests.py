@@ -46,7 +46,8 @@ def recognises(text: str) -> bool:
 
 
 def _tests(text: str) -> list[_Test]:
-    tests, is_interrupted = [_Test()], False
+    tests = [_Test()]
+    is_interrupted = False
     for number, raw in enumerate(text.replace("\xa0", " ").split("\n"), 1):
         line = _LABEL.sub("", _COLOUR.sub("", raw)).strip()
         line, messages_cut = _MESSAGE.subn("", line) if "NCCL" in line else (line, 0)
@@ -57,14 +58,16 @@ def _tests(text: str) -> list[_Test]:
             continue
         is_interrupted = bool(messages_cut and tests[-1].columns and _ROW.match(line + " "))
         program = _PROGRAM.search(line) if "concluded" not in line.lower() else None
-        device, is_header = _DEVICE.match(line), _HEADER.match(line)
+        device = _DEVICE.match(line)
+        is_header = _HEADER.match(line)
         if (program or device or is_header) and tests[-1].rows:
             tests.append(_Test(devices={} if program or device else tests[-1].devices))
         test = tests[-1]
         if device:
             test.devices[int(device[1])] = (device[2] or "", device[3], device[4].strip())
         elif is_header:
-            test.columns, test.line = line.lower().split()[1:], number
+            test.columns = line.lower().split()[1:]
+            test.line = number
         elif _FOOTER.match(line):
             test.footer += line
         elif program:
@@ -95,7 +98,8 @@ def _cells(test: _Test, line: str) -> dict[str, float | None]:
 
 def _time_us(cells: dict[str, float | None]) -> float | None:
     """None unless the row's own bandwidth confirms it: the line may be cut, or its cells shifted."""
-    time_us, algbw = cells.get("time") or cells.get("cputime"), cells.get("algbw")
+    time_us = cells.get("time") or cells.get("cputime")
+    algbw = cells.get("algbw")
     if not time_us or algbw is None or cells.get("busbw") is None:
         return None
     slack = 0.01 + algbw * (0.02 + (0.5 if time_us % 1 == 0 else 0.05) / time_us)  # for their rounding
@@ -123,7 +127,8 @@ def _kind(path: Path, test: _Test, ranks: int) -> str:
     if (named := messages.kind_of(path.stem) or messages.kind_of(path.parent.name)) in fitting:
         return named
     words = dict(_words(test, test.rows[-1][1].lower())) if test.rows else {}
-    reduces, has_root = words.get("redop", "none") != "none", words.get("root", "-1") != "-1"
+    reduces = words.get("redop", "none") != "none"
+    has_root = words.get("root", "-1") != "-1"
     fitting = [kind for kind in fitting if has_root == (kind in ("broadcast", "reduce", "gather", "scatter"))]
     fitting = [kind for kind in fitting if kind == "sendrecv" or reduces == ("reduce" in kind)]
     if len(fitting) == 1:
@@ -134,13 +139,15 @@ def _kind(path: Path, test: _Test, ranks: int) -> str:
 
 
 def read(path: Path, text: str) -> Reading:
-    reading, rejects = Reading(FORMAT), Rejects()
+    reading = Reading(FORMAT)
+    rejects = Rejects()
     for test in _tests(text):
         if not test.devices:
             problem = "has no lines `# Rank 0 Pid … on HOST device …` above this table, so its ranks are unknown"
             raise InputError.at(path, test.line, f"{problem}; save the test's whole output")
         group = [device for device in test.devices.values() if device[0] == test.devices[min(test.devices)][0]]
-        kind, machines = _kind(path, test, len(group)), len({host for _, host, _ in group})
+        kind = _kind(path, test, len(group))
+        machines = len({host for _, host, _ in group})
         for number, line in test.rows:
             cells = _cells(test, line)
             size = int(cells["size"] or 0)

@@ -52,9 +52,11 @@ def _results(path: Path, document: dict[str, Any]) -> Results:
         )
         for d in document["devices"] or []
     }
-    rows, skipped = [], 0
+    rows = []
+    skipped = 0
     for index, benchmark in enumerate(document["benchmarks"] or []):
-        states, label = benchmark.get("states") or [], str(benchmark["name"])
+        states = benchmark.get("states") or []
+        label = str(benchmark["name"])
         for name, state in states.items() if isinstance(states, dict) else ((s["name"], s) for s in states):
             if state.get("is_skipped"):
                 skipped += 1

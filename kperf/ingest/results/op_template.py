@@ -29,7 +29,7 @@ class OpTemplate:
         inside = _FIELD.findall(text)
         self._formulas = {each: _formula(each) for each in inside if re.search(r"[-+*/%(]", each)}
         self.copied = [each.strip() for each in inside if each not in self._formulas]
-        self.fields = [*self.copied, *(name for each in self._formulas.values() for name in sorted(each.names))]
+        self.fields = [*self.copied, *(name for formula in self._formulas.values() for name in sorted(formula.names))]
 
     def is_fixed(self, key: str) -> bool:
         return "{" not in self.keys[key]

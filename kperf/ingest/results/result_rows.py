@@ -130,8 +130,11 @@ def read(results: Results, options: ReadOptions) -> Reading:
 
 class _Reader:
     def __init__(self, results: Results, options: ReadOptions) -> None:
-        self.results, self.options, self.warnings = results, options, list(results.warnings)
-        self.named, self.axes = named_roles(options), named_axes(options)
+        self.results = results
+        self.options = options
+        self.warnings = list(results.warnings)
+        self.named = named_roles(options)
+        self.axes = named_axes(options)
         self.op = OpTemplate(options.op) if options.op else None
         # A field has one role: with --column impl=name, the name is no longer the label.
         taken = {key(name) for name in self.named.values()} | ({"op"} if "name" in self.named else set())
@@ -141,7 +144,8 @@ class _Reader:
         self.sharing: dict[str, dict[str, dict[str, None]]] = defaultdict(lambda: defaultdict(dict))
 
     def read(self) -> Reading:
-        results, rejects = self.results, Rejects()
+        results = self.results
+        rejects = Rejects()
         self._require("--where", (name for name, _ in pairs(self.options.where)), results.rows)
         rows = self._chosen()
         self._require("--column", (*self.named.values(), *self.axes), rows)
@@ -201,7 +205,8 @@ class _Reader:
         return row.field(name)
 
     def _as_csv(self, row: Result, role: str) -> tuple[CsvRow, str]:
-        line, name = row.origin.line_start or 0, self.roles[role]
+        line = row.origin.line_start or 0
+        name = self.roles[role]
         return CsvRow(line, line, {name: self._text(row, role)}), name
 
     def _number(self, row: Result, role: str) -> Decimal | None:
@@ -233,12 +238,13 @@ class _Reader:
         own = row.units.get(name) or units.named_in(name)
         cell = self._text(row, "unit") if role == "time" or not own else ""
         if cell and not ns_per(cell):
-            timed = next((text for each in self.results.rows if ns_per(text := self._text(each, "unit"))), None)
+            timed = next((text for row in self.results.rows if ns_per(text := self._text(row, "unit"))), None)
             remedy = f"keep the times with {flag('where', self.roles['unit'], timed)}" if timed else "kperf reads times"
             raise self.results.fault(row, f"{self.roles['unit']} is {cell!r:.40}, which is no unit of time; {remedy}")
         if own and cell and ns_per(own) != ns_per(cell):
             raise self.results.fault(row, f"{name} is in {own}, but {self.roles['unit']} is {cell}; correct one")
-        stated, given = own or cell, self.options.unit
+        stated = own or cell
+        given = self.options.unit
         if stated and given and role == "time" and ns_per(stated) != ns_per(given):
             remedy = "leave --unit out, or drop a remembered one with --clear unit"
             raise self.results.fault(row, f"the file says that its times are in {stated}, not {given}; {remedy}")
@@ -263,11 +269,13 @@ class _Reader:
         given = _stated_shape(text) | axes
         label = text.get(role, "")
         keys = {"op": label.replace(" ", "_")} | given if role == "op" else {}
-        moved, flops = self._count(row, "bytes"), self._count(row, "flops")
+        moved = self._count(row, "bytes")
+        flops = self._count(row, "flops")
         stated = Stated(keys, bytes=moved, flops=flops if keys else flops or (None if moved is None else 0))
         shape = keys or {name: value for name, value in given.items() if name != "op" or name in axes}
         if self.op and (declared := self._declared(self.op, row, label, given)):
-            stated, shape = Stated(declared[0]), declared[0] | declared[1]
+            stated = Stated(declared[0])
+            shape = declared[0] | declared[1]
         elif self.op:
             lacking = next(name for name in self.op.fields if not row.field(name))
             stated = Stated(no_floor=f"it has no field {lacking} for --op")
@@ -306,7 +314,8 @@ class _Reader:
         except KperfError as error:
             raise self.results.fault(row, str(error)) from error
         copied, read = ({word(row.spelling(name)) for name in each} for each in (op.copied, op.fields))
-        own, rest = {name.lower(): name for name in keys}, {}
+        own = {name.lower(): name for name in keys}
+        rest = {}
         for name, value in given.items():
             namesake = own.get(name.lower())
             if name in copied or (namesake and shapes.includes(f"{name}={value}", f"{name}={keys[namesake]}")):
@@ -346,7 +355,8 @@ class _Reader:
 
 
 def _matches(value: str, pattern: str) -> bool:
-    forms, pattern = (value.casefold(), value.casefold().replace("_", " ")), pattern.casefold()
+    forms = (value.casefold(), value.casefold().replace("_", " "))
+    pattern = pattern.casefold()
     is_that_type = dtypes.find(pattern) is not None and dtypes.find(pattern) == dtypes.find(value)
     return is_that_type or any(form == pattern or fnmatchcase(form, pattern) for form in forms)
 
@@ -357,7 +367,8 @@ def _dtype(text: str | None) -> str | None:
 
 def _stated_shape(text: Mapping[str, str]) -> dict[str, str]:
     """From a timing table's columns `shape`, `params` and `dtype`."""
-    shape, params = text.get("stated_shape", ""), text.get("params", "").replace(";", " ")
+    shape = text.get("stated_shape", "")
+    params = text.get("params", "").replace(";", " ")
     keys = shapes.parse(shape) or ({"shape": "".join(shape.split())} if shape else {})
     keys |= {name: value.replace(" ", "") for name, value in shapes.parse(params).items()}
     types = [dtypes.find(part) or part.strip() for part in text.get("dtype", "").split("/") if part]

@@ -86,7 +86,8 @@ def _cell(value: Any) -> str:
 
 
 def _read(path: Path, columns: list[str], lines: list[_Line], table: CsvTable | None, options: ReadOptions) -> Reading:
-    by_key, named = {key(column): column for column in columns}, result_rows.named_roles(options)
+    by_key = {key(column): column for column in columns}
+    named = result_rows.named_roles(options)
     is_long = "time" in named or not is_header(set(by_key))
     roles = _roles(by_key, is_long)
     if "time" not in named and ("time" not in roles or (is_long and not (options.column or options.unit))):
@@ -104,7 +105,7 @@ def _read(path: Path, columns: list[str], lines: list[_Line], table: CsvTable | 
         table.learn_decimal_mark(line.cells.get(time, "") for line in lines)
     # A column of fractions is more often a result than a parameter. If it does tell rows apart, the user is asked.
     candidates = (column for column in spare if is_long and not _NOTE.search(key(column)))
-    axes = [column for column in candidates if not any(_is_fraction(_plain(table, each, column)) for each in lines)]
+    axes = [column for column in candidates if not any(_is_fraction(_plain(table, line, column)) for line in lines)]
     rows = [_result(line, axes, spare, table, is_long) for line in lines]
     doubtful = [column for column in spare if not _is_object(lines[0].cells.get(column, ""))] if lines else []
     return result_rows.read(
@@ -115,7 +116,7 @@ def _read(path: Path, columns: list[str], lines: list[_Line], table: CsvTable | 
 def _roles(by_key: Mapping[str, str], is_long: bool) -> dict[str, str]:
     roles: dict[str, str] = {}
     for role, spellings in (*_NAMES.items(), *(_LONG_NAMES.items() if is_long else ()), ("unit", _UNITS)):
-        if column := next((by_key[each] for each in spellings if each in by_key), None):
+        if column := next((by_key[spelling] for spelling in spellings if spelling in by_key), None):
             roles.setdefault(role, column)
     if "op" in roles:
         roles.pop("name", None)
@@ -159,7 +160,8 @@ def _result(line: _Line, axes: Sequence[str], spare: Sequence[str], table: CsvTa
     own = {name: word(value) for column in axes for name, value in _unpacked(column, cells[column])}
     pair = {key(name): name for name in own if key(name) in ("x_name", "x_value")}
     if len(pair) == 2:
-        name, value = own.pop(pair["x_name"]), own.pop(pair["x_value"])
+        name = own.pop(pair["x_name"])
+        value = own.pop(pair["x_value"])
         own = {name: value} | own | {name: value}
     own = {name: (name.lower().endswith("dtype") and dtypes.find(value)) or value for name, value in own.items()}
     for column, text in line.cells.items():  # so that --op and --where can name what these cells hold
@@ -180,7 +182,7 @@ def _refusal(path: Path, columns: list[str], lines: list[_Line], table: CsvTable
 
     roles = _roles({key(column): column for column in columns}, True)
     figures = [
-        c for c in columns if not units.is_no_time(c) and any(_is_number(each.cells.get(c, "")) for each in lines)
+        c for c in columns if not units.is_no_time(c) and any(_is_number(line.cells.get(c, "")) for line in lines)
     ]
     stems = ("median|(_|p)50(_|$)", r"(^|_)(time|latency|duration|elapsed|runtime|mean|avg|[mun]s)(_|$)", "^value$")
     time = roles.get("time") or first(stems, figures)

@@ -38,8 +38,9 @@ def _column(title: str) -> _Column:
 def recognises(table: CsvTable, options: ReadOptions) -> bool:
     """A column that names implementations or statistics makes it a long table."""
     columns = [_column(title) for title in table.titles if title]
-    is_long = any(RIVALS.search(each.key) for each in columns if each.ylabel is None) or any(
-        STATISTIC.search(key(each.name)) or units.named_in(each.name) == each.name != "S" for each in columns[1:]
+    is_long = any(RIVALS.search(column.key) for column in columns if column.ylabel is None) or any(
+        STATISTIC.search(key(column.name)) or units.named_in(column.name) == column.name != "S"
+        for column in columns[1:]
     )
     if is_long or "time" in result_rows.named_roles(options) or len(columns) < 2:
         return False
@@ -54,14 +55,15 @@ def recognises(table: CsvTable, options: ReadOptions) -> bool:
 
 def read(table: CsvTable, options: ReadOptions) -> Reading:
     columns = [_column(title) for title in table.titles if title]
-    if not options.unit and not any(each.unit for each in columns):
+    if not options.unit and not any(column.unit for column in columns):
         raise _refusal(table, columns)
     table.limit_rows(limits.MEASUREMENTS)
     rows = list(table.rows())
     table.learn_decimal_mark(cell for row in rows for cell in row.cells.values() if is_figure(cell))
-    xs, warnings = _x_columns(table, columns, rows, options), []
-    names = {each.name for each in columns}
-    others = [each for each in columns if each not in xs]
+    xs = _x_columns(table, columns, rows, options)
+    warnings = []
+    names = {column.name for column in columns}
+    others = [column for column in columns if column not in xs]
     bounds = [each for each in others if (match := _BOUND.fullmatch(each.name)) and match[1] in names]
     has_units = any(each.unit for each in others)
     timed = [each for each in others if each not in bounds and _holds_times(each, has_units)]
@@ -82,7 +84,8 @@ def read(table: CsvTable, options: ReadOptions) -> Reading:
         for each in timed:
             own = (bound for bound in bounds if bound.name[:-4] == each.name and row.cells[bound.key])
             keys = {f"time_{bound.name[-3:].lower()}": table.plain(row.cells[bound.key]) for bound in own}
-            cells, unit = {"impl": each.name, "time": row.cells[each.key]}, {"time": each.unit or ""}
+            cells = {"impl": each.name, "time": row.cells[each.key]}
+            unit = {"time": each.unit or ""}
             found.append(Result(f"line {row.line}, {each.name}", table.origin(row), axes, cells, unit, keys))
     roles = {"impl": "impl", "time": "time"}
     return result_rows.read(Results(table.path, "triton", found, roles, table, warnings), options)
@@ -101,14 +104,14 @@ def _is_coarse(cell: str) -> bool:
 
 def _x_columns(table: CsvTable, columns: list[_Column], rows: list[CsvRow], options: ReadOptions) -> list[_Column]:
     if named := result_rows.named_axes(options):
-        by_key = {each.key: each for each in columns}
+        by_key = {column.key: column for column in columns}
         for name in (name for name in named if key(name) not in by_key):
             problem = f"has no column {name!r} for --column shape{suggest(name, table.titles)}"
             raise table.fault(table.header_line, f"{problem}; it has {listed(table.titles, 30)}")
         return [by_key[key(name)] for name in named]
-    if columns[-1].ylabel is not None or any(each.unit for each in columns[1:]):
+    if columns[-1].ylabel is not None or any(column.unit for column in columns[1:]):
         leading = list(takewhile(lambda each: each.ylabel is None, columns))
-        return leading or [each for each in columns if each.ylabel is None] or columns[:1]
+        return leading or [column for column in columns if column.ylabel is None] or columns[:1]
     in_op = {key(name) for name in OpTemplate(options.op).fields} if options.op else set()
 
     def is_x(column: _Column) -> bool:

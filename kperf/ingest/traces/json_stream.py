@@ -24,13 +24,17 @@ def _cut(blocks: Iterator[bytes], part: range) -> Iterator[bytes]:
 
     A seam that is none, as in a string, leaves invalid JSON on one of its sides.
     """
-    end, is_inside = 0, part.start == 0
+    end = 0
+    is_inside = part.start == 0
     for block in blocks:
-        first, end, opening = end, end + len(block), 0
+        first = end
+        end = end + len(block)
+        opening = 0
         if not is_inside and (seam := end > part.start and _EVENT_SEAM.search(block, max(part.start - first, 0))):
             if first + seam.start() >= part.stop:
                 break
-            is_inside, opening = True, seam.end()
+            is_inside = True
+            opening = seam.end()
             yield _REOPEN
         if is_inside and (seam := end > part.stop and _EVENT_SEAM.search(block, max(part.stop - first, 0))):
             yield block[opening : seam.start() + 1] + b"]}"
@@ -46,7 +50,9 @@ class EventStream:
 
     def __init__(self, path: Path, event_type: type, text: str | None = None, part: range | None = None) -> None:
         """`text` is the file's content, where that had to be decoded. With `part`, only about those bytes are read."""
-        self.path, self._text, self._part = path, text, part
+        self.path = path
+        self._text = text
+        self._part = part
         self.header: dict[str, msgspec.Raw] = {}
         self._batch: msgspec.json.Decoder[list[Any]] = msgspec.json.Decoder(list[event_type])  # type: ignore[valid-type]
         self._offset = 0  # of the buffer, in the file
@@ -58,17 +64,21 @@ class EventStream:
         return (self._text[start : start + _BLOCK].encode() for start in range(0, len(self._text), _BLOCK))
 
     def events(self) -> Iterator[list[Any]]:
-        buffer, opened = b"", False
+        buffer = b""
+        opened = False
         for block in self._blocks():
             buffer += block
             if not opened and (match := _EVENTS_OPEN.search(buffer)):
                 head = buffer[: match.end()]
                 text = head.removeprefix(b"\xef\xbb\xbf")
                 self.header |= self._decode(text + b"]}", len(head) - len(text))
-                buffer, self._offset, opened = buffer[match.end() :], match.end(), True
+                buffer = buffer[match.end() :]
+                self._offset = match.end()
+                opened = True
             if opened and (cut := self._whole_events(buffer)):
                 yield cut[0]
-                buffer, self._offset = buffer[cut[1] :], self._offset + cut[1]
+                buffer = buffer[cut[1] :]
+                self._offset = self._offset + cut[1]
             if len(buffer) > limits.EVENT_BYTES:
                 if opened:
                     self._decode(_REOPEN + buffer, self._offset - len(_REOPEN), may_continue=True)

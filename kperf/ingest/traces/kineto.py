@@ -56,10 +56,15 @@ class _Ops(NamedTuple):
 
 class _Collector:
     def __init__(self, origin: int | None = None) -> None:
-        self.builder, self.threads, self.clock = TraceBuilder(), Interned(), Clock(origin)
-        self.rows, self.header = 0, dict[str, bytes]()
+        self.builder = TraceBuilder()
+        self.threads = Interned()
+        self.clock = Clock(origin)
+        self.rows = 0
+        self.header = dict[str, bytes]()
         # The ids that tie things together: two per API call and per launch, and an op's with its place.
-        self.call_ids, self.launch_ids, self.ops = array("q"), array("q"), array("q")
+        self.call_ids = array("q")
+        self.launch_ids = array("q")
+        self.ops = array("q")
         self.kernel_names, self.call_kernels = Interned({b"": 0}), array("q")  # ROCm names the kernel in its call
         self.allocated = array("q")
         self.comms = kineto_comms.Collector()
@@ -84,12 +89,14 @@ class _Collector:
         append(self.call_kernels, later.call_kernels, 1, {0: self.kernel_names.numbers(later.kernel_names)})
         for name in ("call_ids", "launch_ids", "allocated"):
             getattr(self, name).extend(getattr(later, name))
-        self.rows, self.header = self.rows + later.rows, self.header | later.header
+        self.rows = self.rows + later.rows
+        self.header = self.header | later.header
         self._check(path)
 
     def add(self, events: list[Event]) -> None:
         batch = Batch(events, self.rows, self.clock, self.threads)
-        role, self.rows = batch.role, self.rows + len(events)
+        role = batch.role
+        self.rows = self.rows + len(events)
         self._add_ranges(batch, np.flatnonzero(role >= Role.RANGE), np.flatnonzero(role == Role.OP))
         for _, kind, args, start, end, thread, _ in batch.each(batch.is_noted):
             self.comms.add(kind.name, args, start, end, thread)
@@ -99,7 +106,8 @@ class _Collector:
             self.call_kernels.append(self.kernel_names[bytes(args.kernel)])
         for event, kind, args, start, end, _, row in batch.each(role == Role.LAUNCH):
             symbol = self._symbol(LAUNCHES[kind.category], kind.name, args)
-            device, stream = whole(args.device, whole(event.pid, 0)), whole(args.stream, whole(event.tid, 0))
+            device = whole(args.device, whole(event.pid, 0))
+            stream = whole(args.stream, whole(event.tid, 0))
             self.builder.launch(symbol, start, end, row, device=device % 2**31, stream=stream)
             self.launch_ids.extend((whole(args.correlation, -2), whole(args.external) or NONE))
         for _, _, args, start, *_ in batch.each(role == Role.ALLOCATION):
@@ -109,7 +117,7 @@ class _Collector:
     def _add_ranges(self, batch: Batch, ranges: Ints, ops: Ints) -> None:
         index, texts = batch.texts(ops, args := batch.args(ops))
         self.builder.ranges(batch.start[ranges], batch.end[ranges], batch.thread[ranges], index[ranges], texts)
-        ids = np.array([whole(each.external) for each in args], np.int64)
+        ids = np.array([whole(arg.external) for arg in args], np.int64)
         self.ops.frombytes(np.column_stack((ids, batch.start[ops], batch.end[ops], batch.thread[ops])).tobytes())
 
     def _symbol(self, kind: str, name: str, args: Args) -> Symbol:
@@ -152,7 +160,8 @@ class _Collector:
             issued=np.where(op == NONE, pick(calls.start, call, 0), pick(ops.start, op, 0)),
             replay=np.where(pick(is_replay, call, 0), correlation, NONE),
         )
-        kernel, spelt = columns(self.call_kernels, 1)[0], list(self.kernel_names)
+        kernel = columns(self.call_kernels, 1)[0]
+        spelt = list(self.kernel_names)
         unlaunched = np.setdiff1d(np.flatnonzero(kernel), call).tolist()
         named = {index: text(spelt[kernel[index]]) for index in unlaunched}
         trace = replace(trace, launches=launches, host_calls=calls, call_kernels=named)
@@ -174,7 +183,8 @@ class _Collector:
 
 def _clear_of_calls(trace: Trace) -> Ranges:
     """Ops and API calls are stamped by different clocks, so a launch may seem to begin in the op just before it."""
-    ranges, calls = trace.ranges, trace.host_calls.take(trace.launches.call[trace.launches.call != NONE])
+    ranges = trace.ranges
+    calls = trace.host_calls.take(trace.launches.call[trace.launches.call != NONE])
     around = open_at(innermost, ranges, np.ones(len(ranges), bool), Moments(calls.thread, calls.start))
     inside = pick(ranges.end, around, NEVER) - calls.start
     is_before = (

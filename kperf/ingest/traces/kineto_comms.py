@@ -113,7 +113,8 @@ def _of_parameters(args: Args) -> tuple[Message | None, int]:
 
 def _of_tensors(name: str, args: Args) -> tuple[Message, int]:
     """The message of a range or an op that records only its tensors, and its source."""
-    kind, sizes = messages.kind_of(name), _tensor_bytes(args)
+    kind = messages.kind_of(name)
+    sizes = _tensor_bytes(args)
     if name.startswith("c10d::") and kind != "allreduce" and len(sizes) == 2 and min(sizes):
         return Message(kind, max(sizes), group_size=_known(max(sizes) // min(sizes))), _BASE_OP
     size = sizes[0] if sizes else None
@@ -125,10 +126,12 @@ def _of_tensors(name: str, args: Args) -> tuple[Message, int]:
 
 class Collector:
     def __init__(self) -> None:
-        self.messages, self._rows = Interned(), array("q")
+        self.messages = Interned()
+        self._rows = array("q")
 
     def add(self, name: str, args: Args, start: int, end: int, thread: int) -> None:
-        sequence, source = NONE, _STATED
+        sequence = NONE
+        source = _STATED
         if name == "record_param_comms":
             message, sequence = _of_parameters(args)
         else:
@@ -150,7 +153,8 @@ def world(header: Mapping[str, msgspec.Raw], first_event_ns: int) -> World:
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
             return None
 
-    info, host = value("distributedInfo"), value("host_name")
+    info = value("distributedInfo")
+    host = value("host_name")
     rank, size = (_known(info.get(key)) if isinstance(info, dict) else None for key in ("rank", "world_size"))
     origin = first_event_ns + whole(value("baseTimeNanoseconds"), 0)
     return World(rank, size, host if isinstance(host, str) else None, origin if abs(origin) < NEVER else 0)

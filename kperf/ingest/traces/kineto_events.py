@@ -19,7 +19,8 @@ from kperf.trace.tables import Bools, Frame, FrameworkOp, Ints, Text
 _NOTHING = kineto_comms.NOTHING
 LAUNCHES = {"kernel": "kernel", "gpu_memcpy": "memcpy", "memcpy": "memcpy", "gpu_memset": "memset", "memset": "memset"}
 _NUL = b"\0"  # which no JSON holds. Joining raw values and splitting them is quicker than converting each
-_ANNOTATION, _FRAME = "user_annotation", "python_function"
+_ANNOTATION = "user_annotation"
+_FRAME = "python_function"
 _GPU_TYPES = (1, 6)  # CUDA and HIP, in the events of profile_memory=True
 
 
@@ -75,15 +76,18 @@ class Batch:
 
     def __init__(self, events: list[Event], first_row: int, clock: Clock, threads: Interned) -> None:
         rows = [row for row, event in enumerate(events) if (event.ph == "X" and event.cat) or _is_allocation(event)]
-        self.events, self.row, kinds = [events[row] for row in rows], first_row + np.array(rows, np.int64), Interned()
+        self.events = [events[row] for row in rows]
+        self.row = first_row + np.array(rows, np.int64)
+        kinds = Interned()
         names = _NUL.join([event.name for event in self.events]).split(_NUL)
         categories = [event.cat if event.ph == "X" else None for event in self.events]
         self.code = kinds.numbers(zip(categories, names, strict=False))
-        self.kinds = [_kind(*each) for each in kinds]
-        self.role = np.array([each.role for each in self.kinds], np.int64)[self.code]
-        self.is_noted = np.array([each.is_noted for each in self.kinds], bool)[self.code]
+        self.kinds = [_kind(*kind) for kind in kinds]
+        self.role = np.array([kind.role for kind in self.kinds], np.int64)[self.code]
+        self.is_noted = np.array([kind.is_noted for kind in self.kinds], bool)[self.code]
         self.start, self.end, self.thread = np.zeros((3, len(rows)), np.int64)
-        timed, on_host = np.flatnonzero(self.role != Role.OTHER), np.flatnonzero(self.role >= Role.CALL)
+        timed = np.flatnonzero(self.role != Role.OTHER)
+        on_host = np.flatnonzero(self.role >= Role.CALL)
         self.start[timed], self.end[timed] = clock.intervals(self._at(timed))
         self.thread[on_host] = threads.numbers(map(attrgetter("pid", "tid"), self._at(on_host)))
 
@@ -102,11 +106,12 @@ class Batch:
 
     def texts(self, ops: Ints, args: list[Args]) -> tuple[Ints, list[Text]]:
         """Each event's text as a range, by its index into the list. `args` are those of the `ops`."""
-        recorded = [_NUL.join((each.dims, each.types, each.values, each.strides)) for each in args]
-        counted = [None if each.gigabytes is None else _counted(each) for each in args]
-        index, distinct = self.code.copy(), Interned()
+        recorded = [_NUL.join((arg.dims, arg.types, arg.values, arg.strides)) for arg in args]
+        counted = [None if arg.gigabytes is None else _counted(arg) for arg in args]
+        index = self.code.copy()
+        distinct = Interned()
         index[ops] = len(self.kinds) + distinct.numbers(zip(self.code[ops].tolist(), recorded, counted, strict=True))
-        texts: list[Text] = [Frame(each.name) if each.category == _FRAME else each.name for each in self.kinds]
+        texts: list[Text] = [Frame(kind.name) if kind.category == _FRAME else kind.name for kind in self.kinds]
         texts += [FrameworkOp._make((self.kinds[code].name, *own.split(_NUL), work)) for code, own, work in distinct]
         return index, texts
 
@@ -125,7 +130,8 @@ def _counted(args: Args) -> tuple[float, float] | None:
 def _kind(category: str | None, spelt: bytes) -> Kind:
     if not category:
         return Kind(Role.ALLOCATION)
-    category, name = category.lower(), text(spelt)
+    category = category.lower()
+    name = text(spelt)
     role = _ROLES.get(category, Role.OTHER)
     is_noted = (role == Role.OP or category == _ANNOTATION) and kineto_comms.is_noted(name)
     # Older releases file annotations as ops.

@@ -14,8 +14,11 @@ from kperf.records.names import natural
 from kperf.trace.builder import Interned, TraceBuilder
 from kperf.trace.tables import NEVER, NONE, THREAD_BITS, Block, Symbol, Trace
 
-_KERNELS, _COUNTERS = "kernel_trace.csv", "counter_collection.csv"
-_MARKERS, _API, _AGENTS = "marker_api_trace.csv", "hip_api_trace.csv", "agent_info.csv"
+_KERNELS = "kernel_trace.csv"
+_COUNTERS = "counter_collection.csv"
+_MARKERS = "marker_api_trace.csv"
+_API = "hip_api_trace.csv"
+_AGENTS = "agent_info.csv"
 _COPIES, _REGIONS = "memory_copy_trace.csv", "regions_trace.csv"  # `rocpd convert` writes markers and calls as regions
 _CALL_COLUMNS = {"function", "thread_id", "start_timestamp", "end_timestamp"}
 # The files of one capture, and the columns that each must have.
@@ -57,7 +60,7 @@ def _later_passes(path: Path) -> list[Path]:
         return []
     root = path.parent.parent if path.parent.name else path.absolute().parent.parent
     folders = sorted((each for each in root.iterdir() if _PASS.fullmatch(each.name)), key=lambda e: natural(e.name))
-    first, *later = (sorted(each.glob(f"*{_COUNTERS}"), key=lambda e: natural(e.name)) for each in folders)
+    first, *later = (sorted(folder.glob(f"*{_COUNTERS}"), key=lambda e: natural(e.name)) for folder in folders)
     own = {each.resolve() for each in (path, *_alike(path))}
     place = next((place for place, each in enumerate(first) if each.resolve() in own), None)
     return [] if place is None else [each[place] for each in later if len(each) == len(first)]
@@ -80,7 +83,10 @@ class _Capture:
     def __init__(self, path: Path) -> None:
         found = {suffix: each for each in _alike(path) for suffix in _BESIDE if each.name.endswith(suffix)}
         self.tables = {suffix: _table(each, suffix) for suffix, each in found.items()}
-        self.builder, self._processes, self._threads, self._queues = TraceBuilder(), Interned(), Interned(), Interned()
+        self.builder = TraceBuilder()
+        self._processes = Interned()
+        self._threads = Interned()
+        self._queues = Interned()
         self._calls: dict[tuple[int, str | None], int] = {}
         self._has_markers = False
 
@@ -95,7 +101,8 @@ class _Capture:
     def add_host_side(self) -> None:
         for suffix in (_MARKERS, _API, _REGIONS):
             for source, row in self.rows(suffix):
-                (start, end), thread = _interval(source, row), self._thread(row)
+                (start, end) = _interval(source, row)
+                thread = self._thread(row)
                 if end < start:
                     raise source.fault(row.line, "ends before it starts; is the file truncated?")
                 domain = row.cells.get("domain", "").upper()
@@ -107,7 +114,8 @@ class _Capture:
                     self._calls[thread >> THREAD_BITS, row.cells.get("correlation_id")] = call
 
     def launch(self, source: CsvTable, row: CsvRow, symbol: Symbol, agent: str) -> None:
-        (start, end), thread = _interval(source, row), self._thread(row)
+        (start, end) = _interval(source, row)
+        thread = self._thread(row)
         where = {"process": thread >> THREAD_BITS, "device": _agent(agent), "issued": start}
         where["stream"] = self._queues[row.cells.get("stream_id") or None, row.cells.get("queue_id")]
         where["call"] = self._calls.get((where["process"], row.cells.get("correlation_id")), NONE)
@@ -120,7 +128,9 @@ class _Capture:
             if row.cells.get("agent_type", "GPU") == "GPU":
                 device = _agent(row.cells.get("logical_node_id") or row.cells.get("node_id", ""))
                 figures = table.count(row, "cu_count"), table.count(row, "gfx_target_version")
-                gpus |= {(each, device): gpu(row.cells["product_name"], *figures) for each in self._processes.values()}
+                gpus |= {
+                    (process, device): gpu(row.cells["product_name"], *figures) for process in self._processes.values()
+                }
         warnings = (f"{table.path.name}, {text}" for table in self.tables.values() for text in table.warnings)
         return replace(self.builder.build("rocprof"), gpus=gpus).warning(*warnings)
 
@@ -141,7 +151,8 @@ def read(table: CsvTable) -> Trace:
     capture = _Capture(table.path)
     capture.add_host_side()
     counted = table if rocprof_counters.is_header(set(table.columns)) else capture.tables.get(_COUNTERS)
-    agents, lines = set(), {}
+    agents = set()
+    lines = {}
     for row in rocprof_counters.dispatches(table) if counted is table else table.rows():
         if counted:
             lines[rocprof_counters.dispatch_of(row, counted, table)] = row.line

@@ -123,19 +123,23 @@ def read(path: Path) -> Trace:
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         problem = f"is truncated, or not as rocprofv3 writes it ({error}); capture again with --output-format csv"
         raise InputError.at(path, None, problem) from error
-    processes, builder = found if isinstance(found, list) else [found], TraceBuilder()
+    processes = found if isinstance(found, list) else [found]
+    builder = TraceBuilder()
     gpus: dict[tuple[int, int], ReportedGpu] = {}
     for number, process in enumerate(processes):
         gpus |= {(number, device): gpu for device, gpu in _add(builder, number, process).items()}
     trace = replace(builder.build("rocprof"), gpus=gpus)
-    if any((each.callback_records or {}).get("counter_collection") for each in processes):
+    if any((process.callback_records or {}).get("counter_collection") for process in processes):
         trace = trace.warning("Its counters are not read; for those, capture with --output-format csv.")
     return rocprof.with_marker_warnings(trace)
 
 
 def _add(builder: TraceBuilder, number: int, process: _Process) -> dict[int, ReportedGpu]:
     """Returns its GPUs, by device."""
-    records, strings, threads, queues = process.buffer_records, process.strings, Interned(), Interned()
+    records = process.buffer_records
+    strings = process.strings
+    threads = Interned()
+    queues = Interned()
 
     def interval(record: _Record) -> tuple[int, int, int]:
         return record.start_timestamp, record.end_timestamp, number << THREAD_BITS | threads[record.thread_id]
@@ -155,7 +159,7 @@ def _add(builder: TraceBuilder, number: int, process: _Process) -> dict[int, Rep
         where |= {"stream": queues[record.stream_id, queue], "call": calls.get(record.correlation_id, NONE)}
         builder.launch(symbol, start, end, row, thread=thread if texts and not calls else NONE, issued=start, **where)
 
-    known = {each.kernel_id: each for each in process.kernel_symbols}
+    known = {kernel_symbol.kernel_id: kernel_symbol for kernel_symbol in process.kernel_symbols}
     for row, kernel in enumerate(records.kernel_dispatch):
         info = kernel.dispatch_info
         launch(kernel, row, _symbol(info, known.get(info.kernel_id)), info.agent_id, info.queue_id)
@@ -168,7 +172,8 @@ def _add(builder: TraceBuilder, number: int, process: _Process) -> dict[int, Rep
 
 def _symbol(info: _Dispatch, known: _Symbol | None) -> Symbol:
     known = known or _Symbol(info.kernel_id, f"kernel_{info.kernel_id}")
-    items, group = msgspec.structs.astuple(info.grid_size), msgspec.structs.astuple(info.workgroup_size)
+    items = msgspec.structs.astuple(info.grid_size)
+    group = msgspec.structs.astuple(info.workgroup_size)
     block = Block.of(group, known.arch_vgpr_count + known.accum_vgpr_count, info.group_segment_size)
     name = known.formatted_kernel_name or known.kernel_name
     return Symbol("kernel", name, rocprof.grid(items, group), table="kernel_dispatch index", block=block)

@@ -49,7 +49,8 @@ def refusal(path: Path) -> InputError:
 
 def _symbol(name: str, args: _Args) -> Symbol:
     size = re.search(r"(?:num_bytes|size):(\d{1,18})", f"{args.memcpy_details} {args.memset_details}")
-    size_bytes, where = int(size[1]) if size else None, "traceEvents index"
+    size_bytes = int(size[1]) if size else None
+    where = "traceEvents index"
     if copy := re.match(r"Memcpy(?:([HDP])2([HDP]))?", name):
         way = f"{copy[1]}to{copy[2]}" if copy[1] else "?"
         return Symbol(
@@ -64,16 +65,23 @@ def _symbol(name: str, args: _Args) -> Symbol:
 
 
 def read(path: Path, content: str | None = None) -> Trace:
-    builder, threads, clock, no_args = TraceBuilder(), Interned(), Clock(), _Args()
+    builder = TraceBuilder()
+    threads = Interned()
+    clock = Clock()
+    no_args = _Args()
     devices: dict[Any, int] = {}
     streams: set[tuple[Any, Any]] = set()
-    call_ids, launch_ids, row = [], [], -1
+    call_ids = []
+    launch_ids = []
+    row = -1
     for events in EventStream(path, _Event, content).events():  # processes and threads are named before they are used
         spans = [event for event in events if event.ph == "X"]
         intervals = zip(*(column.tolist() for column in clock.intervals(spans)), strict=True)
         for row, event in enumerate(events, row + 1):  # noqa: B020
             times: tuple[int, int] = next(intervals) if event.ph == "X" else (0, 0)
-            name, args, owner = text(bytes(event.name)), event.args or no_args, (event.pid, event.tid)
+            name = text(bytes(event.name))
+            args = event.args or no_args
+            owner = (event.pid, event.tid)
             if event.ph == "M":
                 if name == "process_name" and (gpu := _GPU.search(str(args.name))):
                     devices[event.pid] = int(gpu[1])
@@ -102,7 +110,8 @@ def read(path: Path, content: str | None = None) -> Trace:
         if len(launch_ids) > limits.LAUNCHES:
             raise InputError.at(path, None, f"has more launches than the limit of {limits.LAUNCHES:,}")
     trace = builder.build("xla")
-    call, calls = lookup(np.array(call_ids, np.int64), np.array(launch_ids, np.int64)), trace.host_calls
+    call = lookup(np.array(call_ids, np.int64), np.array(launch_ids, np.int64))
+    calls = trace.host_calls
     launches = replace(trace.launches, call=call, thread=pick(calls.thread, call), issued=pick(calls.start, call, 0))
     if row >= _EVENTS_KEPT:
         trace = trace.warning("The profiler writes at most a million events to this file, so it may be cut short.")

@@ -29,21 +29,23 @@ class Uses(NamedTuple):
 class CallTable:
     """The calls of a trace, each with its time and the measurement that it belongs to."""
 
-    def __init__(self, found: Analysis) -> None:
-        launches, leader = found.trace.launches, found.calls.leader
+    def __init__(self, analysis: Analysis) -> None:
+        launches = analysis.trace.launches
+        leader = analysis.calls.leader
         is_leader = leader == np.arange(len(leader), dtype=leader.dtype)
         self.leader = np.flatnonzero(is_leader)
         self.of_launch = (np.cumsum(is_leader, dtype=np.int32) - 1)[leader]
         self.members = np.argsort(self.of_launch, kind="stable")
-        call, end = self.of_launch[self.members], launches.end[self.members]
+        call = self.of_launch[self.members]
+        end = launches.end[self.members]
         self.offsets = np.append(np.flatnonzero(changes(call)), len(call))
         self.time = np.add.reduceat(end - uncovered_start(launches.start[self.members], end, call), self.offsets[:-1])
         keys = (
-            found.lane,
-            found.placed.regime,
-            found.placed.phase,
-            found.calls.site,
-            found.placed.leftover.view(np.int8),
+            analysis.lane,
+            analysis.placed.regime,
+            analysis.placed.phase,
+            analysis.calls.site,
+            analysis.placed.leftover.view(np.int8),
         )
         self.measurement, first = group(*(key[self.leader] for key in keys))
         self.first_launch = self.leader[first]

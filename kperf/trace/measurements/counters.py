@@ -14,7 +14,9 @@ from kperf.trace.arrays import split
 from kperf.trace.tables import NONE, Ints, Symbol, Trace
 
 # A profiler that counts runs a kernel alone, with cold caches and perhaps a lower clock. Past this, it did other work.
-_QUICKER, _SLOWER, _COLD_NS = 0.7, 1.6, 5000
+_QUICKER = 0.7
+_SLOWER = 1.6
+_COLD_NS = 5000
 
 
 class Counted(NamedTuple):
@@ -47,7 +49,8 @@ def _spellings(name: str) -> tuple[str, str]:
 
 def _may_be_one(ours: Symbol, theirs: Symbol) -> bool:
     """Of two kernels with one short name: whether no known figure of their blocks differs."""
-    (threads, registers, smem), (their_threads, their_registers, their_smem) = ours.block[:3], theirs.block[:3]
+    (threads, registers, smem) = ours.block[:3]
+    (their_threads, their_registers, their_smem) = theirs.block[:3]
     is_as_large = smem is None or their_smem is None or abs(smem - their_smem) <= 16 + smem / 100  # ncu may round it
     return is_as_large and all(
         None in pair or pair[0] == pair[1] for pair in ((threads, their_threads), (registers, their_registers))
@@ -64,8 +67,10 @@ def joined(trace: Trace, lenders: Sequence[Trace]) -> tuple[Counted, str]:
             symbol = lender.symbols[index]
             offered[_spellings(symbol.name)[1], _blocks(symbol)].append((symbol, time_ns, len(rows)))
             rows.append({name: values[row] for name, values in lender.counters.items()})
-    found, duration = np.full(len(trace.launches), NONE, np.int32), trace.launches.end - trace.launches.start
-    is_kernel, refuted = trace.per_launch([each.kind == "kernel" for each in trace.symbols]), set()
+    found = np.full(len(trace.launches), NONE, np.int32)
+    duration = trace.launches.end - trace.launches.start
+    is_kernel = trace.per_launch([symbol.kind == "kernel" for symbol in trace.symbols])
+    refuted = set()
     for index, members in split(trace.launches.symbol).items():
         symbol = trace.symbols[index]
         full, short = _spellings(symbol.name)

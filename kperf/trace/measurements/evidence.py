@@ -17,20 +17,24 @@ _NOTHING = Launch()
 
 
 class Evidence:
-    def __init__(self, found: Analysis, calls: CallTable, uses: Uses) -> None:
-        self.found, self.calls = found, calls
+    def __init__(self, analysis: Analysis, calls: CallTable, uses: Uses) -> None:
+        self.found = analysis
+        self.calls = calls
         order = np.lexsort((-uses.spent, uses.measurement))
         chief = order[changes(uses.measurement[order])]
         self._example = uses.first[chief].tolist()
         self._share = (uses.spent[chief] / totals(uses.measurement, uses.spent, len(chief))).tolist()
         self._mean_us = (uses.spent[chief] / uses.launches[chief] / 1e3).tolist()
-        self._uses, self._chief = uses, chief
+        self._uses = uses
+        self._chief = chief
 
     def of(self, index: int) -> tuple[Launch, dict[str, float]]:
         """Also returns the counters that add up over a call, such as `counted_bytes`."""
-        trace, example = self.found.trace, self._example[index]
+        trace = self.found.trace
+        example = self._example[index]
         symbol = trace.symbols[trace.launches.symbol.item(example)]
-        sampled, counted = self._sampled.get(index, {}), self._counted.get(index, {})
+        sampled = self._sampled.get(index, {})
+        counted = self._counted.get(index, {})
         sums = dict(self._sums.get(index, {}))
         if sampled.get("dram_pct", 0) >= gpu_metrics.LEAST_DRAM_PCT and "dram_bytes" in sampled:
             sums.setdefault("counted_bytes", sampled["dram_bytes"])
@@ -54,7 +58,8 @@ class Evidence:
     @cached_property
     def _sums(self) -> dict[int, dict[str, float]]:
         """Each measurement's median over the calls of which all kernels have the counter."""
-        counted, calls = self.found.counted, self.calls
+        counted = self.found.counted
+        calls = self.calls
         found: dict[int, dict[str, float]] = {}
         is_kernel = self.found.trace.per_launch([symbol.kind == "kernel" for symbol in self.found.trace.symbols])
         for name in sorted(counted.figures.keys() - counters.FIGURES):
@@ -75,7 +80,8 @@ class Evidence:
 
     @cached_property
     def _sampled(self) -> dict[int, dict[str, float]]:
-        trace, calls = self.found.trace, self.calls
+        trace = self.found.trace
+        calls = self.calls
         found: dict[int, dict[str, float]] = {}
         if trace.metrics:
             start = trace.launches.start[calls.leader]

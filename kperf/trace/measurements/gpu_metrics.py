@@ -32,7 +32,8 @@ def _integral(metrics: GpuMetrics, name: str) -> Floats:
 
 def of_calls(trace: Trace, first: Ints, start: Ints, end: Ints, time: Ints) -> dict[str, Floats]:
     """Each figure's mean during each call, which has this first launch and these times. NaN where it cannot be told."""
-    launches, found = trace.launches, dict[str, Floats]()
+    launches = trace.launches
+    found = dict[str, Floats]()
     for metrics, rows in _boards(trace):
         busy = Coverage.of(launches.start[rows], launches.end[rows])
         calls = np.flatnonzero(np.isin(first, rows))
@@ -40,7 +41,9 @@ def of_calls(trace: Trace, first: Ints, start: Ints, end: Ints, time: Ints) -> d
         running = _running(launches.start[rows], launches.end[rows], start[calls], end[calls])
         is_alone = np.maximum(running, end[calls] - start[calls]) <= (1 + _ALONE) * time[calls]
         usable = is_alone & (inner[1] - inner[0] >= _FEWEST) & (inner[0] > 0) & (inner[1] < len(metrics.time) - 1)
-        calls, low, high = calls[usable], inner[0][usable], inner[1][usable]
+        calls = calls[usable]
+        low = inner[0][usable]
+        high = inner[1][usable]
         worked = [busy.within(np.zeros_like(each), each) for each in (metrics.time, start[calls], end[calls])]
         for name in metrics.figures:
             through = _integral(metrics, name)
@@ -81,7 +84,8 @@ def of_steps(trace: Trace, launch: int, begin: Ints, end: Ints) -> tuple[float |
         low, high = (np.interp(each[sampled], metrics.time, _integral(metrics, name)) for each in (begin, end))
         return float((high - low).sum())
 
-    dram, clock = total("dram_pct"), total("clock_mhz")
+    dram = total("dram_pct")
+    clock = total("clock_mhz")
     traffic = dram / 100 * metrics.peak_gbs / sampled.sum() if dram is not None and metrics.peak_gbs else None
     return traffic and float(traffic), clock and clock / float((end - begin)[sampled].sum())
 

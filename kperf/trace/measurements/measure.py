@@ -42,23 +42,26 @@ _HASHED_VALUES = itemgetter(*map(_FIELDS.index, _HASHED))
 _TO_JSON = json.JSONEncoder(ensure_ascii=False, check_circular=False).encode
 
 
-def summarize(found: Analysis) -> Reading:
-    trace, process = found.trace, found.process_numbers()
+def summarize(analysis: Analysis) -> Reading:
+    trace = analysis.trace
+    process = analysis.process_numbers()
     with ThreadPoolExecutor(1) as pool:  # NumPy releases the GIL
-        spanning = pool.submit(spans, trace, found.lane, found.placed, found.own)
-        folding = pool.submit(lambda: timelines.Folding(found, spanning.result(), process))
-        rows, position = _measurements(found, CallTable(found), spanning.result(), process)
+        spanning = pool.submit(spans, trace, analysis.lane, analysis.placed, analysis.own)
+        folding = pool.submit(lambda: timelines.Folding(analysis, spanning.result(), process))
+        rows, position = _measurements(analysis, CallTable(analysis), spanning.result(), process)
     lines = folding.result().with_samples(position)
-    warnings = [*trace.warnings, *blind_spots(found), *gpu_metrics.clock_warnings(trace)]
+    warnings = [*trace.warnings, *blind_spots(analysis), *gpu_metrics.clock_warnings(trace)]
     gpus = sorted(set(trace.gpus.values()), key=repr)
     return Reading(
-        trace.format, rows, lines, gpus, warnings=warnings, lanes=lanes.lanes(found, spanning.result(), process)
+        trace.format, rows, lines, gpus, warnings=warnings, lanes=lanes.lanes(analysis, spanning.result(), process)
     )
 
 
-def _measurements(found: Analysis, calls: CallTable, stepped: Spans, process: Ints) -> tuple[list[Measurement], Ints]:
+def _measurements(
+    analysis: Analysis, calls: CallTable, stepped: Spans, process: Ints
+) -> tuple[list[Measurement], Ints]:
     """The measurements, and the position among them of each launch's."""
-    trace = found.trace
+    trace = analysis.trace
     size = len(calls.counts)
     if size > limits.MEASUREMENTS:
         raise KperfError(f"has {size:,} distinct measurements, past the limit of {limits.MEASUREMENTS:,}")
@@ -67,37 +70,40 @@ def _measurements(found: Analysis, calls: CallTable, stepped: Spans, process: In
     ranked = calls.ranked(calls.time)
     times = calls.time[ranked]
     traced = totals(calls.measurement, calls.time, size)
-    leftover = found.placed.leftover[calls.first_launch]
-    line, _ = group(found.lane[calls.first_launch], found.placed.regime[calls.first_launch], leftover.view(np.int8))
+    leftover = analysis.placed.leftover[calls.first_launch]
+    line, _ = group(
+        analysis.lane[calls.first_launch], analysis.placed.regime[calls.first_launch], leftover.view(np.int8)
+    )
     figures: dict[str, NDArray[Any]] = {
         "calls": calls.counts,
         "launches": totals(uses.measurement, uses.launches, size),
         "p10_us": calls.quantile(times, 0.1) / 1e3,
         "p90_us": calls.quantile(times, 0.9) / 1e3,
         "trimmed_us": calls.trimmed_mean(times) / 1e3,
-        "own_us": calls.median(found.own) / 1e3,
-        "total_own_us": totals(of_launch, found.own, size) / 1e3,
-        "comm_us": totals(of_launch[found.collective], found.own[found.collective], size) / 1e3,
+        "own_us": calls.median(analysis.own) / 1e3,
+        "total_own_us": totals(of_launch, analysis.own, size) / 1e3,
+        "comm_us": totals(of_launch[analysis.collective], analysis.own[analysis.collective], size) / 1e3,
         "total_us": traced / 1e3,
         "traced_share_pct": np.ma.masked_where(leftover, 100 * traced / totals(line, traced, size)[line]),
     }
     if trace.timing == "trace":
-        gaps = idle_causes.idle_before(trace, found.lane, found.placed, stepped)
+        gaps = idle_causes.idle_before(trace, analysis.lane, analysis.placed, stepped)
         figures["idle_before_us"] = totals(of_launch, gaps, size) / 1e3
 
     figures["time_us"] = calls.quantile(times, 0.5) / 1e3
-    kernels, reasons = _kernels(found, uses, size)
-    evidence = Evidence(found, calls, uses)
-    by_module = modules.own_times(trace, found.own, of_launch)
+    kernels, reasons = _kernels(analysis, uses, size)
+    evidence = Evidence(analysis, calls, uses)
+    by_module = modules.own_times(trace, analysis.own, of_launch)
 
-    sites = [found.calls.sites[index] for index in found.calls.site[calls.first_launch].tolist()]
-    subjects = _subjects(found, calls.first_launch, sites, process)
+    sites = [analysis.calls.sites[index] for index in analysis.calls.site[calls.first_launch].tolist()]
+    subjects = _subjects(analysis, calls.first_launch, sites, process)
     all_times = zip(*(figures[name].tolist() if name in figures else repeat(None) for name in Times._fields))  # noqa: B905
-    sources = _median_rows(found, calls, ranked, times)
+    sources = _median_rows(analysis, calls, ranked, times)
 
     rows = []
     for index, (site, subject, values, source) in enumerate(zip(sites, subjects, all_times, sources, strict=True)):
-        (launch, keys), no_floor = evidence.of(index), reasons.get(index, site.no_floor)
+        (launch, keys) = evidence.of(index)
+        no_floor = reasons.get(index, site.no_floor)
         counted: dict[str, Any] = {name: round(keys.pop(name)) for name in _COUNTED if name in keys} if keys else {}
         parts = (
             subject,
@@ -116,9 +122,10 @@ def _order(row: Measurement) -> tuple[Any, ...]:
     return *place, subject.label, subject.shape, row.origin.raw_text
 
 
-def _subjects(found: Analysis, first: Ints, sites: list[Site], process: Ints) -> Iterator[Subject]:
+def _subjects(analysis: Analysis, first: Ints, sites: list[Site], process: Ints) -> Iterator[Subject]:
     """`first` holds a launch of each measurement."""
-    trace, placed = found.trace, found.placed
+    trace = analysis.trace
+    placed = analysis.placed
     columns = (trace.launches.process, process, trace.launches.device, placed.regime, placed.phase, placed.leftover)
     for site, pid, number, device, regime, phase, leftover in zip(
         sites, *(column[first].tolist() for column in columns), strict=True
@@ -134,11 +141,12 @@ def _origin(subject: Subject, times: Times, stated: Stated, kernels: list[Kernel
     return Origin(_TO_JSON(dict(zip(_HASHED, values, strict=True))) + "\n", source_rows=source_rows)
 
 
-def _median_rows(found: Analysis, calls: CallTable, ranked: Ints, times: Ints) -> Iterator[str]:
+def _median_rows(analysis: Analysis, calls: CallTable, ranked: Ints, times: Ints) -> Iterator[str]:
     """For each measurement, the rows of the earliest call that has the median time."""
     is_median = times == np.repeat(times[calls.starts + (calls.counts - 1) // 2], calls.counts)
     call = np.minimum.reduceat(np.where(is_median, ranked, len(ranked)), calls.starts)
-    launches, symbols = found.trace.launches, found.trace.symbols
+    launches = analysis.trace.launches
+    symbols = analysis.trace.symbols
     for start, end in zip(calls.offsets[call].tolist(), calls.offsets[call + 1].tolist(), strict=True):
         tables = defaultdict(list)
         for launch in calls.members[start : min(end, start + 64)].tolist():
@@ -147,21 +155,22 @@ def _median_rows(found: Analysis, calls: CallTable, ranked: Ints, times: Ints) -
         yield listed + (f" and {end - start - 64} more" if end - start > 64 else "")
 
 
-def _kernels(found: Analysis, uses: Uses, size: int) -> tuple[list[list[KernelUse]], dict[int, str]]:
+def _kernels(analysis: Analysis, uses: Uses, size: int) -> tuple[list[list[KernelUse]], dict[int, str]]:
     """Each measurement's kernels, and why some may have no DRAM floor."""
-    launches, first = found.trace.launches, uses.first
+    launches = analysis.trace.launches
+    first = uses.first
     by_name: list[dict[str, list[int]]] = [{} for _ in range(size)]
     foreign: dict[tuple[int, str], int] = defaultdict(int)
     all_ns = totals(uses.measurement, uses.spent, size)
-    columns = (uses.measurement, launches.symbol[first], found.calls.site[first], found.collective[first])
+    columns = (uses.measurement, launches.symbol[first], analysis.calls.site[first], analysis.collective[first])
     for index, which, site, is_collective, count, total in zip(
         *(column.tolist() for column in (*columns, uses.launches, uses.spent)), strict=True
     ):
-        symbol = found.trace.symbols[which]
+        symbol = analysis.trace.symbols[which]
         if symbol.kind == "kernel":
             use = by_name[index].setdefault(symbol.name, [0, 0])
             use[:] = use[0] + count, use[1] + total
-        if (is_collective or symbol.leaves_gpu) and found.calls.sites[site].kind == "op":
+        if (is_collective or symbol.leaves_gpu) and analysis.calls.sites[site].kind == "op":
             foreign[index, HOST_COPY if symbol.leaves_gpu else _COMMUNICATES] += total
     kernels = [[KernelUse(name, count, total / 1e3) for name, (count, total) in each.items()] for each in by_name]
     reasons = {index: reason for (index, reason), total in foreign.items() if total > _OFF_DRAM_SHARE * all_ns[index]}

@@ -11,7 +11,9 @@ def own_times(trace: Trace, lane: Ints, last: Bools) -> Ints:
     launches = trace.launches
     own = np.empty(len(launches), np.int64)
     for part in runs(lane):
-        start, end, late = launches.start[part], launches.end[part], last[part]
+        start = launches.start[part]
+        end = launches.end[part]
+        late = last[part]
         if not late.any():
             own[part] = end - uncovered_start(start, end)
             continue
@@ -32,7 +34,8 @@ def overruns(trace: Trace, lane: Ints) -> Bools:
         return found
     stream, _ = group(lane, launches.stream)
     order = np.argsort(stream, kind="stable")
-    end, stream = launches.end[order], stream[order]
+    end = launches.end[order]
+    stream = stream[order]
     found[order[:-2]] = (stream[:-2] == stream[2:]) & (end[:-2] >= end[1:-1]) & (end[:-2] >= end[2:])
     found[launches.replay != NONE] = False
     return found

@@ -16,7 +16,9 @@ _STREAMED = 0.97  # of the data sheet's bandwidth, which no kernel passes with w
 _LARGE_US = 10  # a floor from which a kernel's time tells of its work
 _FIXED_US = 3.0  # of a kernel's time, whatever it does
 # The most by which large products of one type differ in their share of the speed of light, and the least share.
-_APART, _VENDORS_APART, _VENDORS_LEAST = 4.0, 1.8, 0.3
+_APART = 4.0
+_VENDORS_APART = 1.8
+_VENDORS_LEAST = 0.3
 
 
 class Peaks(NamedTuple):
@@ -99,7 +101,8 @@ def check(fitted: Sequence[Fitted], peaks: Peaks, is_cached: bool) -> None:
             share = floor_us / max(each.time_us - _FIXED_US, floor_us / _FASTEST)
             shares.setdefault((each.slot.weights[0].dtype, is_steady, memory_us > compute_us), []).append((share, each))
     for (_, is_steady, _), same in shares.items():
-        (least, slowest), (most, _) = min(same, key=lambda e: e[0]), max(same, key=lambda e: e[0])
+        (least, slowest) = min(same, key=lambda e: e[0])
+        (most, _) = max(same, key=lambda e: e[0])
         if most > (_VENDORS_APART if is_steady else _APART) * least or (is_steady and most < _VENDORS_LEAST):
             floor_us = max(floors_us(slowest.slot, slowest.tokens, peaks))
             raise Misfit(

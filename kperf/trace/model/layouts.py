@@ -26,14 +26,15 @@ class Slot(NamedTuple):
         return first.experts * (1 - (1 - first.top_k / first.experts) ** tokens) if first.experts else 1
 
     def weight_bytes(self, tokens: float) -> float:
-        return self.reached(tokens) * sum(each.bytes for each in self.weights)
+        return self.reached(tokens) * sum(weight.bytes for weight in self.weights)
 
     def flops(self, tokens: float) -> float:
-        return 2 * tokens * sum((each.top_k or 1) * each.n * each.k for each in self.weights)
+        return 2 * tokens * sum((weight.top_k or 1) * weight.n * weight.k for weight in self.weights)
 
     def declaration(self, model: Model, tokens: int, units: Container[str]) -> dict[str, object]:
         """`units` are the GPU's peak classes. Weights of a type that it has no unit for are widened."""
-        first, n = self.weights[0], sum(each.n for each in self.weights)
+        first = self.weights[0]
+        n = sum(weight.n for weight in self.weights)
         keys: dict[str, object] = {"op": "gemm", "M": tokens, "N": n, "K": first.k}
         if self.is_whole_layer:
             keys = {"op": "routed_moe", "tokens": tokens, "top_k": first.top_k, "experts": first.experts}
@@ -73,7 +74,7 @@ _JOINED: dict[tuple[str, ...], str] = {
 
 def _cuts(layer: Layer, *roles: str) -> list[Layout]:
     """These weights in order, with neighbours that read the same input joined or apart."""
-    weights = [each for role in roles for each in layer.weights if each.role == role]
+    weights = [weight for role in roles for weight in layer.weights if weight.role == role]
 
     def cuts(rest: Sequence[Weight]) -> Iterator[Layout]:
         if not rest:
@@ -92,7 +93,11 @@ def _chains(*parts: Sequence[Layout]) -> list[Layout]:
 
 def _absorbed(layer: Layer) -> list[Layout]:
     """In decoding, latent attention multiplies by one half of kv_b_proj before it, and by the other after."""
-    return [(Slot(each.role, (each._replace(n=each.n // 2),)),) for each in layer.weights if each.role == "kv_b_proj"]
+    return [
+        (Slot(weight.role, (weight._replace(n=weight.n // 2),)),)
+        for weight in layer.weights
+        if weight.role == "kv_b_proj"
+    ]
 
 
 @cache
@@ -107,9 +112,9 @@ def before_attention(layer: Layer) -> list[Layout]:
 @cache
 def after_attention(layer: Layer) -> list[Layout]:
     output = _chains([(), *_absorbed(layer)], _cuts(layer, "o_proj"))
-    if not (experts := tuple(each for each in layer.weights if each.experts)):
+    if not (experts := tuple(weight for weight in layer.weights if weight.experts)):
         return _chains(output, _cuts(layer, "gate_proj", "up_proj", "down_proj"))
-    routed = [*_cuts(layer, *(each.role for each in experts)), (Slot("experts", experts, is_whole_layer=True),)]
+    routed = [*_cuts(layer, *(expert.role for expert in experts)), (Slot("experts", experts, is_whole_layer=True),)]
     router = [*_cuts(layer, "router"), ()]  # which may be fused with the choice of experts
     shared = _cuts(layer, "shared_gate_proj", "shared_up_proj", "shared_down_proj")
     shared = _chains(shared, list(dict.fromkeys([*_cuts(layer, "shared_router"), ()])))
@@ -121,7 +126,8 @@ def attention(model: Model, layer: Layer, load: Load, is_even: bool) -> dict[str
     """Its op. `is_even` says that all requests are equally long."""
     if not (own := layer.attention) or not load.context or not load.pairs:
         return None
-    requests, length = round(load.requests), load.context / load.requests
+    requests = round(load.requests)
+    length = load.context / load.requests
     is_latent = own.kv_dim != own.head_dim + own.v_head_dim
     window = own.window if own.window and own.window < length else None
     sizes: dict[str, object] = {"heads": own.heads, "kv_heads": own.kv_heads, "head_dim": own.head_dim}
@@ -131,9 +137,11 @@ def attention(model: Model, layer: Layer, load: Load, is_even: bool) -> dict[str
         q_len = round(load.tokens / requests)
         lengths = {"op": "attention", "batch": requests, "q_len": q_len, "kv_len": round(length)}
         return lengths | sizes | {"causal": int(q_len > 1)} | ({"window": window} if window else {}) | types
-    context, pairs = load.context, load.pairs
+    context = load.context
+    pairs = load.pairs
     if window:
-        context, pairs = min(context, requests * (window - 1) + load.tokens), min(pairs, load.tokens * window)
+        context = min(context, requests * (window - 1) + load.tokens)
+        pairs = min(pairs, load.tokens * window)
     sizes |= {"kv_dim": own.kv_dim} if is_latent else {}
     lengths = {"context": round(context), "pairs": round(pairs)}
     return {"op": "paged_attention", "tokens": round(load.tokens)} | sizes | types | lengths

@@ -86,17 +86,22 @@ class _Alike:
     @cached_property
     def _shortest_us(self) -> float:
         """Of a product. Norms and the like take a few microseconds too."""
-        weights = {each for layer in self.model.layers for each in layer.weights if "router" not in each.role}
-        return max(min(max(fitting.floors_us(Slot("", (each,)), self.load.tokens, self.peaks)) for each in weights), 5)
+        weights = {weight for layer in self.model.layers for weight in layer.weights if "router" not in weight.role}
+        return max(
+            min(max(fitting.floors_us(Slot("", (weight,)), self.load.tokens, self.peaks)) for weight in weights), 5
+        )
 
     def claims(self) -> list[_Claim]:
-        layers, alike = self.model.layers, defaultdict(list)
+        layers = self.model.layers
+        alike = defaultdict(list)
         for each in self.passes:
             for number, calls in enumerate(each.between[1:-1]):
                 found = self._joined(layers[number], layers[number + 1], self._products(calls))
                 key = layers[number].weights, layers[number + 1].weights, tuple(call.part for call in found)
                 alike[key].append((number, found))
-        claims, fitted, problem = [], 0, ""
+        claims = []
+        fitted = 0
+        problem = ""
         ends: dict[Hashable, list[Slot | None]] = {}
         for same in sorted(alike.values(), key=len):
             number, example = same[0]
@@ -143,7 +148,7 @@ class _Alike:
 
     def _joined(self, layer: Layer, following: Layer, calls: list[Call]) -> list[Call]:
         """A plain PyTorch model loops over its experts, between its router and the next layer's projections."""
-        if not any(each.experts for each in layer.weights) or any(call.part == passes.EXPERTS for call in calls):
+        if not any(weight.experts for weight in layer.weights) or any(call.part == passes.EXPERTS for call in calls):
             return calls
         after, before = (max(each, key=len) for each in (_looped(layer), layouts.before_attention(following)))
         first = next(place for place, slot in enumerate(after) if slot.is_routed)
@@ -151,7 +156,8 @@ class _Alike:
 
     def _at_the_ends(self, own: Pass, ends: dict[Hashable, list[Slot | None]]) -> Iterator[_Claim]:
         """The first layer begins as the others do, and the last one ends so. The longest product after is the head."""
-        first, last = self.model.layers[0], self.model.layers[-1]
+        first = self.model.layers[0]
+        last = self.model.layers[-1]
         before = ends.get(("before", first.weights)) or next((v for k, v in ends.items() if _begins(k, first)), [])
         after, opening, closing = (
             ends.get(("after", last.weights), []),
@@ -184,7 +190,8 @@ def _looped(layer: Layer) -> list[layouts.Layout]:
 
 
 def _wrong_number(calls: Sequence[Call], layer: Layer) -> str:
-    has, routed = any(each.experts for each in layer.weights), sum(call.part == passes.EXPERTS for call in calls)
+    has = any(weight.experts for weight in layer.weights)
+    routed = sum(call.part == passes.EXPERTS for call in calls)
     found = count(len(calls) - routed, "product") + (f" and {count(routed, 'kernel')} for experts" if routed else "")
     return f"its layers have {'experts' if has else 'a dense MLP'}, which the trace's {found} in a layer cannot be"
 
@@ -219,7 +226,8 @@ def claim(trace: Trace, lane: Ints, placed: Placement, calls: Calls, given: Give
 def _of_lane(
     trace: Trace, placed: Placement, lane: slice, given: Given, loads: dict[int, Load]
 ) -> Iterator[tuple[_Alike, list[_Claim]]]:
-    rows, model = lane.start + np.flatnonzero(~placed.leftover[lane]), given.model
+    rows = lane.start + np.flatnonzero(~placed.leftover[lane])
+    model = given.model
     calls = passes.calls_of(trace, rows)
     if not (usual := passes.attention_per_step(calls, placed.step)) or not given.peaks:
         return
@@ -247,7 +255,8 @@ def _steady(found: list[Pass], placed: Placement) -> list[Pass]:
         products = [call for call in own.between[min(1, len(own.attention) - 1)] if call.part]
         return tuple(call.symbol for call in products[:2]), sum(call.time_us for call in products[:3])
 
-    grouped, kept = defaultdict(list), []
+    grouped = defaultdict(list)
+    kept = []
     for each in found:
         grouped[placed.steps.regime[each.step] if each.step != NONE else NONE].append(each)
     for regime, same in grouped.items():
@@ -287,7 +296,8 @@ def _tokens(slot: Slot, load: Load) -> int:
 
 
 def _check(trace: Trace, alike: _Alike, claims: list[_Claim], per_step: int) -> None:
-    by_slot, model = defaultdict[Slot, list[Call]](list), alike.model
+    by_slot = defaultdict[Slot, list[Call]](list)
+    model = alike.model
     for each in claims:
         if each.slot:
             by_slot[each.slot].append(each.call)
@@ -296,7 +306,8 @@ def _check(trace: Trace, alike: _Alike, claims: list[_Claim], per_step: int) -> 
         raise Misfit(f"it has {count(len(model.layers), 'layer')}, but a step runs attention {per_step} times")
     fitted = []
     for slot, calls in by_slot.items():
-        name, tokens = trace.symbols[calls[0].symbol].name, _tokens(slot, alike.load)
+        name = trace.symbols[calls[0].symbol].name
+        tokens = _tokens(slot, alike.load)
         kernel = names.labels([name])[name]
         fitted.append(Fitted(slot, tokens, median(call.time_us for call in calls), kernel, names.is_vendors(name)))
         if trace.metrics and not slot.is_routed:
@@ -315,7 +326,8 @@ def _check_traffic(trace: Trace, fitted: Fitted, calls: list[Call], peaks: Peaks
     moved = gpu_metrics.of_calls(trace, last, start, end, end - start).get("dram_gbs", np.nan) * (end - start)
     if memory_us < 2 * compute_us or np.isfinite(moved).mean() <= 0.5:
         return
-    needed, sampled = fitted.slot.weight_bytes(fitted.tokens), float(np.nanmedian(moved))
+    needed = fitted.slot.weight_bytes(fitted.tokens)
+    sampled = float(np.nanmedian(moved))
     error = _TRAFFIC + _BLUR_US / fitted.time_us
     if sampled < (1 - error) * needed or (fitted.is_vendors and sampled > (1 + error) * needed):
         raise Misfit(f"its {fitted.slot.label} has {size(needed)}, but {fitted.kernel} moves {size(sampled)}")
@@ -328,7 +340,8 @@ def _site(alike: _Alike, own: _Claim, is_even: bool) -> Site:
         label = own.slot.label
         keys = own.slot.declaration(alike.model, _tokens(own.slot, alike.load), alike.peaks.tflops)
     elif declared := layouts.attention(alike.model, own.layer, alike.load, is_even):
-        label, keys = "attn", declared
+        label = "attn"
+        keys = declared
     else:
         return Site("attn", "", no_floor=_NO_CONTEXT, apart=own.layer.attention)
     assumption = _MATCHED + (_EVEN if own.slot and own.slot.is_routed else "")
@@ -341,9 +354,13 @@ def _claimed(
     """A launch whose op has recorded work keeps it. Also returns the matched share of the passes' time, in %."""
     is_known = np.array([*(bool(site.work) and site.kind == "op" for site in calls.sites), False])[calls.site]
     sites: list[Site] = []
-    rows, which, leader, matched_us = [], [], [], 0.0
+    rows = []
+    which = []
+    leader = []
+    matched_us = 0.0
     for alike, claims in found:
-        step, numbers = alike.passes[0].step, dict[Hashable, int]()
+        step = alike.passes[0].step
+        numbers = dict[Hashable, int]()
         is_even = step == NONE or not placed.engine[step]
         for each in claims:
             matched_us += each.call.time_us

@@ -9,7 +9,9 @@ from typing import NamedTuple
 from kperf.trace import vocabulary
 from kperf.trace.tables import Ints, Trace
 
-ATTENTION, PRODUCT, EXPERTS = "attention", "product", "experts"
+ATTENTION = "attention"
+PRODUCT = "product"
+EXPERTS = "experts"
 FEEDERS = ("norm", "add_norm", "act")
 _NEAR = 3  # launches between a softmax and the products of its attention
 _WORKSPACE_BYTES = 4096  # a library clears so little just before a product
@@ -34,16 +36,21 @@ class Pass(NamedTuple):
 
 def calls_of(trace: Trace, rows: Ints) -> list[Call]:
     """`rows` are a lane's launches in order."""
-    symbols, launches = trace.symbols, trace.launches
-    parts = [vocabulary.part_of(each.name) if each.kind == "kernel" else each.kind for each in symbols]
-    symbol, times = launches.symbol[rows].tolist(), ((launches.end - launches.start)[rows] / 1e3).tolist()
+    symbols = trace.symbols
+    launches = trace.launches
+    parts = [vocabulary.part_of(symbol.name) if symbol.kind == "kernel" else symbol.kind for symbol in symbols]
+    symbol = launches.symbol[rows].tolist()
+    times = ((launches.end - launches.start)[rows] / 1e3).tolist()
     found: list[Call] = []
     feeder = None
     for place, (row, index, time_us) in enumerate(zip(rows.tolist(), symbol, times, strict=True)):
-        part, last = parts[index], found[-1] if found else Call("", [], 0, 0, 0)
+        part = parts[index]
+        last = found[-1] if found else Call("", [], 0, 0, 0)
         is_rest = part == f"{last.part}_rest" or (part == "product_rest" and last.part == EXPERTS)
         if (is_rest or part == last.part == ATTENTION) and place - last.place <= _NEAR:
-            last.rows, last.time_us, last.place = [*last.rows, row], last.time_us + time_us, place
+            last.rows = [*last.rows, row]
+            last.time_us = last.time_us + time_us
+            last.place = place
         elif part in (ATTENTION, PRODUCT, EXPERTS, "softmax", ""):
             before = symbols[symbol[place - 1]]
             is_cleared = (
@@ -67,7 +74,8 @@ def _with_unfused_attention(calls: list[Call]) -> list[Call]:
             -1
         ].place <= _NEAR + 1:
             parts = [*found[-2:], call]
-            rows, time_us = [row for each in parts for row in each.rows], sum(each.time_us for each in parts)
+            rows = [row for part in parts for row in part.rows]
+            time_us = sum(part.time_us for part in parts)
             found[-2:] = [Call(ATTENTION, rows, found[-1].symbol, time_us, call.place)]
         else:
             found.append(call)
@@ -79,7 +87,8 @@ def with_loop_joined(calls: list[Call], before: int, after: int) -> list[Call]:
     loop = calls[before : len(calls) - after]
     if len(loop) <= 3:
         return calls
-    rows, time_us = [row for call in loop for row in call.rows], sum(call.time_us for call in loop)
+    rows = [row for call in loop for row in call.rows]
+    time_us = sum(call.time_us for call in loop)
     return [*calls[:before], Call(EXPERTS, rows, loop[0].symbol, time_us, 0), *calls[len(calls) - after :]]
 
 
@@ -93,7 +102,8 @@ def attention_per_step(calls: Sequence[Call], step: Ints) -> int:
 def passes(calls: Sequence[Call], step: Ints, layers: int) -> Iterator[Pass]:
     """An inferred step may begin with the head of the pass before it, so only its attention must lie within it."""
     anchors = [place for place, call in enumerate(calls) if call.part == ATTENTION]
-    edges, first = [-1, *anchors, len(calls)], 0
+    edges = [-1, *anchors, len(calls)]
+    first = 0
     for index, same in groupby(anchors, lambda place: int(step[calls[place].rows[0]])):
         size = len(list(same))
         for start in range(first, first + size, layers) if size % layers == 0 else ():

@@ -35,7 +35,8 @@ def given(trace: Trace, options: ReadOptions) -> Given | None:
 
 def _peaks(trace: Trace, options: ReadOptions) -> Peaks | None:
     """The data sheet's, so that a match does not depend on the database's profiles."""
-    catalog, gpus = Catalog(), list(trace.gpus.values())
+    catalog = Catalog()
+    gpus = list(trace.gpus.values())
     found = [catalog.find(options.hardware or ""), *(catalog.find(gpu.name) for gpu in gpus)]
     found += [*(each for gpu in gpus for each in identity.fitting(gpu)), *map(from_report, gpus)]
     if not (profile := next(filter(None, found), None)):
@@ -46,13 +47,13 @@ def _peaks(trace: Trace, options: ReadOptions) -> Peaks | None:
     return Peaks(rates.pop("bandwidth"), rates, max(profile.l2_bytes or 0, profile.llc_bytes or 0))
 
 
-def with_limits(reading: Reading, found: Analysis, model: Model) -> Reading:
-    if not (matched := found.matched):
+def with_limits(reading: Reading, analysis: Analysis, model: Model) -> Reading:
+    if not (matched := analysis.matched):
         return reading
     by_regime = defaultdict(list)
     for step, load in matched.loads.items():
         if step != NONE:
-            by_regime[found.placed.names[found.placed.steps.regime[step]]].append((load, matched.passes[step]))
+            by_regime[analysis.placed.names[analysis.placed.steps.regime[step]]].append((load, matched.passes[step]))
     lines = [_limited(line, model, by_regime.get(line.regime)) for line in reading.timelines]
     plan = Plan(matched.kernels, full_names=True) if matched.kernels else None
     return replace(reading, timelines=lines, plan=plan)

@@ -78,7 +78,8 @@ class Arguments:
 
     def __init__(self, op: FrameworkOp, assumed_dtype: str | None = None) -> None:
         self.dims, self.types, self.values, self.strides = (json.loads(text or b"[]") or [] for text in op[1:5])
-        self.name, self.assumed_dtype = op.name, assumed_dtype
+        self.name = op.name
+        self.assumed_dtype = assumed_dtype
 
     def functions(self) -> Functions:
         return {**PLAIN, **{name: getattr(self, name) for name in self.FUNCTIONS}}

@@ -65,8 +65,10 @@ class Calls:
             elif site.shape < merged[index].shape:  # the spelling shown must not depend on the order of rows
                 merged[index] = site
             indices.append(index)
-        new_site, new_leader = self.site.copy(), self.leader.copy()
-        new_site[rows], new_leader[rows] = np.array(indices, np.int32)[which], leader
+        new_site = self.site.copy()
+        new_leader = self.leader.copy()
+        new_site[rows] = np.array(indices, np.int32)[which]
+        new_leader[rows] = leader
         return Calls(tuple(merged), new_site, new_leader)
 
 

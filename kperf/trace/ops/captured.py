@@ -14,15 +14,20 @@ FIRST_GRAPH = 2**40  # a captured graph's number is added to this, and stands in
 
 def with_captured_launches(trace: Trace) -> Trace:
     """A kernel's name is "" where the profiler does not note it with the call, as on NVIDIA GPUs."""
-    calls, captures = trace.host_calls, host.capturing(trace)
+    calls = trace.host_calls
+    captures = host.capturing(trace)
     rows = np.flatnonzero(host.named(trace, "Kernel") & host.named(trace, host.LAUNCHING))
     at = Moments(calls.thread[rows] >> THREAD_BITS, calls.start[rows])
     graph = open_at(outermost, captures, np.ones(len(captures.start), bool), at)
     is_node = (graph != NONE) & ~np.isin(rows, trace.launches.call)
-    rows, graph = rows[is_node], graph[is_node].astype(np.int64)
+    rows = rows[is_node]
+    graph = graph[is_node].astype(np.int64)
     symbols = Interned({symbol: index for index, symbol in enumerate(trace.symbols)})
     symbol = np.array([symbols[Symbol("kernel", trace.call_kernels.get(row, ""))] for row in rows.tolist()], np.int64)
-    start, thread, zero, none = calls.start[rows], calls.thread[rows], np.zeros_like(rows), np.full_like(rows, NONE)
+    start = calls.start[rows]
+    thread = calls.thread[rows]
+    zero = np.zeros_like(rows)
+    none = np.full_like(rows, NONE)
     nodes = Launches(
         start,
         start + 1,

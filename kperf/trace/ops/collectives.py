@@ -30,8 +30,11 @@ class Carried:
 
 def carried(trace: Trace, collective: Bools) -> Carried:
     rows = np.flatnonzero(collective)
-    launches, notes = trace.launches.take(rows), trace.notes
-    known, accounts, sequence = list(trace.messages), [], np.full(len(rows), NONE)
+    launches = trace.launches.take(rows)
+    notes = trace.notes
+    known = list(trace.messages)
+    accounts = []
+    sequence = np.full(len(rows), NONE)
     if notes and len(rows):
         # The ranges around a graph's launch say nothing about its nodes.
         issued = Moments(np.where(launches.replay == NONE, launches.thread, NONE), launches.issued)
@@ -40,10 +43,11 @@ def carried(trace: Trace, collective: Bools) -> Carried:
         accounts = [pick(notes.message, each) for each in around]
         accounts.append(_batches(notes, known, issued, np.max(around, axis=0) == NONE, launches.device))
     case, first = group(launches.symbol, *accounts)
-    found, numbers = Interned(), []
+    found = Interned()
+    numbers = []
     for row in first.tolist():
         symbol = trace.symbols[launches.symbol[row]]
-        noted = [known[each[row]] for each in accounts if each[row] != NONE]
+        noted = [known[account[row]] for account in accounts if account[row] != NONE]
         named = Message(messages.kind_of(names.short_name(names.demangled(symbol.name))))
         numbers.append(found[messages.merged([symbol.message or Message(), *noted, named])])
     return Carried(rows, np.array(numbers, np.int64)[case], sequence, list(found))
@@ -60,7 +64,8 @@ def _batches(notes: Notes, known: list[Message], issued: Moments, is_unnoted: Bo
         rows = rows[np.argsort(issued.time[rows], kind="stable")]
         batches = split(np.searchsorted(issued.time[rows], candidates.start[own]))
         for (first, batch), following in zip(batches.items(), [*batches, len(rows)][1:], strict=True):
-            launched, parts = rows[first:following], [known[each] for each in candidates.message[own[batch]]]
+            launched = rows[first:following]
+            parts = [known[each] for each in candidates.message[own[batch]]]
             if not len(launched) or not is_unnoted[launched[0]]:
                 continue
             # One thread may drive several GPUs, with a call for each. Its launches then share the calls.
@@ -73,13 +78,14 @@ def _batches(notes: Notes, known: list[Message], issued: Moments, is_unnoted: Bo
 
 def _batch(parts: list[Message]) -> Message:
     """A link carries both ways at once, so the larger direction counts."""
-    kinds, peers = {each.kind for each in parts}, {(each.peer, each.peer_rank) for each in parts}
+    kinds = {part.kind for part in parts}
+    peers = {(part.peer, part.peer_rank) for part in parts}
     if not kinds <= set(messages.POINT_TO_POINT):
-        if len({(each.kind, each.group) for each in parts}) > 1:
+        if len({(part.kind, part.group) for part in parts}) > 1:
             return Message()
-        size, share = (sum(getattr(each, name) or 0 for each in parts) or None for name in ("bytes", "share"))
+        size, share = (sum(getattr(part, name) or 0 for part in parts) or None for name in ("bytes", "share"))
         return parts[0]._replace(bytes=size, share=share)
-    size = max(sum(each.bytes or 0 for each in parts if each.kind == kind) for kind in kinds)
+    size = max(sum(part.bytes or 0 for part in parts if part.kind == kind) for kind in kinds)
     peer, peer_rank = peers.pop() if len(peers) == 1 else (None, None)
     kind = kinds.pop() if len(kinds) == 1 else "sendrecv"
     return parts[0]._replace(kind=kind, bytes=size or None, peer=peer, peer_rank=peer_rank)
@@ -87,9 +93,10 @@ def _batch(parts: list[Message]) -> Message:
 
 def claim(trace: Trace, calls: Calls, found: Carried) -> Calls:
     """Takes the collectives whose size is known. The others stay bare kernels."""
-    is_sized = np.array([each.bytes is not None for each in found.messages], bool)[found.message]
+    is_sized = np.array([message.bytes is not None for message in found.messages], bool)[found.message]
     chosen = is_sized & calls.free[found.rows]
-    rows, message = found.rows[chosen], found.message[chosen]
+    rows = found.rows[chosen]
+    message = found.message[chosen]
     if not len(rows):
         return calls
     which, first = group(trace.launches.symbol[rows], message)

@@ -59,9 +59,10 @@ class OpCall(Arguments):
 
     def __init__(self, op: FrameworkOp, assumed_dtype: str | None, context: Context, declare: Declare) -> None:
         super().__init__(op, assumed_dtype)
-        self.context, self._declare = context, declare
+        self.context = context
+        self._declare = declare
         self.assumption: str | None = None
-        self._multi_tensor = [each for each in context.kernels if parameters.MULTI_TENSOR in each.name]
+        self._multi_tensor = [kernel for kernel in context.kernels if parameters.MULTI_TENSOR in kernel.name]
 
     def in_optimizer(self) -> int:
         return int(self.context.in_optimizer)
@@ -71,7 +72,7 @@ class OpCall(Arguments):
         return max(1, int(self.types.count("TensorList")))
 
     def list_dtype(self) -> str:
-        types = {each.dtype for each in self.context.parameters}
+        types = {parameter.dtype for parameter in self.context.parameters}
         only = types.pop() if len(types) == 1 else None
         if found := parameters.element_type(self._multi_tensor) or self.assumed_dtype:
             return found
@@ -93,7 +94,7 @@ class OpCall(Arguments):
 
     def joined_dtype(self, position: int) -> str:
         """The type of a list that is concatenated. The kernel's name often gives only its width."""
-        named = next(filter(None, (_CAT_TYPE.search(each.name) for each in self.context.kernels)), None)
+        named = next(filter(None, (_CAT_TYPE.search(kernel.name) for kernel in self.context.kernels)), None)
         if named and named[2] and (found := dtypes.find(named[2])):
             return found
         inner = [dtype for _, dtype in _tensors(self.context.inner)]
@@ -104,7 +105,9 @@ class OpCall(Arguments):
         if named and named[1] and int(named[1]) in _BY_WIDTH:
             floating = [dtype for _, dtype in around if dtypes.is_floating(dtype)]
             candidates = [*inner, *alike, *floating, self.assumed_dtype, _BY_WIDTH[int(named[1])]]
-            return next(each for each in candidates if each and dtypes.DTYPES[each].width == int(named[1]))
+            return next(
+                candidate for candidate in candidates if candidate and dtypes.DTYPES[candidate].width == int(named[1])
+            )
         if inner:  # it copied the tensors one by one, as it does when their types differ
             return min(inner, key=lambda name: dtypes.DTYPES[name].width)
         if self.assumed_dtype:
@@ -119,8 +122,9 @@ class OpCall(Arguments):
         if self.dims[0] or not self.context.consumer:
             return self.joined(0)
         # The second axis of the kernel's grid counts the tensors, and each adds to the axis along which they join.
-        grids = [each.grid.split("x") for each in self.context.kernels if _CAT_TYPE.search(each.name)]
-        parts, axis = sum(int(grid[1]) for grid in grids if len(grid) > 1), self.arg(1, 0)
+        grids = [kernel.grid.split("x") for kernel in self.context.kernels if _CAT_TYPE.search(kernel.name)]
+        parts = sum(int(grid[1]) for grid in grids if len(grid) > 1)
+        axis = self.arg(1, 0)
         for shape, dtype in _tensors([self.context.consumer]):
             if -len(shape) <= axis < len(shape) and 0 < parts <= shape[axis] and dtype == self.joined_dtype(0):
                 self.assumption = "the next op takes its result"
@@ -176,7 +180,7 @@ class OpCall(Arguments):
     def whole_context(self) -> int:
         """Refuses an attention layer whose inner op or kernel shows that it leaves keys out."""
         is_partial = any("window" in work or "dtype" not in work for work in self._inside("attention"))
-        if is_partial or any(_WINDOWED in each.name for each in self.context.kernels):
+        if is_partial or any(_WINDOWED in kernel.name for kernel in self.context.kernels):
             raise Unknown(_NOT_WHOLE)
         return 1
 
@@ -185,7 +189,7 @@ class OpCall(Arguments):
 
 
 def _named_type(kernels: Iterable[Symbol]) -> str | None:
-    names = {each.name for each in kernels}
+    names = {kernel.name for kernel in kernels}
     return next((dtype for dtype, pattern in _NAMED_TYPES.items() if any(map(pattern.search, names))), None)
 
 

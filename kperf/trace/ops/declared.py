@@ -42,7 +42,8 @@ def _site(site: Site, holds_others: bool) -> Site:
 
 def _around_others(trace: Trace, declares: Bools, used: Ints) -> Bools:
     """The ranges inside which another op launched something."""
-    rows, found = np.flatnonzero(declares), np.zeros(len(declares), bool)
+    rows = np.flatnonzero(declares)
+    found = np.zeros(len(declares), bool)
     parent = np.full(len(declares), NONE)
     parent[rows] = pick(rows, parents(trace.ranges.take(rows)))
     while len(used := np.unique(parent[used][parent[used] != NONE])):

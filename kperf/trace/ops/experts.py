@@ -29,7 +29,8 @@ def complete(trace: Trace, calls: Calls) -> Calls:
     for index, site in enumerate(sites):
         if site.work or not vocabulary.is_among("experts", site.label):
             continue
-        ranges, first = trace.ranges, np.flatnonzero(calls.site == index)[:1]
+        ranges = trace.ranges
+        first = np.flatnonzero(calls.site == index)[:1]
         is_layer = trace.per_range([name_of(text) == site.label for text in trace.texts])
         for layer in open_at(
             innermost, ranges, is_layer, Moments(trace.launches.thread[first], trace.launches.issued[first])
@@ -41,14 +42,15 @@ def complete(trace: Trace, calls: Calls) -> Calls:
             own, *others = (_tensors(trace, text) for text in (ranges.text[layer], *texts))
             if len(own) >= 2 and len(own[0].shape) == len(own[1].shape) == 2:
                 kernels = np.unique(trace.launches.symbol[calls.site == index]).tolist()
-                widens = any(_WIDENS.search(trace.symbols[each].name) for each in kernels)
+                widens = any(_WIDENS.search(trace.symbols[kernel].name) for kernel in kernels)
                 sites[index] = _site(site, own[0], own[1].shape[1], [each for part in others for each in part], widens)
     return replace(calls, sites=tuple(sites))
 
 
 def _has_listed_experts(trace: Trace, calls: Calls, layer: int) -> bool:
     """Whether an op inside the layer has the experts' work already, which must not count twice."""
-    ranges, launches = trace.ranges, trace.launches
+    ranges = trace.ranges
+    launches = trace.launches
     during = (launches.issued >= ranges.start[layer]) & (launches.issued <= ranges.end[layer])
     sites = np.unique(calls.site[during & (launches.thread == ranges.thread[layer]) & ~calls.free])
     return any(calls.sites[index].work.get("op") in _EXPERTS for index in sites.tolist())
@@ -66,7 +68,9 @@ def _site(site: Site, states: Argument, experts: int, inside: list[Argument], wi
     top_k = min((size for size in chosen if 1 < size < experts), default=None)
     # The largest tensor with a matrix per expert holds the gate and up projections. Four-bit weights come in pairs.
     stacks = [each for each in inside if len(each.shape) == 3 and each.shape[0] == experts]
-    stacks = [each for each in stacks if hidden in each.shape[1:] or (each.width == 1 and hidden / 2 in each.shape[1:])]
+    stacks = [
+        stack for stack in stacks if hidden in stack.shape[1:] or (stack.width == 1 and hidden / 2 in stack.shape[1:])
+    ]
     if not stacks or not top_k:
         return replace(site, no_floor=_UNSEEN)
     weights = max(stacks, key=lambda each: each.elements * each.width)

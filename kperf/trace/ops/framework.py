@@ -18,7 +18,8 @@ def claim(trace: Trace, lane: Ints, issued: Moments, calls: Calls, allowed: Bool
     names = [text.name if isinstance(text, FrameworkOp) else "" for text in trace.texts]
     if not any(names):
         return calls
-    table, ranges = aten.AtenTable(options.ops), trace.ranges
+    table = aten.AtenTable(options.ops)
+    ranges = trace.ranges
     op_range = _known_ops(trace, names, table, issued)
     nearest = open_at(innermost, ranges, trace.per_range([aten.is_op(name) for name in names]), issued)
     np.copyto(op_range, nearest, where=op_range == NONE)
@@ -62,7 +63,8 @@ def _cases(trace: Trace, rows: Ints, op_range: Ints) -> tuple[Ints, list[tuple[i
     which = np.zeros(len(rows), np.int32)
     cases: dict[tuple[int, Context], int] = {}
     if len(rows):
-        surroundings, symbol = Surroundings(trace), trace.launches.symbol[rows]
+        surroundings = Surroundings(trace)
+        symbol = trace.launches.symbol[rows]
         for index, members in split(op_range).items():
             context = surroundings.of(index, tuple(trace.symbols[each] for each in symbol[members].tolist()))
             which[members] = cases.setdefault((int(trace.ranges.text[index]), context), len(cases))

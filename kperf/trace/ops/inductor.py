@@ -39,7 +39,8 @@ def claim(trace: Trace, lane: Ints, issued: Moments, calls: Calls) -> Calls:
 
 
 def _site(op: FrameworkOp) -> Site:
-    label, tensors = names.generated_label(op.name), recorded.tensors(op)
+    label = names.generated_label(op.name)
+    tensors = recorded.tensors(op)
     if not tensors and not op.counted:
         return Site(label, "", no_floor=_NO_SHAPES, apart=op.name)
     kind = op.name.split("_")[1]
@@ -49,7 +50,7 @@ def _site(op: FrameworkOp) -> Site:
     keys: dict[str, object] = {"op": "generated", "n": size, "bytes": round(moved)}
     if kind == "tem" and tensors:
         if not (flops := flops or _product_flops(op.name, tensors)):
-            return Site(label, shapes.render({"inputs": [each.shape for each in tensors]}), no_floor=_UNCOUNTED)
+            return Site(label, shapes.render({"inputs": [tensor.shape for tensor in tensors]}), no_floor=_UNCOUNTED)
         # Whether a product of fp32 tensors used TF32 is not recorded, so the faster unit sets the floor.
         narrowest = min(tensors[:3], key=lambda each: (each.elements < 2, each.width)).dtype
         keys |= {"flops": round(flops), "peak_class": dtypes.DTYPES[narrowest].peak_class.replace("fp32", "tf32")}
@@ -64,7 +65,7 @@ def _is_in_place(name: str, tensors: list[Argument], size: int | None) -> bool:
         return False
     _, kind, *words = name.replace("_fused", "").replace("_to_copy", "").split("_")
     # The output of a reduction may be any of the smaller tensors.
-    if any(kind != "poi" or each.elements >= tensors[0].elements for each in tensors[1:]):
+    if any(kind != "poi" or tensor.elements >= tensors[0].elements for tensor in tensors[1:]):
         return False
     ops = [word for word in words if not _NEUTRAL.fullmatch(word)]
     return bool(ops) and all(map(_COMPUTES.fullmatch, ops))
@@ -76,7 +77,7 @@ def _iterations(kind: str, tensors: list[Argument], numbers: list[int]) -> int |
         return None
     least = 1 if kind == "poi" else 2
     products = [math.prod(numbers[-axes:]) for axes in range(least, 4)]
-    return max((size for size in products if any(size == each.elements for each in tensors)), default=products[0])
+    return max((size for size in products if any(size == tensor.elements for tensor in tensors)), default=products[0])
 
 
 def _used(name: str, tensor: Argument, size: int | None) -> int:

@@ -28,15 +28,17 @@ _HEADER = """\
 
 
 class _Learner:
-    def __init__(self, found: Analysis) -> None:
-        self.found, self.symbols = found, found.trace.symbols
-        self.sequence = StreamOrder(found.trace, found.lane)
-        self.site = found.calls.site[self.sequence.launch]
-        self.regime = found.placed.regime[self.sequence.launch]
-        self.main = np.bincount(self.regime, found.own[self.sequence.launch]).argmax()  # with the most time
-        self.annotated = np.array([site.kind == "op" for site in found.calls.sites])[self.site]
-        self.call, first = group(found.calls.leader[self.sequence.launch])
-        self.first, self.length = first, np.bincount(self.call)
+    def __init__(self, analysis: Analysis) -> None:
+        self.found = analysis
+        self.symbols = analysis.trace.symbols
+        self.sequence = StreamOrder(analysis.trace, analysis.lane)
+        self.site = analysis.calls.site[self.sequence.launch]
+        self.regime = analysis.placed.regime[self.sequence.launch]
+        self.main = np.bincount(self.regime, analysis.own[self.sequence.launch]).argmax()  # with the most time
+        self.annotated = np.array([site.kind == "op" for site in analysis.calls.sites])[self.site]
+        self.call, first = group(analysis.calls.leader[self.sequence.launch])
+        self.first = first
+        self.length = np.bincount(self.call)
         last = np.zeros(len(first), np.int64)
         np.maximum.at(last, self.call, np.arange(len(self.call)))
         self.unbroken = (last - first + 1 == self.length) & (self.sequence.stream[first] == self.sequence.stream[last])
@@ -60,7 +62,8 @@ class _Learner:
         return list(dict.fromkeys(rule for places, length in worthy for rule in self._rules_for(places, length)))
 
     def _is_worth_a_rule(self, places: Ints, length: int) -> bool:
-        site, own = self.found.calls.sites[self.site[places[0]]], self.found.own[self.sequence.launch]
+        site = self.found.calls.sites[self.site[places[0]]]
+        own = self.found.own[self.sequence.launch]
         if "::" not in site.label or not site.shape.startswith("grid="):
             return True
         return bool(100 * sum(own[places + offset].sum() for offset in range(length)) >= _LARGE_PCT * own.sum())
@@ -82,7 +85,8 @@ class _Learner:
         for others in (rivals, rivals[self.annotated[rivals]]):
             if told := self._by_neighbours(rule, places, others):
                 return told
-        own, theirs = set(self.regime[places].tolist()), set(self.regime[rivals[self.annotated[rivals]]].tolist())
+        own = set(self.regime[places].tolist())
+        theirs = set(self.regime[rivals[self.annotated[rivals]]].tolist())
         if not own & theirs:
             return [replace(rule, regime=self.found.placed.names[regime]) for regime in sorted(own)]
         self.notes.append(f"No neighbour tells {site.label} ({site.shape}) from another op; both stay unassigned.")
@@ -90,7 +94,8 @@ class _Learner:
 
     def _by_neighbours(self, rule: Rule, places: Ints, rivals: Ints) -> list[Rule]:
         length = len(rule.launches)
-        pending, others = self._windows(places, length), self._windows(rivals, length)
+        pending = self._windows(places, length)
+        others = self._windows(rivals, length)
         told: list[Rule] = []
         while pending:
             best: tuple[int, int, int, set[tuple[int, ...]]] = (0, 0, 0, set())
@@ -133,20 +138,23 @@ class _Learner:
 
         A product that serves several weights gets an entry for each launch that it follows.
         """
-        own, sequence = self.found.own[self.sequence.launch], self.sequence
-        parts = [vocabulary.part_of(each.name) if each.kind == "kernel" else each.kind for each in self.symbols]
+        own = self.found.own[self.sequence.launch]
+        sequence = self.sequence
+        parts = [vocabulary.part_of(symbol.name) if symbol.kind == "kernel" else symbol.kind for symbol in self.symbols]
         is_rest, is_product = (
             np.array([part.endswith(end) for part in parts] + [False]) for end in ("_rest", "product")
         )
-        is_wanted = [each.kind == "kernel" and not vocabulary.is_collective(each.name) for each in self.symbols]
+        is_wanted = [symbol.kind == "kernel" and not vocabulary.is_collective(symbol.name) for symbol in self.symbols]
         places = np.flatnonzero(~self.annotated & np.array(is_wanted)[sequence.symbol])
         places = places[~is_rest[sequence.symbol[places]] | (sequence.at(places, -1) == NONE)]
-        symbol, following = sequence.symbol[places], sequence.at(places, 1)
+        symbol = sequence.symbol[places]
+        following = sequence.at(places, 1)
         rest = np.where(is_rest[following], following, NONE)
         spent = own[places] + np.where(rest == NONE, 0, own[np.minimum(places + 1, len(own) - 1)])
         before = self._telling(symbol, np.where(is_product[symbol], sequence.at(places, -1), NONE), spent)
         kind, first = group(symbol, rest, before)
-        shares, counts = 100 * totals(kind, spent, len(first)) / own.sum(), np.bincount(kind)
+        shares = 100 * totals(kind, spent, len(first)) / own.sum()
+        counts = np.bincount(kind)
         steps = max(len(np.unique(self.found.placed.step)) - 1, 1)
         is_listed = (shares >= _LARGE_PCT) | ((counts >= 2 * steps) & (shares >= _LARGE_PCT / 10))
         began = self._order(kind, places)
@@ -211,8 +219,8 @@ def _toml(rule: Rule) -> str:
     return "\n".join(lines) + "\n"
 
 
-def site_rules(found: Analysis) -> str:
-    learner = _Learner(found)
+def site_rules(analysis: Analysis) -> str:
+    learner = _Learner(analysis)
     by_label = defaultdict(list)
     for rule in learner.rules():
         by_label[rule.label].append(_toml(rule))

@@ -29,7 +29,8 @@ class Lengths(NamedTuple):
 def of_step(step: EngineStep | None) -> Lengths | None:
     if step is None:
         return None
-    keys, stages = step.keys, [stage for stage in ("prefill", "decode") if f"{stage}_context" in step.keys]
+    keys = step.keys
+    stages = [stage for stage in ("prefill", "decode") if f"{stage}_context" in step.keys]
     if stages:
         # The causal mask hides from each of a request's q tokens the later ones: q(q − 1)/2 pairs.
         hidden = sum(keys.get(f"{stage}_squares", 0) - keys.get(f"{stage}_tokens", 0) for stage in stages) / 2
@@ -48,7 +49,9 @@ def complete(placed: Placement, calls: Calls) -> Calls:
         return calls
     lengths = [of_step(step) for step in placed.engine]
     # Steps of one regime are put in one bin if both their figures are near.
-    bins = [[round(math.log(figure, _SPREAD)) for figure in each[:2]] if each else [NONE, NONE] for each in lengths]
+    bins = [
+        [round(math.log(figure, _SPREAD)) for figure in length[:2]] if length else [NONE, NONE] for length in lengths
+    ]
     step = placed.step[calls.leader[rows]]
     keys = (pick(column, step) for column in (*np.array(bins, np.int64).reshape(-1, 2).T, placed.steps.regime))
     which, _ = group(calls.site[rows], *keys)
@@ -62,7 +65,7 @@ def complete(placed: Placement, calls: Calls) -> Calls:
 def _site(site: Site, steps: list[Lengths]) -> Site:
     if not steps:
         return replace(site, work={}, no_floor=_UNKNOWN)
-    context, pairs = (round(sum(each[part] for each in steps) / len(steps)) for part in (0, 1))
+    context, pairs = (round(sum(step[part] for step in steps) / len(steps)) for part in (0, 1))
     shape = f"{site.shape} context={context} pairs={pairs}"
     assumption = "; ".join(filter(None, (site.assumption, _WHOLE if steps[0].stated else _EQUAL)))
     return replace(site, shape=shape, work=shapes.parse(shape), assumption=assumption)

@@ -18,7 +18,8 @@ def own_times(trace: Trace, own: Ints, measurement: Ints) -> dict[int, dict[str,
     if not any(is_module):
         return {}
     ranges = trace.ranges.take(trace.per_range(is_module))
-    parent, paths = parents(ranges).tolist(), {NONE: ""}
+    parent = parents(ranges).tolist()
+    paths = {NONE: ""}
     for index in np.lexsort((-ranges.end, ranges.start)).tolist():  # an outer module comes first
         name = marks.without_counter(name_of(trace.texts[ranges.text[index]]).removeprefix(MODULE))
         paths[index] = f"{paths[parent[index]]}/{name}".removeprefix("/")

@@ -36,13 +36,15 @@ class Estimate(NamedTuple):
 
 def element_type(kernels: Sequence[Symbol]) -> str | None:
     """The type that a multi-tensor kernel was compiled for; of a copy's two, the narrower."""
-    found = [dtypes.find(word) for each in kernels for pair in _FUNCTOR_TYPES.findall(each.name)[:1] for word in pair]
+    found = [
+        dtypes.find(word) for kernel in kernels for pair in _FUNCTOR_TYPES.findall(kernel.name)[:1] for word in pair
+    ]
     return min(filter(None, found), key=lambda name: dtypes.DTYPES[name].width, default=None)
 
 
 def blocks(kernels: Sequence[Symbol]) -> list[int]:
     """Per launch, or nothing if the trace has no grids."""
-    counts = [int(each.grid.partition("x")[0] or 0) for each in kernels]
+    counts = [int(kernel.grid.partition("x")[0] or 0) for kernel in kernels]
     return counts if all(counts) else []
 
 
@@ -57,7 +59,7 @@ def estimate(kernels: Sequence[Symbol], parameters: Sequence[Parameter], dtype: 
     if not kernels:
         raise Unknown("the trace does not record the shapes of so long a list of tensors")
     # An optimizer may keep copies of the parameters in a wider type.
-    own = [each for each in parameters if each.dtype == dtype] or list(parameters)
+    own = [parameter for parameter in parameters if parameter.dtype == dtype] or list(parameters)
     groups = {
         "the parameters": own,
         "the parameters with several axes": [each for each in own if each.axes > 1],
@@ -85,15 +87,16 @@ def estimate(kernels: Sequence[Symbol], parameters: Sequence[Parameter], dtype: 
 
 
 def _chunks(parameters: Sequence[Parameter]) -> int:
-    return sum(-(-each.elements // _CHUNK) for each in parameters)
+    return sum(-(-parameter.elements // _CHUNK) for parameter in parameters)
 
 
 def _could_take(parameters: Sequence[Parameter], launches: int, lists: int) -> bool:
-    by_blocks, count = _chunks(parameters) / _MOST_BLOCKS, len(parameters)
+    by_blocks = _chunks(parameters) / _MOST_BLOCKS
+    count = len(parameters)
     return max(by_blocks, count / _MOST_TENSORS[lists]) <= launches <= by_blocks + count / _FEWEST_TENSORS[lists] + 1
 
 
 def _emptiest(parameters: Sequence[Parameter], chunks: int) -> int:
     """The elements in so many of the parameters' chunks, taking the short ones first."""
-    short = sorted(each.elements % _CHUNK for each in parameters if each.elements % _CHUNK)[:chunks]
+    short = sorted(parameter.elements % _CHUNK for parameter in parameters if parameter.elements % _CHUNK)[:chunks]
     return sum(short) + (chunks - len(short)) * _CHUNK

@@ -34,11 +34,12 @@ def split(trace: Trace, calls: Calls) -> Calls:
 
     sites = []
     for example, indices in zip(examples.tolist(), launched, strict=True):
-        site, symbols = calls.sites[calls.site[rows[first[example]]]], [trace.symbols[index] for index in indices]
-        grids = list(dict.fromkeys(each.grid for each in symbols if each.grid))
+        site = calls.sites[calls.site[rows[first[example]]]]
+        symbols = [trace.symbols[index] for index in indices]
+        grids = list(dict.fromkeys(symbol.grid for symbol in symbols if symbol.grid))
         shape = "grid=" + "+".join(grids[:_GRIDS_SHOWN]) if grids else symbols[0].shape
         if site.shapeless:
             sites.append(replace(site, shape=f"{site.shape} {shape}".strip(), apart=tuple(sorted(indices))))
         else:  # its grids follow the lengths
-            sites.append(replace(site, apart=tuple(sorted({each.name for each in symbols}))))
+            sites.append(replace(site, apart=tuple(sorted({symbol.name for symbol in symbols}))))
     return calls.claim(rows, sites, kind[call], calls.leader[rows])

@@ -87,13 +87,17 @@ class _Lender:
     """All stretches end to end, with a separator after each."""
 
     def __init__(self, lent: Sequence[Stretch]) -> None:
-        self.names, self.grids, self.sites = Interned({"": 0}), Interned({"": 0}), list[Site]()
-        known, rows = Interned(), list[tuple[int, ...]]()
+        self.names = Interned({"": 0})
+        self.grids = Interned({"": 0})
+        self.sites = list[Site]()
+        known = Interned()
+        rows = list[tuple[int, ...]]()
         self.unnamed: dict[int, list[int]] = defaultdict(list)  # the places of graphs with no kernel names, by length
         for stretch in lent:
             if stretch.is_graph and not any(symbol.name for symbol in stretch.symbols):
                 self.unnamed[len(stretch.symbols)].append(len(rows))
-            sizes, batch = Counter(stretch.calls), _batch(stretch)
+            sizes = Counter(stretch.calls)
+            batch = _batch(stretch)
             seen: Counter[int] = Counter()
             kernels = zip(stretch.symbols, stretch.sites, stretch.calls, stretch.durations, strict=True)
             for symbol, site, call, duration in kernels:
@@ -114,7 +118,8 @@ class _Lender:
 
     def match(self, name: Ints, grid: Ints, duration: Ints, tokens: int | None) -> _Match:
         found = _Match.empty(len(name))
-        start, matches = 0, []
+        start = 0
+        matches = []
         while start < len(name):
             places, length = self._longest(name[start:], grid[start:])
             if length >= min(_SHORTEST_MATCH, len(name)):
@@ -123,8 +128,8 @@ class _Lender:
             else:
                 start += 1
         if sum(length for *_, length in matches) < _LEAST_MATCHED * len(name):
-            with_grids = [each for each in matches if grid[each[0]] and self.grid[each[1]].all()]
-            matches = [each for each in with_grids if each[2] >= _TELLING]
+            with_grids = [match for match in matches if grid[match[0]] and self.grid[match[1]].all()]
+            matches = [with_grid for with_grid in with_grids if with_grid[2] >= _TELLING]
         for start, places, length in matches:
             part = slice(start, start + length)
             alike = self._same_shapes(places, grid[part], duration[part], tokens)
@@ -134,7 +139,8 @@ class _Lender:
 
     def _longest(self, name: Ints, grid: Ints) -> tuple[Ints, int]:
         """The places at which the longest beginning of the sequence stands, and its length."""
-        places, length = self._places.get(int(name[0]), np.zeros(0, np.int64)), 0
+        places = self._places.get(int(name[0]), np.zeros(0, np.int64))
+        length = 0
         for wanted, its_grid in zip(name, grid, strict=True):
             there = places + length
             fits = (self.name[there] == wanted) & (
@@ -142,7 +148,8 @@ class _Lender:
             )
             if not fits.any():
                 break
-            places, length = places[fits], length + 1
+            places = places[fits]
+            length = length + 1
         return places, length
 
     def _same_shapes(self, places: Ints, grid: Ints, duration: Ints, tokens: int | None) -> Ints:
@@ -176,10 +183,8 @@ class _Lender:
         first = offset - place[0]
         whole = (first >= 0) & (first + size[0] <= length)
         usable = agreed & whole & (np.bincount(first.clip(0), agreed, length)[first.clip(0)] == size[0])
-        found.site[start + offset[usable]], found.leader[start + offset[usable]] = (
-            site[0][usable],
-            start + first[usable],
-        )
+        found.site[start + offset[usable]] = site[0][usable]
+        found.leader[start + offset[usable]] = start + first[usable]
 
     def _by_length(self, name: Ints, tokens: int | None) -> _Match:
         """A capture with no kernel names fits a replay of its length, if equal ops then launch equal kernels."""
@@ -197,7 +202,8 @@ class _Lender:
 
 def claim(trace: Trace, lane: Ints, placed: Placement, calls: Calls, lent: Sequence[Stretch]) -> tuple[Calls, str]:
     """Also returns a sentence on how much was matched."""
-    launches, lender = trace.launches, _Lender(lent)
+    launches = trace.launches
+    lender = _Lender(lent)
     name, grid = np.array([lender.codes(symbol) for symbol in trace.symbols], np.int64).T
     is_kernel = trace.per_launch([symbol.kind == "kernel" for symbol in trace.symbols]) & ~placed.leftover
     wanting = is_kernel & np.array([*(site.shapeless for site in calls.sites), True])[calls.site]
@@ -205,8 +211,10 @@ def claim(trace: Trace, lane: Ints, placed: Placement, calls: Calls, lent: Seque
     rows = np.flatnonzero(is_kernel)
     rows = rows[np.argsort(launches.issued[rows], kind="stable")]
     sequence, _ = group(lane[rows], launches.replay[rows], placed.step[rows])
-    site, leader = np.full(len(launches), NONE), np.arange(len(launches))
-    doubted, duration = np.zeros(len(launches), bool), launches.end - launches.start
+    site = np.full(len(launches), NONE)
+    leader = np.arange(len(launches))
+    doubted = np.zeros(len(launches), bool)
+    duration = launches.end - launches.start
     repeats: dict[tuple[bytes, int | None], list[Ints]] = defaultdict(list)
     for members in (rows[part] for part in split(sequence).values()):
         if wanting[members].any():
@@ -214,11 +222,14 @@ def claim(trace: Trace, lane: Ints, placed: Placement, calls: Calls, lent: Seque
             engine = placed.engine[step] if step != NONE else None
             repeats[launches.symbol[members].tobytes(), engine.tokens if engine else None].append(members)
     for (_, tokens), same in repeats.items():
-        symbol, table = launches.symbol[same[0]], np.array(same)
+        symbol = launches.symbol[same[0]]
+        table = np.array(same)
         found = lender.match(name[symbol], grid[symbol], np.median(duration[table], axis=0).astype(np.int64), tokens)
-        site[table], leader[table], doubted[table] = found.site, table[:, found.leader], found.doubted
+        site[table] = found.site
+        leader[table] = table[:, found.leader]
+        doubted[table] = found.doubted
 
-    has_shape = np.array([*(not each.shapeless for each in lender.sites), False])[site]
+    has_shape = np.array([*(not site.shapeless for site in lender.sites), False])[site]
     taken = np.flatnonzero(has_shape & ~np.isin(leader, leader[is_kernel & ~wanting]) & wanting)
     share = 100 * duration[taken].sum() / max(duration[wanting].sum(), 1)
     outcome = f"{len(taken):,} of the {wanting.sum():,} kernels that had no op or shape ({share:.1f} % of their time)"

@@ -76,10 +76,8 @@ def read_rules(path: Path) -> list[Rule]:
 def _rule(site: _Site) -> Rule:
     if not site.label.strip() or not site.launches:
         raise KperfError('needs a label and launches, such as launches = [{ kernel = "gemm*", grid = "2x64x1" }]')
-    shape, regime = (
-        f"{site.shape} {shapes.render(site.rest)}".strip(),
-        None if site.regime is None else str(site.regime),
-    )
+    shape = f"{site.shape} {shapes.render(site.rest)}".strip()
+    regime = None if site.regime is None else str(site.regime)
     return Rule(
         site.label, shape, _patterns(site.launches), _patterns(site.preceded_by), _patterns(site.followed_by), regime
     )

@@ -20,7 +20,8 @@ class StreamOrder:
     def __init__(self, trace: Trace, lane: Ints) -> None:
         stream, _ = group(lane, trace.launches.stream)
         self.launch = np.argsort(stream, kind="stable")
-        self.stream, self.symbol = stream[self.launch], trace.launches.symbol[self.launch]
+        self.stream = stream[self.launch]
+        self.symbol = trace.launches.symbol[self.launch]
         self._places = split(self.symbol)
 
     def places(self, symbols: list[int]) -> Ints:
@@ -42,7 +43,9 @@ def _glob(pattern: str, text: str) -> bool:
 
 class _Matcher:
     def __init__(self, symbols: list[Symbol], sequence: StreamOrder, placed: Placement) -> None:
-        self._symbols, self._sequence, self._placed = symbols, sequence, placed
+        self._symbols = symbols
+        self._sequence = sequence
+        self._placed = placed
         self._by_name = defaultdict(list)
         for index, symbol in enumerate(symbols):
             self._by_name[symbol.name].append(index)
@@ -80,17 +83,21 @@ def claim(rules: list[Rule], trace: Trace, lane: Ints, placed: Placement, calls:
     sequence = StreamOrder(trace, lane)
     matcher = _Matcher(list(trace.symbols), sequence, placed)
     taken = ~calls.free[sequence.launch]
-    idle, warnings = [], []
+    idle = []
+    warnings = []
     for (length, _), tier in groupby(sorted(rules, key=lambda rule: rule.priority, reverse=True), lambda r: r.priority):
-        sites, by_site = {}, defaultdict(list)
+        sites = {}
+        by_site = defaultdict(list)
         for rule in sorted(tier, key=lambda rule: rule.shape, reverse=True):
-            places, site = matcher.matches(rule), Site.declared(rule.label, rule.shape)
+            places = matcher.matches(rule)
+            site = Site.declared(rule.label, rule.shape)
             sites[site.identity] = site
             by_site[site.identity].append(places)
             if not len(places):
                 idle.append(rule)
         claims = [_free(np.unique(np.concatenate(found)), length, taken) for found in by_site.values()]
-        spans, which = np.concatenate(claims), np.repeat(np.arange(len(claims)), [len(each) for each in claims])
+        spans = np.concatenate(claims)
+        which = np.repeat(np.arange(len(claims)), [len(each) for each in claims])
         wanted = np.bincount(spans.ravel(), minlength=len(taken))
         clear = (wanted[spans] == 1).all(axis=1)
         members = sequence.launch[spans[clear]]

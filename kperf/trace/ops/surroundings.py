@@ -32,12 +32,13 @@ class Surroundings:
         self._passes: dict[int, tuple[list[int], list[tuple[Parameter, ...]]]] = {}
 
     def of(self, op_range: int, kernels: tuple[Symbol, ...]) -> Context:
-        ranges, place = self._trace.ranges, int(self._place[op_range])
+        ranges = self._trace.ranges
+        place = int(self._place[op_range])
         thread = int(ranges.thread[op_range])
         first, last = self._span(thread)
         after = place + 1 + int(self._start[place + 1 : last].searchsorted(ranges.end[op_range]))
         in_optimizer = bool(self._in_optimizer[place])
-        if any(MULTI_TENSOR in each.name for each in kernels):
+        if any(MULTI_TENSOR in kernel.name for kernel in kernels):
             kernels = tuple(map(from_rocm, kernels)) if self._is_rocm else kernels
             return Context(kernels, (), in_optimizer, self._parameters(thread, int(ranges.start[op_range])))
         following = self._ops(after, min(after + _NEIGHBOURS, last))
@@ -66,7 +67,8 @@ class Surroundings:
         return passes[max(0, bisect_right(starts, time) - 1)] if passes else ()
 
     def _backward_passes(self, thread: int) -> tuple[list[int], list[tuple[Parameter, ...]]]:
-        trace, ranges = self._trace, self._trace.ranges
+        trace = self._trace
+        ranges = self._trace.ranges
         gradients = {
             index: Parameter(math.prod(tensor.shape), len(tensor.shape), tensor.dtype)
             for index, text in enumerate(trace.texts)

@@ -26,7 +26,7 @@ def claim(trace: Trace, calls: Calls) -> Calls:
     which, used = factorize(trace.launches.symbol[rows])
     symbols = [trace.symbols[index] for index in used.tolist()]
     labels = names.labels(symbol.name for symbol in symbols if symbol.kind == "kernel")
-    return calls.claim(rows, (site(each, labels.get(each.name, each.name)) for each in symbols), which, rows)
+    return calls.claim(rows, (site(symbol, labels.get(symbol.name, symbol.name)) for symbol in symbols), which, rows)
 
 
 def site(symbol: Symbol, label: str) -> Site:

@@ -42,12 +42,16 @@ class Window(NamedTuple):
     end: int
 
 
-def cut(found: Analysis, gaps: idle_causes.Gaps, window: Window, number: int, measurement: Ints) -> sample.SampleStep:
+def cut(
+    analysis: Analysis, gaps: idle_causes.Gaps, window: Window, number: int, measurement: Ints
+) -> sample.SampleStep:
     """`measurement` is each launch's position in the run."""
-    trace, (rows, thread, origin, host_end, begin, end) = found.trace, window
+    trace = analysis.trace
+    (rows, thread, origin, host_end, begin, end) = window
     launches = trace.launches.take(rows)
     process = thread >> THREAD_BITS
-    calls, ranges = trace.host_calls, trace.ranges
+    calls = trace.host_calls
+    ranges = trace.ranges
     in_step = (origin <= calls.start) & (calls.start < host_end) & (calls.thread >> THREAD_BITS == process)
     call_rows = np.union1d(np.flatnonzero(in_step), launches.call[launches.call != NONE])
     call_rows = call_rows[np.argsort(calls.start[call_rows], kind="stable")]
@@ -58,16 +62,17 @@ def cut(found: Analysis, gaps: idle_causes.Gaps, window: Window, number: int, me
     is_frame = np.array([isinstance(trace.texts[index], Frame) for index in used.tolist()], bool)[text]
     frames = np.diff(np.searchsorted(ranges.start[is_frame], np.append(origin, calls.start)))
     texts = [_text(trace.texts[index]) for index in used.tolist()]
-    ranges = ranges.take(np.array([each is not None for each in texts], bool)[text])
+    ranges = ranges.take(np.array([text is not None for text in texts], bool)[text])
 
     threads = np.unique(np.concatenate([[thread], calls.thread, ranges.thread]))
     kernel, symbols = factorize(launches.symbol)
     every = np.ones(len(ranges), bool)
-    range_start, range_end = np.maximum(ranges.start, origin), np.minimum(ranges.end, host_end)
+    range_start = np.maximum(ranges.start, origin)
+    range_end = np.minimum(ranges.end, host_end)
     launch_rows = _rows(
-        *(launches.start - origin, launches.end - launches.start, found.own[rows], launches.stream, kernel),
+        *(launches.start - origin, launches.end - launches.start, analysis.own[rows], launches.stream, kernel),
         *(lookup(call_rows, launches.call), launches.replay != NONE, measurement[rows]),
-        factorize(found.calls.leader[rows])[0],
+        factorize(analysis.calls.leader[rows])[0],
         open_at(innermost, ranges, every, Moments(launches.thread, launches.issued)),
     )
     host_rows = _rows(
@@ -88,22 +93,25 @@ def cut(found: Analysis, gaps: idle_causes.Gaps, window: Window, number: int, me
         [sample.Kernel(s.kind, s.name, s.grid, s.bytes, s.pageable) for s in (trace.symbols[i] for i in symbols)],
         [sample.Launch(*row) for row in launch_rows],
         [sample.HostCall(*row) for row in host_rows],
-        [each for each in texts if each is not None],
+        [text for text in texts if text is not None],
         [sample.Range(*row) for row in range_rows],
         _gaps(gaps, launches, begin, end, origin),
-        earlier={stream: time - origin for stream, time in _earlier(found, window).items()},
+        earlier={stream: time - origin for stream, time in _earlier(analysis, window).items()},
         bandwidth=series.bandwidth(trace, int(rows[0]), origin, begin, end),
         memory=series.memory(trace, int(rows[0]), origin, host_end),
     )
 
 
-def _earlier(found: Analysis, window: Window) -> dict[int, int]:
+def _earlier(analysis: Analysis, window: Window) -> dict[int, int]:
     """When each stream had finished its launches of the steps before. Those further back hold nothing up."""
-    launches, last = found.trace.launches, int(window.rows[-1])
+    launches = analysis.trace.launches
+    last = int(window.rows[-1])
     first = max(int(window.rows[0]) - len(window.rows) - 1000, 0)
     near = np.setdiff1d(np.arange(first, last), window.rows, assume_unique=True)
     issued = np.where(launches.thread[near] == NONE, launches.start[near], launches.issued[near])
-    near = near[(found.lane[near] == found.lane[last]) & ((issued < window.origin) | found.placed.leftover[near])]
+    near = near[
+        (analysis.lane[near] == analysis.lane[last]) & ((issued < window.origin) | analysis.placed.leftover[near])
+    ]
     return {stream: int(launches.end[near[own]].max()) for stream, own in split(launches.stream[near]).items()}
 
 

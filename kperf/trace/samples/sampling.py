@@ -24,14 +24,16 @@ _PART_EVENTS = limits.SAMPLE_EVENTS // 4
 
 
 class Sampler:
-    def __init__(self, found: Analysis, spans: Spans, idle: idle_causes.Idle) -> None:
-        self.found, self.spans, self.idle = found, spans, idle
-        self.launches = launches = found.trace.launches
+    def __init__(self, analysis: Analysis, spans: Spans, idle: idle_causes.Idle) -> None:
+        self.found = analysis
+        self.spans = spans
+        self.idle = idle
+        self.launches = launches = analysis.trace.launches
         self.issued = np.where(launches.thread == NONE, launches.start, launches.issued)
-        self.family = _families(found)
+        self.family = _families(analysis)
         # A launch is of the span with its lane and step.
-        kinds, first = group(found.lane, found.placed.step)
-        self.span = np.where(found.placed.leftover, NONE, lookup(kinds[spans.first], np.arange(len(first)))[kinds])
+        kinds, first = group(analysis.lane, analysis.placed.step)
+        self.span = np.where(analysis.placed.leftover, NONE, lookup(kinds[spans.first], np.arange(len(first)))[kinds])
         self.work = self._work(self.span + 1, slice(None), len(spans) + 1)[1:]
 
     def _work(self, unit: Ints, rows: Ints | slice, size: int) -> Floats:
@@ -48,7 +50,9 @@ class Sampler:
     def samples(self, line: slice, is_outlier: Bools, measurement: Ints, timed_us: float | None) -> list[SampleStep]:
         """The one with the most weight comes first."""
         steady = np.flatnonzero(~is_outlier)
-        spans, lengths, work = line.start + steady, self.lengths(line)[steady], self.work[line][steady]
+        spans = line.start + steady
+        lengths = self.lengths(line)[steady]
+        work = self.work[line][steady]
         features = np.column_stack([work, np.maximum(lengths - work.sum(axis=1), 0), self._loading(spans)])
         # A step lacks the time before it, or ends with the profiler's own wait, at the edges of the capture.
         is_whole = (self.spans.between[spans] != NONE) | (self.spans.between[line].max() < 0.01 * lengths.min())
@@ -68,7 +72,8 @@ class Sampler:
 
     def _loading(self, spans: Ints) -> Ints:
         """The host's time in loaders, which the GPU's backlog may hide from a step's length."""
-        steps, step = self.found.placed.steps, self.spans.step[spans]
+        steps = self.found.placed.steps
+        step = self.spans.step[spans]
         follows = self.spans.between[spans] != NONE
         since = np.where(follows, pick(steps.end, self.spans.step[spans - 1], 0), pick(steps.start, step, 0))
         loading = self._loaders.within(np.minimum(since, pick(steps.end, step, 0)), pick(steps.end, step, 0))
@@ -84,18 +89,24 @@ class Sampler:
 
     def _window(self, span: int) -> Window:
         """A step with all that happened since the step before it."""
-        spans, steps = self.spans, self.found.placed.steps
-        step, begin, end, mine = int(spans.step[span]), int(spans.begin[span]), int(spans.end[span]), self.span == span
+        spans = self.spans
+        steps = self.found.placed.steps
+        step = int(spans.step[span])
+        begin = int(spans.begin[span])
+        end = int(spans.end[span])
+        mine = self.span == span
         if step == NONE:  # the whole trace stands for a step
             rows = np.flatnonzero(mine)
-            origin, until = int(self.issued[rows].min()), int(host.accepted(self.found.trace, rows).max())
+            origin = int(self.issued[rows].min())
+            until = int(host.accepted(self.found.trace, rows).max())
             return Window(rows, int(self.launches.thread[rows[0]]), origin, min(until, end), begin, end)
         origin = int(steps.start[step])
         if spans.between[span] != NONE:
             since = min(int(steps.until[spans.step[span - 1]]), int(spans.end[span - 1]), origin)
             is_free = (self.found.placed.step == NONE) & (self.found.lane == self.found.lane[spans.first[span]])
             mine |= is_free & (self.span != NONE) & (since <= self.issued) & (self.issued < origin)
-            origin, begin = since, int(spans.end[span - 1])
+            origin = since
+            begin = int(spans.end[span - 1])
         return Window(
             np.flatnonzero(mine), int(steps.thread[step]), origin, min(int(steps.until[step]), end), begin, end
         )
@@ -112,7 +123,8 @@ class Sampler:
         origins = origins.clip(whole.origin, whole.host_end)
         reach = np.maximum.accumulate(self.launches.end[rows]).clip(whole.begin, whole.end)
         ends = np.concatenate([[whole.begin], reach[bounds[1:-1] - 1], [whole.end]])
-        lengths, work = np.diff(ends), self._work(np.repeat(np.arange(size), np.diff(bounds)), rows, size)
+        lengths = np.diff(ends)
+        work = self._work(np.repeat(np.arange(size), np.diff(bounds)), rows, size)
         features = np.column_stack([work, np.maximum(lengths - work.sum(axis=1), 0)])
         is_inside = (np.arange(size) > 0) & (np.arange(size) < size - 1)
         for members, part in classes.classify(features, np.ones(features.shape[1], bool), is_inside):
@@ -123,7 +135,8 @@ class Sampler:
 
     def _events(self, window: Window) -> int:
         """Few of Python's frames are kept, so they are not counted."""
-        trace, count = self.found.trace, len(window.rows)
+        trace = self.found.trace
+        count = len(window.rows)
         ranges = trace.ranges.take(trace.per_range([not isinstance(text, Frame) for text in trace.texts]))
         for each in (trace.host_calls, ranges):
             is_own = each.thread >> THREAD_BITS == window.thread >> THREAD_BITS
@@ -131,14 +144,14 @@ class Sampler:
         return count
 
 
-def _families(found: Analysis) -> Ints:
+def _families(analysis: Analysis) -> Ints:
     """Each launch's index into FAMILIES."""
     named = [
-        families.TRANSFER if symbol.leaves_gpu else families.of_kernel(symbol.name) for symbol in found.trace.symbols
+        families.TRANSFER if symbol.leaves_gpu else families.of_kernel(symbol.name) for symbol in analysis.trace.symbols
     ]
     family = np.array([FAMILIES.index(each if each in FAMILIES else families.OTHER) for each in named], np.int8)
-    family = family[found.trace.launches.symbol]
-    is_update = np.array([name.startswith("Optimizer.step") for name in found.placed.names])[found.placed.phase]
+    family = family[analysis.trace.launches.symbol]
+    is_update = np.array([name.startswith("Optimizer.step") for name in analysis.placed.names])[analysis.placed.phase]
     family[is_update] = FAMILIES.index(families.OPTIMIZER)
-    family[found.collective] = FAMILIES.index(families.COLLECTIVE)
+    family[analysis.collective] = FAMILIES.index(families.COLLECTIVE)
     return family

@@ -26,7 +26,8 @@ def memory(trace: Trace, launch: int, origin: int, host_end: int) -> Series | No
     if events is None or events[0].min() == events[0].max():  # no course over time is known
         return None
     order = np.argsort(events[0], kind="stable")
-    time, size = events[0][order], events[1][order].astype(float)
+    time = events[0][order]
+    size = events[1][order].astype(float)
     # An event holds the larger of the sizes before and after it, so what lies between two is at most their smaller.
     values = np.append(np.minimum(size[:-1], size[1:]), size[-1])
     return _cut(np.append(time, max(time[-1], host_end)) - origin, values, 0, host_end - origin, "bytes", None)

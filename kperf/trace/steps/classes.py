@@ -24,9 +24,12 @@ class Class(NamedTuple):
 def outliers(lengths: Ints, is_usual_work: Bools) -> Bools:
     """The slow steps that happen once. `is_usual_work` marks those whose extra time is work that is sure to recur."""
     order = np.argsort(-lengths, kind="stable")[: _MOST_OUTLIERS + 1]
-    usual, count = np.sort(lengths)[(len(lengths) - 1) // 2], 0
+    usual = np.sort(lengths)[(len(lengths) - 1) // 2]
+    count = 0
     for place in range(1, len(order)):
-        slow, shortest, following = order[:place], lengths[order[place - 1]], lengths[order[place]]
+        slow = order[:place]
+        shortest = lengths[order[place - 1]]
+        following = lengths[order[place]]
         is_warm_up = slow.max() == place - 1 and 2 * place <= len(lengths)
         is_alone = place == count + 1 and len(lengths) - count > 2  # of two, neither is the usual one
         is_alone &= following < _SLOW * usual or shortest > _FAR_SLOWER * following
@@ -46,7 +49,8 @@ def classify(features: Floats, is_work: Bools, is_whole: Bools) -> list[Class]:
     splits = [_best_split(features, classes[0], is_work, mean)]
     while len(classes) < _MOST and max(worth for worth, _ in splits) > _WORTH * features.sum():
         best = max(range(len(classes)), key=lambda index: splits[index][0])
-        members, (_, is_upper) = classes.pop(best), splits.pop(best)
+        members = classes.pop(best)
+        (_, is_upper) = splits.pop(best)
         classes += [members[~is_upper], members[is_upper]]
         splits += [_best_split(features, each, is_work, mean) for each in classes[-2:]]
     found = []

@@ -13,8 +13,10 @@ def trimmed(trace: Trace) -> Trace:
     updates = np.flatnonzero(_named(trace, "Optimizer.step#"))
     if not len(updates):
         return trace
-    ranges, process = trace.ranges, trace.ranges.thread >> THREAD_BITS
-    of_closure, start = _named(trace, "autograd::engine", "[pl][profile]"), ranges.start.copy()
+    ranges = trace.ranges
+    process = trace.ranges.thread >> THREAD_BITS
+    of_closure = _named(trace, "autograd::engine", "[pl][profile]")
+    start = ranges.start.copy()
     for pid, rows in split(process[updates]).items():
         own = updates[rows]
         ends = np.sort(np.concatenate([ranges.end[of_closure & (process == pid)], _clipped(trace, process == pid)]))

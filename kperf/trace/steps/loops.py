@@ -20,7 +20,9 @@ _LEAST_SHARE = 0.1  # of the trace
 _OCCASIONAL = 4  # the most launches that logging adds to a step
 _AFTER_THE_HEAD = 12  # launches, at most
 _PAUSE_NS = 50_000
-_MOST_ANCHORS, _MOST_PROPOSALS, _LAUNCHES_TRIED = 2000, 48, 50_000
+_MOST_ANCHORS = 2000
+_MOST_PROPOSALS = 48
+_LAUNCHES_TRIED = 50_000
 
 
 @dataclass(frozen=True)
@@ -129,7 +131,7 @@ def _proposals(sequence: IssueOrder) -> list[_Loop]:
     places = [kernels[rows] for rows in split(sequence.name[kernels]).values() if len(rows) > 1]
     places = sorted(places, key=len)[:_MOST_ANCHORS]
     # Where no kernel runs just once per turn, every n-th launch of a rare one will do.
-    places += [each[::stride] for each in places[:8] if (stride := _period(np.diff(each))) > 1]
+    places += [place[::stride] for place in places[:8] if (stride := _period(np.diff(place))) > 1]
     distinct: dict[tuple[int, int], Ints] = {}
     for anchors in places:
         gaps = np.diff(anchors)
@@ -196,7 +198,8 @@ def _likeness(sequence: IssueOrder, typical: Ints, turns: Turns) -> NDArray[np.f
     names, counts = np.unique(typical, return_counts=True)
     column = np.full(len(sequence.stems), len(names))  # the last column takes all other names
     column[names] = np.arange(len(names))
-    lengths, width = turns.stop - turns.first, len(names) + 1
+    lengths = turns.stop - turns.first
+    width = len(names) + 1
     turn, place = spread(turns.first, lengths)
     table = np.bincount(turn * width + column[sequence.name[place]], minlength=len(lengths) * width).reshape(-1, width)
     return np.asarray(np.minimum(table[:, :-1], counts).sum(axis=1) / np.maximum(lengths, len(typical)), np.float64)
@@ -215,11 +218,15 @@ def _turns(sequence: IssueOrder, loop: _Loop) -> Turns | None:
 
 def _offsets(sequence: IssueOrder, loop: _Loop) -> list[int]:
     """How far before its anchor a turn may begin. The longest pauses of the host are the likeliest places."""
-    anchors, length, name = loop.anchors, loop.length, sequence.name
+    anchors = loop.anchors
+    length = loop.length
+    name = sequence.name
     usual = _some(anchors[1:][np.diff(anchors) == length], length)
     pauses = np.argsort(-np.median(sequence.lead[usual[:, None] - np.arange(length)], axis=0), kind="stable")[:4]
     # Else it begins where the first turn starts to agree with the others, or where the last one stops to.
-    first, last, example = int(anchors[0]), int(anchors[-1]), int(usual[0])
+    first = int(anchors[0])
+    last = int(anchors[-1])
+    example = int(usual[0])
     reach = min(first, length - 1)
     at_start = _agreeing(name[first - reach : first][::-1], name[example - reach : example][::-1])
     at_end = length - _agreeing(name[last : last + length], loop.typical)

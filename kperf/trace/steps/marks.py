@@ -80,7 +80,8 @@ def _by_engine(trace: Trace) -> Marks:
     parsed = [vocabulary.engine_step(text) if isinstance(text, str) else None for text in trace.texts]
     is_engines = trace.per_range([step is not None for step in parsed])
     is_step = roots(ranges, is_engines)
-    chosen, inner = in_order(ranges, is_step), np.flatnonzero(is_engines & ~is_step)
+    chosen = in_order(ranges, is_step)
+    inner = np.flatnonzero(is_engines & ~is_step)
     inside = split(open_at(outermost, ranges, is_step, Moments(ranges.thread[inner], ranges.start[inner])))
     steps = []
     for index in chosen.tolist():

@@ -54,19 +54,22 @@ class Placement:
 
 def place(trace: Trace, lane: Ints, issued: Moments, lost: Ints, options: ReadOptions) -> tuple[Placement, list[str]]:
     """`lost` are the host calls whose launches are missing. Also returns warnings."""
-    names, warnings = Interned({"": 0}), []
+    names = Interned({"": 0})
+    warnings = []
     leftover = host.leftovers(trace, lane)
     marked = marks.find(trace, issued, options.regime_pattern)
     ranges = trace.ranges.take(marked.range)
     regime = np.array([names[name] for name in marked.regime], np.int32)
     steps = Steps(ranges.start, ranges.end, marked.until, ranges.thread, regime, marked.range)
-    step, engine = _owners(steps, trace.launches.thread, issued), list(marked.engine)
+    step = _owners(steps, trace.launches.thread, issued)
+    engine = list(marked.engine)
     if options.regime_pattern and (step == NONE).all():
         warnings.append(f"--regime-pattern {options.regime_pattern!r} matches no range that launched anything.")
 
     inner = options.loop == "inner"
     if trace.timing == "trace" and (inner or not (options.regime_pattern or any(engine))):
-        step, found = step.copy(), 0
+        step = step.copy()
+        found = 0
         for rows, turn, inferred in _inferred(trace, lane, step, leftover, inner):
             step[rows] = np.where(turn == NONE, NONE, len(steps) + turn)
             steps = steps.extended(replace(inferred, regime=np.full(len(inferred), names[INFERRED], np.int32)))
@@ -112,9 +115,9 @@ def _inferred(trace: Trace, lane: Ints, step: Ints, leftover: Bools, inner: bool
         codes = Interned()
         name = np.array([codes[symbol.name] for symbol in trace.symbols], np.int32)[launches.symbol[rows]]
         lead = np.append(0, began[1:] - ended[:-1])
-        stems = np.array([vocabulary.stem_kinds(each) for each in codes])
-        products = np.array([families.of_kernel(each) == families.PRODUCT for each in codes])
-        endings = np.array([vocabulary.ends_a_step(each) for each in codes])
+        stems = np.array([vocabulary.stem_kinds(code) for code in codes])
+        products = np.array([families.of_kernel(code) == families.PRODUCT for code in codes])
+        endings = np.array([vocabulary.ends_a_step(code) for code in codes])
         sequence = loops.IssueOrder(
             name, is_kernel[rows], time_ns[rows], lead, launches.replay[rows], stems, products, endings
         )
@@ -195,7 +198,8 @@ def _room_for(trace: Trace, lost: HostCalls) -> int:
 
 def _phases(trace: Trace, issued: Moments, steps: Steps, step: Ints, names: Interned) -> Ints:
     """The outermost range inside the step, on the step's thread."""
-    ranges, launches = trace.ranges, trace.launches
+    ranges = trace.ranges
+    launches = trace.launches
 
     def may_be_phase(text: str) -> bool:
         return "=" in text or not (vocabulary.is_among("plumbing", text) or vocabulary.engine_step(text))

@@ -30,13 +30,15 @@ class Spans(Columns):
 
 
 def spans(trace: Trace, lane: Ints, placed: Placement, own: Ints) -> Spans:
-    launches, steps = trace.launches, placed.steps
+    launches = trace.launches
+    steps = placed.steps
     rows = np.flatnonzero(~placed.leftover)
     span, first = group(lane[rows], placed.step[rows])
     first = rows[first]
     step = placed.step[first]
     is_step = step != NONE
-    host_start, host_end = pick(steps.start, step, NEVER), pick(steps.end, step, -NEVER)
+    host_start = pick(steps.start, step, NEVER)
+    host_end = pick(steps.end, step, -NEVER)
 
     end = np.where(host_end == NEVER, -NEVER, host_end)  # a range that never ends closes with its last launch
     np.maximum.at(end, span, launches.end[rows])
@@ -52,7 +54,10 @@ def spans(trace: Trace, lane: Ints, placed: Placement, own: Ints) -> Spans:
     line, _ = group(lane[first], placed.regime[first])
     order = np.lexsort((end, begin, line))
     begin = uncovered_start(begin[order], end[order], line[order])
-    line, step, first, end = line[order], step[order], first[order], end[order]
+    line = line[order]
+    step = step[order]
+    first = first[order]
+    end = end[order]
     between = np.where(_follows(placed, lane[first], line, step, begin), begin - np.roll(end, 1), NONE)
     return Spans(line, step, first, begin, end, totals(span, own[rows], len(first))[order], between)
 

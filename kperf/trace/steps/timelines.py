@@ -26,17 +26,21 @@ _LEAST_STALL_NS = 1_000_000
 class Folding:
     """Timelines are in the order of the spans' lines. Launches outside every regime have no steps, and one span."""
 
-    def __init__(self, found: Analysis, spans: Spans, process: Ints) -> None:
-        self.found, self.spans, self.parts = found, spans, list(runs(spans.line))
+    def __init__(self, analysis: Analysis, spans: Spans, process: Ints) -> None:
+        self.found = analysis
+        self.spans = spans
+        self.parts = list(runs(spans.line))
         self.lines = [self._line(part, process) for part in self.parts]
-        if found.trace.timing == "trace":
-            self.idle = idle_causes.idle(found.trace, found.lane, spans)
-            self.sampler = sampling.Sampler(found, spans, self.idle)
+        if analysis.trace.timing == "trace":
+            self.idle = idle_causes.idle(analysis.trace, analysis.lane, spans)
+            self.sampler = sampling.Sampler(analysis, spans, self.idle)
             self.is_outlier = np.concatenate([self._outliers(part) for part in self.parts])
             self._add_times()
 
     def _line(self, part: slice, process: Ints) -> Timeline:
-        trace, placed, launch = self.found.trace, self.found.placed, self.spans.first[part.start]
+        trace = self.found.trace
+        placed = self.found.placed
+        launch = self.spans.first[part.start]
         step = self.spans.step[part.start]
         engine = placed.engine[step] if step != NONE else None
         return Timeline(
@@ -53,7 +57,8 @@ class Folding:
 
     def _outliers(self, part: slice) -> Bools:
         """An engine's long prompt, or the update after some accumulated steps, is no accident."""
-        lengths, work = self.sampler.lengths(part), self.sampler.work[part]
+        lengths = self.sampler.lengths(part)
+        work = self.sampler.work[part]
         if self.found.placed.engine[self.spans.step[part.start]] if len(lengths) > 1 else False:
             extra = work.sum(axis=1) - np.median(work.sum(axis=1))
             return classes.outliers(lengths, extra > (lengths - np.median(lengths)) / 2)
@@ -61,8 +66,11 @@ class Folding:
         return classes.outliers(lengths, updates & (updates.mean() < 0.5))
 
     def _add_times(self) -> None:
-        found, spans, idle = self.found, self.spans, self.idle
-        trace, lane = found.trace, found.lane[spans.first]
+        found = self.found
+        spans = self.spans
+        idle = self.idle
+        trace = found.trace
+        lane = found.lane[spans.first]
         # Beside steps, the time outside every regime is not waited for.
         counts = (spans.step != NONE) | ~np.isin(lane, lane[spans.step != NONE])
         by_site = [self._waits(counts & chosen) for chosen in (~self.is_outlier, self.is_outlier)]
@@ -75,7 +83,8 @@ class Folding:
         comm = totals(of_launch[is_comm], found.own[rows[is_comm]], len(self.parts))
 
         for number, part in enumerate(self.parts):
-            span, active = int((spans.end[part] - spans.begin[part]).sum()), int(idle.active[part].sum())
+            span = int((spans.end[part] - spans.begin[part]).sum())
+            active = int(idle.active[part].sum())
             busy = min(int(spans.own[part].sum()), active)
             line = replace(self.lines[number], busy_us=busy / 1e3, span_us=span / 1e3, other_us=(active - busy) / 1e3)
             line = replace(line, comm_us=min(int(comm[number]), busy) / 1e3, has_frames=has_frames)
@@ -100,7 +109,9 @@ class Folding:
 
     def _peak_memory(self, part: slice) -> float | None:
         """The host allocates, so its times of the steps count."""
-        trace, steps, step = self.found.trace, self.found.placed.steps, self.spans.step[part]
+        trace = self.found.trace
+        steps = self.found.placed.steps
+        step = self.spans.step[part]
         time, size = trace.allocated.get(int(trace.launches.device[self.spans.first[part.start]]), (step[:0], step[:0]))
         latest = (np.searchsorted(steps.start[step], time, "right") - 1).clip(0)
         is_inside = (steps.start[step][latest] <= time) & (time <= steps.until[step][latest])
@@ -112,8 +123,10 @@ class Folding:
         return idle_causes.sites(found.trace, found.lane, found.placed, found.calls, self.spans, idle)
 
     def _with_steps(self, line: Timeline, part: slice) -> Timeline:
-        spans, placed = self.spans, self.found.placed
-        lengths, step = spans.end[part] - spans.begin[part], spans.step[part]
+        spans = self.spans
+        placed = self.found.placed
+        lengths = spans.end[part] - spans.begin[part]
+        step = spans.step[part]
         engine = (
             [placed.engine[index] or EngineStep("", {}) for index in step.tolist()] if placed.engine[step[0]] else []
         )
@@ -152,7 +165,9 @@ class Folding:
     def _stall_ns(self, span: int) -> int:
         """A step that was cut from a longer run may wait for the work before it, which the trace lacks."""
         spans = self.spans
-        gaps, begin, end = self.idle.gaps[int(self.found.lane[spans.first[span]])], spans.begin[span], spans.end[span]
+        gaps = self.idle.gaps[int(self.found.lane[spans.first[span]])]
+        begin = spans.begin[span]
+        end = spans.end[span]
         longest = int(Coverage(spans.begin[[span]], spans.end[[span]]).within(gaps.unexplained_from, gaps.end).max())
         return longest if longest > max(_STALL * (end - begin), _LEAST_STALL_NS) else 0
 

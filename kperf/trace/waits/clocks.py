@@ -15,7 +15,8 @@ _FEWEST = 2  # impossible orders that prove it
 
 def aligned(trace: Trace, lane: Ints) -> Trace:
     """The launches are sorted by lane. No launch begins before its call, and no wait returns before its launch ends."""
-    launches, calls = trace.launches, trace.host_calls
+    launches = trace.launches
+    calls = trace.host_calls
     if not len(calls):
         return trace
     shift = np.zeros(len(launches), np.int64)
@@ -41,7 +42,8 @@ def aligned(trace: Trace, lane: Ints) -> Trace:
 
 def _waits_that_follow(trace: Trace) -> Ints:
     """For each launch, the synchronisation that is its thread's very next call, or NONE."""
-    calls, is_wait = trace.host_calls, host.named(trace, "(Device|Stream|Ctx)Synchronize")
+    calls = trace.host_calls
+    is_wait = host.named(trace, "(Device|Stream|Ctx)Synchronize")
     if not is_wait.any():
         return np.full(len(trace.launches), NONE)
     order = np.lexsort((calls.start, calls.thread))

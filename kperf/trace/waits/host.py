@@ -37,7 +37,8 @@ def capturing(trace: Trace) -> Intervals:
     begins, ends = (np.flatnonzero(named(trace, f"Stream{word}Capture")) for word in ("Begin", "End"))
     events = np.concatenate([begins, ends])
     events = events[np.lexsort((calls.start[events], calls.thread[events] >> THREAD_BITS))]
-    process, is_begin = calls.thread[events] >> THREAD_BITS, np.isin(events, begins)
+    process = calls.thread[events] >> THREAD_BITS
+    is_begin = np.isin(events, begins)
     closes = np.append(process[1:] == process[:-1], False)  # the next event is of the same process
     end = np.where(closes, np.roll(calls.start[events], -1), NEVER)
     return Intervals(calls.start[events][is_begin], end[is_begin], process[is_begin])
@@ -45,7 +46,8 @@ def capturing(trace: Trace) -> Intervals:
 
 def lost_calls(trace: Trace) -> Ints:
     """The calls that launched a kernel or a graph of which the profiler has no record."""
-    calls, tied = trace.host_calls, trace.launches.call
+    calls = trace.host_calls
+    tied = trace.launches.call
     has_launch = np.zeros(len(calls), bool)
     has_launch[tied[tied != NONE]] = True
     lost = np.flatnonzero(named(trace, LAUNCHING) & ~has_launch)

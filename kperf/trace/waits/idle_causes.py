@@ -50,7 +50,9 @@ def idle(trace: Trace, lane: Ints, spans: Spans) -> Idle:
     active, by_host, unexplained = (np.zeros(len(spans), np.int64) for _ in range(3))
     lanes = _gaps(trace, lane)
     for number, rows in split(lane[spans.first]).items():
-        gaps, begin, end = lanes[number], spans.begin[rows], spans.end[rows]
+        gaps = lanes[number]
+        begin = spans.begin[rows]
+        end = spans.end[rows]
         active[rows] = end - begin - Coverage(gaps.start, gaps.end).within(begin, end)
         by_host[rows] = Coverage(gaps.start, gaps.issued).within(begin, end)
         unexplained[rows] = Coverage(gaps.unexplained_from, gaps.end).within(begin, end)
@@ -58,7 +60,8 @@ def idle(trace: Trace, lane: Ints, spans: Spans) -> Idle:
 
 
 def _gaps(trace: Trace, lane: Ints) -> dict[int, Gaps]:
-    launches, parts = trace.launches, list(runs(lane))
+    launches = trace.launches
+    parts = list(runs(lane))
     places = [(int(launches.process[part.start]), int(launches.device[part.start])) for part in parts]
     boards = [trace.boards.get(place, place[1]) for place in places]
     blocks = np.append(host.blocking(trace), False)
@@ -70,9 +73,11 @@ def _gaps(trace: Trace, lane: Ints) -> dict[int, Gaps]:
             rows = np.r_[tuple(other for other, its in zip(parts, boards, strict=True) if its == board)]
             rows = rows[np.argsort(launches.start[rows], kind="stable")]
             start, end = launches.start[rows], launches.end[rows]
-        before, after = np.append(start[0] - horizon, np.maximum.accumulate(end)), np.append(start, start[-1] + horizon)
+        before = np.append(start[0] - horizon, np.maximum.accumulate(end))
+        after = np.append(start, start[-1] + horizon)
         is_gap = np.flatnonzero(before < after)
-        before, after = before[is_gap], after[is_gap]
+        before = before[is_gap]
+        after = after[is_gap]
         following = part.start + (is_gap if boards.count(board) == 1 else np.searchsorted(launches.start[part], after))
         launch = np.where(following < part.stop, following, NONE)
 
@@ -136,7 +141,8 @@ def sites(
         same = {entry: index for index, entry in enumerate(known)}
         site = np.array([same[entry] for entry in known])[site]
         pair, first = group(spans.line[at.span], site)
-        total, gap = np.bincount(pair, at.weight), np.bincount(pair, at.gap) / np.bincount(pair)
+        total = np.bincount(pair, at.weight)
+        gap = np.bincount(pair, at.gap) / np.bincount(pair)
         for line, rows in split(spans.line[at.span[first]]).items():
             rows = rows[np.argsort(-total[rows], kind="stable")]
             for row in rows[:_SITES].tolist():
@@ -162,7 +168,9 @@ def _sample(lane: Ints, spans: Spans, found: Idle, cause: str, per_span: Ints) -
 
     time, launch, length = (np.zeros(len(span), np.int64) for _ in range(3))
     for index, rows in split(lane[spans.first[span]]).items():
-        gaps, begin, end = found.gaps[index], spans.begin[span[rows]], spans.end[span[rows]]
+        gaps = found.gaps[index]
+        begin = spans.begin[span[rows]]
+        end = spans.end[span[rows]]
         low, high = (gaps.start, gaps.issued) if cause == "host" else (gaps.unexplained_from, gaps.end)
         time[rows], gap = Coverage(low, high).after(begin, into_span[rows])
         launch[rows] = gaps.launch[gap]
@@ -177,7 +185,8 @@ def _activities(
 
     The thread of the next launch is asked first, and then the step's.
     """
-    calls, ranges = trace.host_calls, trace.ranges
+    calls = trace.host_calls
+    ranges = trace.ranges
     moments = Moments(np.concatenate(threads), np.tile(time, 2))
     names = [_activity(text) for text in trace.texts]
     kinds = [kind for kind, _ in names]
