@@ -237,10 +237,10 @@ def test_other_signatures_and_partial_work_have_no_floor(cli, call):
     [
         (f"flash_attn_3::fwd {PACKED} 7:i3 i3 24:True -1 -1 0", "equal length"),
         (f"flash_attn_3::fwd {BATCHED} 24:True -1 -1 0", None),
-        (f"vllm::inplace_fused_experts h2x64 h4x64x64 h4x64x32 {ROUTED}", "equal chance"),
+        (f"vllm::inplace_fused_experts h2x64 h4x64x64 h4x64x32 {ROUTED}", "uniformly"),
         ("_Linear h32x64 h4x64 @ nvjet_tst", None),
         ("_Linear h32x64 h4x64 @ nvjet_qqtst", "already quantised"),
-        (f"{LAYER} > aten::unbind b2x999x16x2x16", "multiplies in fp8"),
+        (f"{LAYER} > aten::unbind b2x999x16x2x16", "matmuls run in fp8"),
     ],
 )
 def test_what_is_assumed_is_said(cli, call, assumption):
@@ -254,10 +254,10 @@ def test_what_is_assumed_is_said(cli, call, assumption):
     [
         (LAYER, "type of its KV cache"),
         (f"{LAYER} @ reshape_and_cache<__nv_bfloat16, (vllm::Fp8KVCacheDataType)0>", "type of its KV cache"),
-        (f"{LAYER} > _vllm_fa3_C::fwd {POOL} 7:i3 11:i2 14:i2x9 24:True 31 0", "a window"),
-        (f"{LAYER} > {CACHE} > aiter::mha_varlen_fwd {PACKED} i3 i3 12:True 3 0", "a window"),
-        (f"{LAYER} > {CACHE} @ fmhaSm100aKernel_H64PagedKvSlidingOrChunkedCausal", "a window"),
-        ("_Linear h32x64 h4x64", "whether it multiplies in fp8"),
+        (f"{LAYER} > _vllm_fa3_C::fwd {POOL} 7:i3 11:i2 14:i2x9 24:True 31 0", "a sliding window"),
+        (f"{LAYER} > {CACHE} > aiter::mha_varlen_fwd {PACKED} i3 i3 12:True 3 0", "a sliding window"),
+        (f"{LAYER} > {CACHE} @ fmhaSm100aKernel_H64PagedKvSlidingOrChunkedCausal", "a sliding window"),
+        ("_Linear h32x64 h4x64", "whether its GEMM runs in fp8"),
     ],
 )
 def test_a_layer_has_no_floor_where_its_work_is_hidden_or_partial(cli, call, why):

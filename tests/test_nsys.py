@@ -249,7 +249,7 @@ def test_an_op_whose_range_holds_another_has_no_floor(cli):
     export.range("copy op=copy n=1000 dtype=bf16", 20, 40).kernel("gemm", 25, 300, 21)
     rows = by_label(cli.load(export.save(Path("t.sqlite"))))
     assert (rows["block"]["floor_us"], rows["copy"]["bytes"]) == (None, 4000)
-    assert "holds another op's" in rows["block"]["floor_note"]
+    assert "contains another op's" in rows["block"]["floor_note"]
 
 
 @pytest.mark.parametrize("name", ["train.sqlite", "graph-node.sqlite", "two-process.sqlite"])

@@ -36,10 +36,10 @@ class Analysis:
     """A trace, whose launches are sorted by lane and start, and the tables that the passes made from it."""
 
     trace: Trace
-    lane: Ints  # one per process and device
+    lane: Ints  # per launch, like the three columns below; a lane is one process on one device
     collective: Bools
-    overrun: Bools
-    own: Ints
+    overrun: Bools  # the launch ends after a later one on its stream
+    own: Ints  # own time in ns: the duration, with overlapped time counted only once
     placed: placement.Placement
     calls: Calls
     carried: collectives.Carried
@@ -53,11 +53,15 @@ class Analysis:
 def analyse(
     ordered: order.Ordered,
     options: ReadOptions,
-    lent: Sequence[shapes_from.Stretch] = (),
-    with_counters: Sequence[Trace] = (),
+    shape_sources: Sequence[shapes_from.Stretch] = (),
+    counter_sources: Sequence[Trace] = (),
     model: match.Given | None = None,
 ) -> Analysis:
-    """`lent` holds the launches of `--shapes-from`, with their ops, and `with_counters` those of `--counters-from`."""
+    """Returns the trace's steps, ops, own times and counters.
+
+    `shape_sources` holds the launches of `--shapes-from` with their ops, and `counter_sources` the traces of
+    `--counters-from`.
+    """
     trace, lane, lost = ordered
     trace = closures.trimmed(trace)
     launches = trace.launches
@@ -65,7 +69,7 @@ def analyse(
     with ThreadPoolExecutor(1) as pool:  # NumPy releases the GIL
         placing = pool.submit(placement.place, trace, lane, issued, lost, options)
         calls = declared.claim(trace, lane, issued, Calls.unclaimed(len(launches)))
-        collective = _collectives(trace)
+        collective = _is_collective(trace)
         overrun = overruns(trace, lane)
         own = own_times(trace, lane, collective | overrun)
     placed, warnings = placing.result()
@@ -75,52 +79,62 @@ def analyse(
         calls, warnings = sites.claim(read_rules(options.sites), trace, lane, placed, calls)
         trace = trace.warning(*warnings)
     carried = collectives.carried(trace, collective)
-    calls = _recorded_ops(trace, lane, issued, collectives.claim(trace, calls, carried), options)
-    if lent:
-        calls, outcome = shapes_from.claim(trace, lane, placed, calls, lent)
+    calls = _claim_framework_ops(trace, lane, issued, collectives.claim(trace, calls, carried), options)
+    if shape_sources:
+        calls, outcome = shapes_from.claim(trace, lane, placed, calls, shape_sources)
         trace = trace.warning(f"--shapes-from matched {outcome}.")
-    elif _holds_its_capture(trace, calls):
+    elif _has_capture_of_its_graphs(trace, calls):
         calls, _ = shapes_from.claim(trace, lane, placed, calls, lend(trace, options))
     if matched := model and match.claim(trace, lane, placed, calls, model):
         calls = matched.calls
         trace = trace.warning(matched.outcome)
     calls = unattributed.claim(trace, lengths.complete(placed, shapeless.split(trace, calls)))
-    counted = counters.own(trace)
-    if with_counters:
-        counted, outcome = counters.joined(trace, with_counters)
+    counted = counters.of_trace(trace)
+    if counter_sources:
+        counted, outcome = counters.joined(trace, counter_sources)
         trace = trace.warning(outcome)
     return Analysis(
-        trace, lane, collective, overrun, own, placed.following(calls.leader), calls, carried, counted, matched or None
+        trace=trace,
+        lane=lane,
+        collective=collective,
+        overrun=overrun,
+        own=own,
+        placed=placed.following(calls.leader),
+        calls=calls,
+        carried=carried,
+        counted=counted,
+        matched=matched or None,
     )
 
 
 def lend(trace: Trace, options: ReadOptions) -> list[shapes_from.Stretch]:
-    """A trace's kernels with their ops, for launches elsewhere that have none."""
+    """Returns a trace's kernels with their ops, so that their shapes can be copied to launches that have none."""
     trace, lane, _ = order.ordered(captured.with_captured_launches(trace))
     issued = Moments(trace.launches.thread, trace.launches.issued)
     calls = declared.claim(trace, lane, issued, Calls.unclaimed(len(trace.launches)))
-    return shapes_from.stretches(trace, lane, _recorded_ops(trace, lane, issued, calls, options))
+    return shapes_from.segments(trace, lane, _claim_framework_ops(trace, lane, issued, calls, options))
 
 
-def _collectives(trace: Trace) -> Bools:
+def _is_collective(trace: Trace) -> Bools:
     return trace.per_launch([unattributed.is_collective(symbol) for symbol in trace.symbols])
 
 
-def _holds_its_capture(trace: Trace, calls: Calls) -> bool:
+def _has_capture_of_its_graphs(trace: Trace, calls: Calls) -> bool:
+    """Returns whether the trace holds both graph replays without ops and the graph capture that recorded their ops."""
     has_ops = any(isinstance(text, FrameworkOp) for text in trace.texts)
     return has_ops and bool((calls.free & (trace.launches.replay != NONE)).any() and len(host.capturing(trace).start))
 
 
-def _recorded_ops(trace: Trace, lane: Ints, issued: Moments, calls: Calls, options: ReadOptions) -> Calls:
+def _claim_framework_ops(trace: Trace, lane: Ints, issued: Moments, calls: Calls, options: ReadOptions) -> Calls:
     if not any(isinstance(text, FrameworkOp) for text in trace.texts):
         return calls
-    trace = replace(trace, texts=[_without_number(text) for text in trace.texts])
-    on_dram = ~_collectives(trace) & trace.per_launch([not symbol.leaves_gpu for symbol in trace.symbols])
+    trace = replace(trace, texts=[_without_build_number(text) for text in trace.texts])
+    on_dram = ~_is_collective(trace) & trace.per_launch([not symbol.leaves_gpu for symbol in trace.symbols])
     calls = inductor.claim(trace, lane, issued, calls)
     return experts.complete(trace, framework.claim(trace, lane, issued, calls, on_dram, options))
 
 
-def _without_number(text: Text) -> Text:
+def _without_build_number(text: Text) -> Text:
     if isinstance(text, FrameworkOp) and text.name[-1:].isdigit() and vocabulary.is_among("numbered", text.name):
         return text._replace(name=marks.without_counter(text.name))
     return text

@@ -23,20 +23,20 @@ def blind_spots(analysis: Analysis) -> list[str]:
         warnings.append(f"{share(hidden)} is hidden in graph replays: {OPAQUE_GRAPH}.")
     if len(host.capturing(trace).start) and not (launches.replay != NONE).any():
         warnings.append(
-            "It holds the capture of a graph, whose launches were recorded and never run. "
+            "The trace holds a CUDA graph capture, but no replay, so the captured launches never ran. "
             "Pass it as --shapes-from, with a trace that replays the graph."
         )
     orphans = current & (launches.thread == NONE) & (analysis.placed.step == NONE)
     if orphans.any() and len(trace.ranges) and trace.timing == "trace":
         warnings.append(
             f"{orphans.sum():,} of {len(launches):,} launches ({share(orphans)}) have no API call in the trace, "
-            "so no range can claim them: they are listed by kernel, outside every regime."
+            "so they cannot be attributed to a range. They are listed by kernel, outside every regime."
         )
     if len(late := np.flatnonzero(analysis.overrun & ~analysis.collective)):
         longest = late[(launches.end - launches.start)[late].argmax()]
         warnings.append(
-            f"{len(late):,} launches, such as {names.short_name(trace.symbols[launches.symbol[longest]].name)}, end "
-            "after later ones of their stream, so the profiler stamped their end late. Their times are too long; "
-            "their own times leave out what the later launches cover."
+            f"{len(late):,} launches, such as `{names.short_name(trace.symbols[launches.symbol[longest]].name)}`, end "
+            "after later launches on the same stream, so the profiler recorded their end too late. Their durations "
+            "are too long; their own times exclude the overlap with those later launches."
         )
     return warnings

@@ -14,19 +14,19 @@ from kperf.trace.waits import clocks, host
 
 
 class Ordered(NamedTuple):
-    trace: Trace  # its launches by lane and start
-    lane: Ints  # per launch. A lane is one process on one device
+    trace: Trace  # with its launches sorted by lane and start
+    lane: Ints  # per launch; a lane is one process on one device
     lost: Ints  # the host calls whose launches the profiler did not record
 
 
 def ordered(trace: Trace) -> Ordered:
-    lost = host.lost_calls(trace)  # before launches with bad times are dropped: those are reported as such
+    lost = host.lost_calls(trace)  # first, so that a launch dropped for its bad times is not also reported as lost
     nesting.limit_depth(trace.ranges)
-    trace, lane = _by_lane_and_start(_sound(trace))
+    trace, lane = _sorted_by_lane_and_start(_with_usable_times(trace))
     return Ordered(clocks.aligned(trace, lane), lane, lost)
 
 
-def _sound(trace: Trace) -> Trace:
+def _with_usable_times(trace: Trace) -> Trace:
     launches = trace.launches
     duration = launches.end - launches.start
     usable = (duration > 0) & (duration <= limits.LAUNCH_NS)
@@ -44,18 +44,18 @@ def _sound(trace: Trace) -> Trace:
     return trace
 
 
-def _by_lane_and_start(trace: Trace) -> tuple[Trace, Ints]:
+def _sorted_by_lane_and_start(trace: Trace) -> tuple[Trace, Ints]:
     launches = trace.launches
     lane, _ = group(launches.process, launches.device)
     order = np.argsort(launches.start, kind="stable")
     if lane.any():
         order = order[np.argsort(lane[order], kind="stable")]
-    # Launches that start together are ordered by what they are, not by their place in the file.
+    # Break ties by the launches' own properties, so that the result does not depend on their order in the file.
     differs_from_previous = changes(launches.start[order]) | changes(lane[order])
     differs_from_next = np.append(differs_from_previous[1:], True)
     tied = np.flatnonzero(~(differs_from_previous & differs_from_next))
     rows = order[tied]
-    rank = np.argsort(sorted(range(len(trace.symbols)), key=lambda index: repr(trace.symbols[index])))
-    keys = (launches.issued[rows], launches.stream[rows], rank[launches.symbol[rows]], -launches.end[rows])
+    symbol_order = np.argsort(sorted(range(len(trace.symbols)), key=lambda index: repr(trace.symbols[index])))
+    keys = (launches.issued[rows], launches.stream[rows], symbol_order[launches.symbol[rows]], -launches.end[rows])
     order[tied] = rows[np.lexsort((*keys, launches.start[rows], lane[rows]))]
     return replace(trace, launches=launches.take(order)), lane[order]

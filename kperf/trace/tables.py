@@ -1,4 +1,4 @@
-"""A trace as every reader delivers it: tables of launches, host calls and ranges. Times are whole nanoseconds."""
+"""The tables that every trace reader produces: launches, host calls and ranges. Times are integer nanoseconds."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -15,44 +15,49 @@ from kperf.records.names import COPIES_WITHIN_GPU
 Ints: TypeAlias = NDArray[np.signedinteger[Any]]
 Bools: TypeAlias = NDArray[np.bool_]
 
-NONE = -1  # in a column of ids or indices
-NEVER = 2**62  # the end of a range that has none
-THREAD_BITS = 24  # a thread's id is its process's id, shifted left by this, plus its own
+NONE = -1  # marks a missing value in a column of ids or indices
+NEVER = 2**62  # the end time of a range that was never closed
+THREAD_BITS = 24  # a global thread id is `process_id << THREAD_BITS | thread_id`
+
+# No GPU allows more than these, so a larger value in a trace is corrupt.
+_MAX_BLOCK_THREADS = 2048
+_MAX_REGISTERS = 1024
+_SMEM_BYTES_LIMIT = 2**24
 
 
 class Block(NamedTuple):
-    """What one block of a launch takes. None stands for unknown."""
+    """The resources that one thread block of a launch uses. None means unknown."""
 
     threads: int | None = None
-    registers: int | None = None  # of a thread
+    registers: int | None = None  # per thread
     smem_bytes: int | None = None
-    occupancy_pct: float | None = None  # where the profiler has worked it out
+    occupancy_pct: float | None = None  # set if the profiler computed it
     occupancy_limit: str | None = None
 
     @classmethod
     def of(cls, sizes: Iterable[int | None], registers: int | None, smem_bytes: int | None) -> "Block":
-        """Figures that no GPU allows are unknown."""
-        listed = [size or 0 for size in sizes]
-        threads = math.prod(listed) if listed else 0
+        """Returns the block with dimensions `sizes`. Values that no GPU allows become unknown."""
+        dimensions = [size or 0 for size in sizes]
+        threads = math.prod(dimensions) if dimensions else 0
         return cls(
-            threads if 0 < threads <= 2048 else None,
-            registers if registers and 0 < registers <= 1024 else None,
-            smem_bytes if smem_bytes is not None and 0 <= smem_bytes < 2**24 else None,
+            threads if 0 < threads <= _MAX_BLOCK_THREADS else None,
+            registers if registers and 0 < registers <= _MAX_REGISTERS else None,
+            smem_bytes if smem_bytes is not None and 0 <= smem_bytes < _SMEM_BYTES_LIMIT else None,
         )
 
 
 class Symbol(NamedTuple):
-    """What was launched."""
+    """A kernel, memset, memcpy or graph with its launch configuration. Identical launches share one symbol."""
 
     kind: str  # kernel, memset, memcpy or graph
-    name: str  # a kernel's full name, else the label: [memset], [memcpy HtoD], [graph]
+    name: str  # a kernel's full name, or a label such as [memset], [memcpy HtoD] or [graph]
     grid: str = ""
     bytes: int | None = None
-    table: str = ""  # what its row numbers refer to
+    table: str = ""  # the table of the input file that `Launches.row` refers to
     graph: int | None = None
-    op: str = ""  # where the profiler itself names the launch's op, as XLA's does
+    op: str = ""  # set if the profiler names the launch's op, as XLA's does
     pageable: bool = False  # a copy whose host memory is not pinned
-    message: Message | None = None  # where the profiler states it on a collective's kernel
+    message: Message | None = None  # set if the profiler records it on a collective's kernel
     block: Block = Block()
 
     @property
@@ -66,14 +71,14 @@ class Symbol(NamedTuple):
 
 
 class FrameworkOp(NamedTuple):
-    """A range that the framework opened itself. The rest is JSON, parsed only if it launched something."""
+    """A range that the framework opened for an op. Its arguments are JSON, parsed only if the op launched something."""
 
     name: str
     dims: bytes = b""
     types: bytes = b""
     values: bytes = b""
     strides: bytes = b""
-    counted: tuple[float, float] | None = None  # the bytes and FLOPs of a generated kernel, by its compiler's count
+    counted: tuple[float, float] | None = None  # a generated kernel's bytes and FLOPs, as its compiler counted them
 
 
 class Frame(NamedTuple):
@@ -91,7 +96,7 @@ def name_of(text: Text) -> str:
 
 @dataclass(frozen=True)
 class Columns:
-    """Columns of one length, which nobody can write to."""
+    """A table of read-only NumPy columns of equal length."""
 
     def __post_init__(self) -> None:
         for column in fields(self):
@@ -115,9 +120,9 @@ class Launches(Columns):
     device: Ints
     stream: Ints
     symbol: Ints
-    row: Ints
-    thread: Ints  # that issued it, or NONE
-    issued: Ints  # when that thread began to issue it
+    row: Ints  # position in the input file, for error messages and counters
+    thread: Ints  # the host thread that issued the launch, or NONE
+    issued: Ints  # when the launching API call began
     call: Ints  # index into the trace's host calls, or NONE
     replay: Ints  # one id per graph replay, or NONE
     node: Ints  # index into the trace's captures, or NONE
@@ -144,14 +149,14 @@ class Ranges(Columns):
 
 @dataclass(frozen=True)
 class Notes(Columns):
-    """Host ranges that say what the collective launched in them carries."""
+    """Host ranges that describe the message of the collective launched inside them."""
 
     start: Ints
     end: Ints
     thread: Ints
     message: Ints  # index into the trace's messages
-    sequence: Ints  # or NONE
-    source: Ints  # where notes of several sources disagree, the lowest is right
+    sequence: Ints  # the collective's sequence number, or NONE
+    source: Ints  # where notes disagree, the one with the lowest source is trusted
 
 
 class GpuMetrics(NamedTuple):
@@ -159,20 +164,20 @@ class GpuMetrics(NamedTuple):
 
     time: Ints
     figures: Mapping[str, NDArray[np.float64]]  # named as in kperf.records.counters
-    peak_gbs: float | None  # that `dram_pct` is a share of
+    peak_gbs: float | None  # the bandwidth that `dram_pct` is a percentage of
 
 
 class World(NamedTuple):
-    """What the file says of its place in a job."""
+    """The rank, world size and host that the trace file reports."""
 
     rank: int | None = None
     size: int | None = None
     host: str | None = None
-    origin: int = 0  # the time 0 of the trace, on its machine's clock
+    origin: int = 0  # the trace's time 0, on its machine's clock
 
 
 class Captures(NamedTuple):
-    """Where and when each graph node was recorded."""
+    """The thread and time at which each CUDA graph node was captured."""
 
     thread: Ints
     time: Ints
@@ -189,31 +194,33 @@ class Trace:
     call_names: Sequence[str]
     captures: Captures | None = None
     gpus: Mapping[tuple[int, int], ReportedGpu] = field(default_factory=dict)  # by process and device
-    boards: Mapping[tuple[int, int], int] = field(default_factory=dict)  # the physical GPU, where it is known
+    # the physical GPU, by process and device, where known
+    boards: Mapping[tuple[int, int], int] = field(default_factory=dict)
     timing: str = "trace"
     counters: Mapping[str, NDArray[np.float64]] = field(default_factory=dict)  # indexed by a launch's row
     metrics: Mapping[int, GpuMetrics] = field(default_factory=dict)  # by board
     allocated: Mapping[int, tuple[Ints, Ints]] = field(default_factory=dict)  # by device: times, and the bytes in use
-    call_kernels: Mapping[int, str] = field(default_factory=dict)  # the kernel that a call with no launch names
+    # by host call: the kernel that it names, if its launch was not recorded
+    call_kernels: Mapping[int, str] = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
     notes: Notes | None = None
     messages: Sequence[Message] = ()
     world: World = field(default_factory=World)
-    timed_step_us: float | None = None  # a step of the PyTorch profiler, timed before that started
+    timed_step_us: float | None = None  # the step time measured before the PyTorch profiler started
 
     def warning(self, *texts: str) -> "Trace":
-        """The same trace with more warnings."""
+        """Returns a copy of the trace with these warnings added."""
         return replace(self, warnings=(*self.warnings, *texts))
 
     def per_launch(self, per_symbol: Sequence[bool]) -> Bools:
-        return _of_each(per_symbol, self.launches.symbol)
+        return _expand_flags(per_symbol, self.launches.symbol)
 
     def per_range(self, per_text: Sequence[bool]) -> Bools:
-        return _of_each(per_text, self.ranges.text)
+        return _expand_flags(per_text, self.ranges.text)
 
     def per_call(self, per_name: Sequence[bool]) -> Bools:
-        return _of_each(per_name, self.host_calls.name)
+        return _expand_flags(per_name, self.host_calls.name)
 
 
-def _of_each(per_code: Sequence[bool], codes: Ints) -> Bools:
+def _expand_flags(per_code: Sequence[bool], codes: Ints) -> Bools:
     return np.array(per_code, bool).take(codes) if any(per_code) else np.zeros(len(codes), bool)

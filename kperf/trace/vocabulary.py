@@ -1,4 +1,4 @@
-"""Recognises well-known ranges, kernels and Python frames, by data/vocabulary.toml."""
+"""Recognises well-known ranges, kernels and Python frames, using the patterns in data/vocabulary.toml."""
 
 import re
 import sys
@@ -9,9 +9,14 @@ from typing import Any, NamedTuple
 from kperf.parsing import files
 from kperf.records import names
 
+_TEXT_LENGTH_LIMIT = 500  # no known range name is this long, and matching a long text is slow
+_MAX_DIGITS = 15  # a longer number is no count of requests or tokens
+
 
 class EngineStep(NamedTuple):
-    stage: str  # the engine's own word, or "" where only the numbers tell
+    """What a serving engine's step range says about the step."""
+
+    stage: str  # the engine's name for the regime, or "" if it must be derived from the request counts
     keys: Mapping[str, int]
     stack: str = ""
 
@@ -21,7 +26,9 @@ class EngineStep(NamedTuple):
             return self.stage
         prefill = self.keys.get("prefill_requests")
         decode = self.keys.get("decode_requests")
-        return "mixed" if prefill and decode else "prefill" if prefill else "decode" if decode else "idle"
+        if prefill:
+            return "mixed" if decode else "prefill"
+        return "decode" if decode else "idle"
 
     @property
     def requests(self) -> int | None:
@@ -30,7 +37,7 @@ class EngineStep(NamedTuple):
 
     @property
     def tokens(self) -> int | None:
-        """Where the range counts no decode tokens, each decoding request has one."""
+        """Returns the step's tokens. If the range gives no decode tokens, each decoding request counts as one."""
         keys = self.keys
         if "tokens" in keys:
             return keys["tokens"]
@@ -55,12 +62,12 @@ def _patterns(*path: str) -> list[re.Pattern[str]]:
 
 
 def is_among(kind: str, text: str) -> bool:
-    """`kind` names a list of ranges in the vocabulary, such as `loaders`."""
-    return len(text) < 500 and any(pattern.fullmatch(text) for pattern in _patterns(kind))
+    """Returns whether `text` matches a pattern in the vocabulary's list `kind`, such as `loaders`."""
+    return len(text) < _TEXT_LENGTH_LIMIT and any(pattern.fullmatch(text) for pattern in _patterns(kind))
 
 
 def stem_kinds(kernel: str) -> int:
-    """A bit for each kind of a model's first kernel that this name belongs to."""
+    """Returns a bit mask of the kinds of input layer (embedding, pooling, convolution) that the name matches."""
     return sum(1 << kind for kind, pattern in enumerate(_patterns("stems")) if pattern.search(kernel))
 
 
@@ -69,12 +76,12 @@ def ends_a_step(kernel: str) -> bool:
 
 
 def stack_of(texts: Iterable[str]) -> str | None:
-    """The first stack that one of these names of ranges, ops, frames and kernels belongs to."""
+    """Returns the first software stack that any of these range, op, frame or kernel names belongs to."""
     joined = "\n".join(texts)
     return next((stack for stack, pattern in _document()["stacks"].items() if re.search(pattern, joined, re.M)), None)
 
 
-def is_librarys(text: str) -> bool:
+def is_library_range(text: str) -> bool:
     return is_among("phases", text) or is_among("plumbing", text)
 
 
@@ -88,9 +95,9 @@ def engine_step(text: str) -> EngineStep | None:
         if match := pattern.fullmatch(text.strip()):
             groups = {name: value for name, value in match.groupdict().items() if value is not None}
             stage = groups.pop("stage", "").lower()
-            spelt = engine.get("keys", {})
-            groups |= {spelt[key]: value for key, value in re.findall(r"(\w+)=(\d+)", text) if key in spelt}
-            keys = {name: int(value) for name, value in groups.items() if len(value) < 16}
+            key_names = engine.get("keys", {})
+            groups |= {key_names[key]: value for key, value in re.findall(r"(\w+)=(\d+)", text) if key in key_names}
+            keys = {name: int(value) for name, value in groups.items() if len(value) <= _MAX_DIGITS}
             return EngineStep(engine.get("stages", {}).get(stage, stage), keys, engine["stack"])
     return None
 
@@ -107,8 +114,8 @@ def is_collective(kernel: str) -> bool:
 
 
 @lru_cache(maxsize=1 << 16)
-def is_users(frame: str) -> bool:
-    """Whether a Python frame, such as `train.py(82): step`, is outside the libraries."""
+def is_user_frame(frame: str) -> bool:
+    """Returns whether a Python frame, such as `train.py(82): step`, is outside the libraries."""
     match = re.match(r"([^<].*)\.py\(\d+\)", frame)
     if not match or re.search(r"torchinductor_|<eval_with_key>", frame):
         return False
@@ -119,7 +126,7 @@ def is_users(frame: str) -> bool:
 
 @lru_cache(maxsize=1 << 16)
 def part_of(kernel: str) -> str:
-    """The part that it plays in a decoder; "" if its name does not tell."""
+    """Returns the kernel's role in a decoder layer, or "" if its name does not tell."""
     name = names.demangled(kernel).replace("(anonymous namespace)", "").removeprefix("void ")
     spellings = (names.short_name(name), re.sub(r"\([\w ]+\)(?=\d)", "", name).partition("(")[0])
     parts = _document()["parts"].items()

@@ -1,1 +1,1 @@
-"""Passes that fold launches into measurements, with their own time and counters."""
+"""Passes that aggregate launches into measurements, with their own time and counters."""

@@ -1,4 +1,4 @@
-"""The calls of a trace by measurement, and statistics over them."""
+"""Groups a trace's calls by measurement, and computes statistics over them."""
 
 from typing import Any, NamedTuple
 
@@ -11,13 +11,13 @@ from kperf.trace.tables import Ints, Launches
 
 
 class Uses(NamedTuple):
-    """A row for each measurement and symbol that it launched."""
+    """One row for each pair of a measurement and a symbol that it launched."""
 
-    of_launch: Ints  # a column beside the launches: each one's row here
-    first: Ints  # its first launch
+    of_launch: Ints  # per launch, its row in this table
+    first: Ints  # the pair's first launch
     measurement: Ints
     launches: Ints
-    spent: Ints
+    spent: Ints  # the summed duration of its launches
 
     @classmethod
     def of(cls, launches: Launches, measurement: Ints) -> "Uses":
@@ -53,25 +53,31 @@ class CallTable:
         self.starts = np.cumsum(self.counts) - self.counts
 
     def sum(self, per_launch: NDArray[Any]) -> NDArray[Any]:
+        """Returns the sum of a per-launch column over each call."""
         return np.add.reduceat(per_launch[self.members], self.offsets[:-1])
 
     def ranked(self, values: NDArray[Any]) -> Ints:
-        """The calls by measurement, then by value."""
+        """Returns the calls sorted by measurement, then by value."""
         order = np.argsort(values)
-        narrow = self.measurement.astype(np.min_scalar_type(len(self.counts)))  # 16 bits sort by radix
+        # NumPy radix-sorts keys of 16 bits or fewer
+        narrow = self.measurement.astype(np.min_scalar_type(len(self.counts)))
         return order[np.argsort(narrow[order], kind="stable")]
 
     def quantile(self, ranked: NDArray[Any], fraction: float) -> NDArray[np.float64]:
-        place = (self.counts - 1) * fraction
-        low, high = (ranked[self.starts + rounded(place).astype(np.int64)] for rounded in (np.floor, np.ceil))
-        return np.asarray(low + (high - low) * (place % 1), np.float64)
+        position = (self.counts - 1) * fraction
+        low = ranked[self.starts + np.floor(position).astype(np.int64)]
+        high = ranked[self.starts + np.ceil(position).astype(np.int64)]
+        return np.asarray(low + (high - low) * (position % 1), np.float64)
 
     def trimmed_mean(self, ranked: Ints) -> NDArray[np.float64]:
-        """Without the fastest and the slowest tenth of the calls. Of three or more, at least one goes at each end."""
+        """Returns each measurement's mean without the fastest and the slowest tenth of its calls.
+
+        With three or more calls, at least one is dropped at each end.
+        """
         cut = np.where(self.counts > 2, np.maximum(self.counts // 10, 1), 0)
-        through = np.append(0, np.cumsum(ranked))
+        cumulative = np.append(0, np.cumsum(ranked))
         return np.asarray(
-            (through[self.starts + self.counts - cut] - through[self.starts + cut]) / (self.counts - 2 * cut)
+            (cumulative[self.starts + self.counts - cut] - cumulative[self.starts + cut]) / (self.counts - 2 * cut)
         )
 
     def median(self, per_launch: NDArray[Any]) -> NDArray[np.float64]:

@@ -1,4 +1,4 @@
-"""Gives each launch its counters: the trace's own, or those of the same kernel in a file of `--counters-from`."""
+"""Gives each launch its counters: from the trace itself, or from the same kernel in a `--counters-from` file."""
 
 import math
 import re
@@ -13,33 +13,44 @@ from kperf.records import names
 from kperf.trace.arrays import split
 from kperf.trace.tables import NONE, Ints, Symbol, Trace
 
-# A profiler that counts runs a kernel alone, with cold caches and perhaps a lower clock. Past this, it did other work.
-_QUICKER = 0.7
-_SLOWER = 1.6
-_COLD_NS = 5000
+# A counter profiler runs a kernel alone, with cold caches and perhaps a lower clock, so its time differs. Outside these
+# ratios to the traced time, and this margin, the kernel did different work.
+_MIN_TIME_RATIO = 0.7
+_MAX_TIME_RATIO = 1.6
+_COLD_CACHE_NS = 5000
+_MAX_NAMES_LISTED = 5  # in the message
+
+
+class _ProfiledLaunch(NamedTuple):
+    symbol: Symbol
+    time_ns: int
+    row: int  # of its counters
 
 
 class Counted(NamedTuple):
     source: str
-    row: Ints  # by launch: its row of the figures, or NONE
+    row: Ints  # per launch, its row in `figures`, or NONE
     figures: Mapping[str, NDArray[np.float64]]
 
     def of(self, name: str, launches: Ints | slice = slice(None)) -> NDArray[np.float64]:
-        """NaN where it is unknown."""
+        """Returns a counter's value for each launch, with NaN where it is unknown."""
         return np.append(self.figures[name], np.nan)[self.row[launches]]
 
 
-def own(trace: Trace) -> Counted:
+def of_trace(trace: Trace) -> Counted:
     return Counted(trace.format, trace.launches.row, trace.counters)
 
 
 def _blocks(symbol: Symbol) -> int:
-    """A file of rocprofv3's counters has only the product of the grid."""
+    """Returns the number of blocks in the grid, which is all that rocprofv3's counter file records of it."""
     return math.prod(map(int, symbol.grid.split("x"))) if symbol.grid else 0
 
 
 def _spellings(name: str) -> tuple[str, str]:
-    """Its name with and without template arguments. Profilers differ in casts, spaces and the names of parameters."""
+    """Returns the kernel's name with and without template arguments.
+
+    Profilers differ in casts, spaces and parameter names, so those are removed.
+    """
     name = names.demangled(name)
     short = names.short_name(name)
     arguments = re.match(r"<.*>(?=\(|$)", name.partition(short)[2].strip())
@@ -47,60 +58,72 @@ def _spellings(name: str) -> tuple[str, str]:
     return short + plain.replace("true", "1").replace("false", "0"), short
 
 
-def _may_be_one(ours: Symbol, theirs: Symbol) -> bool:
-    """Of two kernels with one short name: whether no known figure of their blocks differs."""
-    (threads, registers, smem) = ours.block[:3]
-    (their_threads, their_registers, their_smem) = theirs.block[:3]
-    is_as_large = smem is None or their_smem is None or abs(smem - their_smem) <= 16 + smem / 100  # ncu may round it
-    return is_as_large and all(
-        None in pair or pair[0] == pair[1] for pair in ((threads, their_threads), (registers, their_registers))
-    )
+def _may_be_same_kernel(ours: Symbol, theirs: Symbol) -> bool:
+    """Returns whether two kernels with the same short name agree in every known property of their blocks."""
+    block = ours.block
+    other = theirs.block
+    if block.smem_bytes is not None and other.smem_bytes is not None:
+        rounding = 16 + block.smem_bytes / 100  # ncu may round the size
+        if abs(block.smem_bytes - other.smem_bytes) > rounding:
+            return False
+    pairs = (block.threads, other.threads), (block.registers, other.registers)
+    return all(None in pair or pair[0] == pair[1] for pair in pairs)
 
 
-def joined(trace: Trace, lenders: Sequence[Trace]) -> tuple[Counted, str]:
-    """By name and launch shape, and of several such launches by time. Also returns a sentence on what was matched."""
-    offered: dict[Hashable, list[tuple[Symbol, int, int]]] = defaultdict(list)
+def joined(trace: Trace, sources: Sequence[Trace]) -> tuple[Counted, str]:
+    """Returns the counters of `sources` matched to the trace's launches, and a sentence on what was matched.
+
+    Launches are matched by name and launch configuration, and then by the nearest time.
+    """
+    offered: dict[Hashable, list[_ProfiledLaunch]] = defaultdict(list)
     rows: list[dict[str, float]] = []
-    for lender in lenders:
-        launches = lender.launches
+    for source in sources:
+        launches = source.launches
         for index, time_ns, row in zip(launches.symbol, launches.end - launches.start, launches.row, strict=True):
-            symbol = lender.symbols[index]
-            offered[_spellings(symbol.name)[1], _blocks(symbol)].append((symbol, time_ns, len(rows)))
-            rows.append({name: values[row] for name, values in lender.counters.items()})
-    found = np.full(len(trace.launches), NONE, np.int32)
+            symbol = source.symbols[index]
+            offered[_spellings(symbol.name)[1], _blocks(symbol)].append(_ProfiledLaunch(symbol, time_ns, len(rows)))
+            rows.append({name: values[row] for name, values in source.counters.items()})
+    counter_row = np.full(len(trace.launches), NONE, np.int32)
     duration = trace.launches.end - trace.launches.start
     is_kernel = trace.per_launch([symbol.kind == "kernel" for symbol in trace.symbols])
-    refuted = set()
+    rejected = set()
     for index, members in split(trace.launches.symbol).items():
         symbol = trace.symbols[index]
         full, short = _spellings(symbol.name)
-        alike = [each for each in offered.get((short, _blocks(symbol)), []) if _may_be_one(symbol, each[0])]
-        same = [each for each in alike if _spellings(each[0].name)[0] == full]
-        if not (same := same or (alike if _is_only_one(symbol, trace, alike) else [])):
+        same_config = offered.get((short, _blocks(symbol)), [])
+        similar = [launch for launch in same_config if _may_be_same_kernel(symbol, launch.symbol)]
+        candidates = [launch for launch in similar if _spellings(launch.symbol.name)[0] == full]
+        if not candidates and _is_unambiguous(symbol, trace, similar):
+            candidates = similar
+        if not candidates:
             continue
-        times, places = np.array(sorted(each[1:] for each in same)).T
+        times, candidate_rows = np.array(sorted((launch.time_ns, launch.row) for launch in candidates)).T
+        # Geometric means of neighbouring times are the boundaries between the candidates.
         nearest = np.searchsorted(np.sqrt(times[1:] * times[:-1].astype(float)), duration[members])
-        fits = (_QUICKER * duration[members] - _COLD_NS <= times[nearest]) & (
-            times[nearest] <= _SLOWER * duration[members] + _COLD_NS
-        )
-        found[members[fits]] = places[nearest[fits]]
-        refuted |= set() if fits.any() else {short}
-    figures = {name: np.array([row.get(name, np.nan) for row in rows]) for name in {n for row in rows for n in row}}
-    share = 100 * duration[found != NONE].sum() / max(duration[is_kernel].sum(), 1)
-    outcome = f"--counters-from matched {(found != NONE).sum():,} of {is_kernel.sum():,} launches"
+        min_ns = _MIN_TIME_RATIO * duration[members] - _COLD_CACHE_NS
+        max_ns = _MAX_TIME_RATIO * duration[members] + _COLD_CACHE_NS
+        fits = (min_ns <= times[nearest]) & (times[nearest] <= max_ns)
+        counter_row[members[fits]] = candidate_rows[nearest[fits]]
+        if not fits.any():
+            rejected.add(short)
+
+    counter_names = {name for row in rows for name in row}
+    figures = {name: np.array([row.get(name, np.nan) for row in rows]) for name in counter_names}
+    share = 100 * duration[counter_row != NONE].sum() / max(duration[is_kernel].sum(), 1)
+    outcome = f"--counters-from matched {(counter_row != NONE).sum():,} of {is_kernel.sum():,} launches"
     outcome += f" ({share:.1f} % of their time)."
-    if refuted:
-        listed = ", ".join(sorted(refuted)[:5]) + (" and more" if len(refuted) > 5 else "")
-        outcome += (
-            f" It took quite another time for {listed}, so those counters are of other code or sizes, and unused."
-        )
-    return Counted(lenders[0].format, found, figures), outcome
+    if rejected:
+        listed = ", ".join(f"`{name}`" for name in sorted(rejected)[:_MAX_NAMES_LISTED])
+        if len(rejected) > _MAX_NAMES_LISTED:
+            listed += " and more"
+        outcome += f" The counters of {listed} are not used: their times show other code or sizes."
+    return Counted(sources[0].format, counter_row, figures), outcome
 
 
-def _is_only_one(symbol: Symbol, trace: Trace, alike: Sequence[tuple[Symbol, int, int]]) -> bool:
-    """Whether its short name and launch shape stand for one kernel in each file."""
-    if len({each[0].name for each in alike}) != 1:
+def _is_unambiguous(symbol: Symbol, trace: Trace, similar: Sequence[_ProfiledLaunch]) -> bool:
+    """Returns whether the symbol's short name and launch configuration identify a single kernel in each file."""
+    if len({launch.symbol.name for launch in similar}) != 1:
         return False
     short = _spellings(symbol.name)[1]
-    shaped = (each for each in trace.symbols if (each.grid, each.block) == (symbol.grid, symbol.block))
-    return all(each.name == symbol.name or _spellings(each.name)[1] != short for each in shaped)
+    shaped = (other for other in trace.symbols if (other.grid, other.block) == (symbol.grid, symbol.block))
+    return all(other.name == symbol.name or _spellings(other.name)[1] != short for other in shaped)

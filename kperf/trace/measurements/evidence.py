@@ -1,4 +1,4 @@
-"""What may tell why a measurement is slow: how its chief kernel is launched, its counters, and sampled metrics."""
+"""Collects what may explain a slow measurement: its main kernel's configuration, counters and sampled metrics."""
 
 import math
 from functools import cached_property
@@ -13,37 +13,37 @@ from kperf.trace.measurements import gpu_metrics
 from kperf.trace.measurements.call_table import CallTable, Uses
 from kperf.trace.tables import Ints
 
-_NOTHING = Launch()
+_NO_LAUNCH = Launch()
 
 
 class Evidence:
     def __init__(self, analysis: Analysis, calls: CallTable, uses: Uses) -> None:
-        self.found = analysis
+        self.analysis = analysis
         self.calls = calls
         order = np.lexsort((-uses.spent, uses.measurement))
-        chief = order[changes(uses.measurement[order])]
-        self._example = uses.first[chief].tolist()
-        self._share = (uses.spent[chief] / totals(uses.measurement, uses.spent, len(chief))).tolist()
-        self._mean_us = (uses.spent[chief] / uses.launches[chief] / 1e3).tolist()
+        main_use = order[changes(uses.measurement[order])]
+        self._example = uses.first[main_use].tolist()
+        self._share = (uses.spent[main_use] / totals(uses.measurement, uses.spent, len(main_use))).tolist()
+        self._mean_us = (uses.spent[main_use] / uses.launches[main_use] / 1e3).tolist()
         self._uses = uses
-        self._chief = chief
+        self._main_use = main_use
 
     def of(self, index: int) -> tuple[Launch, dict[str, float]]:
-        """Also returns the counters that add up over a call, such as `counted_bytes`."""
-        trace = self.found.trace
+        """Returns a measurement's main launch, and the counters that add up over a call, such as `counted_bytes`."""
+        trace = self.analysis.trace
         example = self._example[index]
         symbol = trace.symbols[trace.launches.symbol.item(example)]
         sampled = self._sampled.get(index, {})
         counted = self._counted.get(index, {})
         sums = dict(self._sums.get(index, {}))
-        if sampled.get("dram_pct", 0) >= gpu_metrics.LEAST_DRAM_PCT and "dram_bytes" in sampled:
+        if sampled.get("dram_pct", 0) >= gpu_metrics.MIN_DRAM_PCT and "dram_bytes" in sampled:
             sums.setdefault("counted_bytes", sampled["dram_bytes"])
         if symbol.kind != "kernel":
-            return _NOTHING, sums
+            return _NO_LAUNCH, sums
         gpu = trace.gpus.get((trace.launches.process.item(example), trace.launches.device.item(example)))
         blocks = math.prod(map(int, symbol.grid.split("x"))) if symbol.grid else 0
         figures = {name: value for name, value in (sampled | counted).items() if name in counters.FIGURES}
-        source = self.found.counted.source if counted else "sampled"
+        source = self.analysis.counted.source if counted else "sampled"
         launch = Launch(
             self._mean_us[index],
             self._share[index],
@@ -57,32 +57,32 @@ class Evidence:
 
     @cached_property
     def _sums(self) -> dict[int, dict[str, float]]:
-        """Each measurement's median over the calls of which all kernels have the counter."""
-        counted = self.found.counted
+        """Returns each measurement's median of the additive counters, over the calls in which every kernel has them."""
+        counted = self.analysis.counted
         calls = self.calls
-        found: dict[int, dict[str, float]] = {}
-        is_kernel = self.found.trace.per_launch([symbol.kind == "kernel" for symbol in self.found.trace.symbols])
+        medians: dict[int, dict[str, float]] = {}
+        is_kernel = self.analysis.trace.per_launch([symbol.kind == "kernel" for symbol in self.analysis.trace.symbols])
         for name in sorted(counted.figures.keys() - counters.FIGURES):
             per_call = calls.sum(np.where(is_kernel, counted.of(name), 0))
             per_call[calls.sum(is_kernel.astype(np.int32)) == 0] = np.nan
-            _add_medians(found, name, calls.measurement, per_call)
-        return found
+            _add_medians(medians, name, calls.measurement, per_call)
+        return medians
 
     @cached_property
     def _counted(self) -> dict[int, dict[str, float]]:
-        found: dict[int, dict[str, float]] = {}
-        if self.found.counted.figures:
-            rows = np.flatnonzero(np.isin(self._uses.of_launch, self._chief))
+        medians: dict[int, dict[str, float]] = {}
+        if self.analysis.counted.figures:
+            rows = np.flatnonzero(np.isin(self._uses.of_launch, self._main_use))
             measurement = self._uses.measurement[self._uses.of_launch[rows]]
-            for name in self.found.counted.figures.keys() & counters.FIGURES:
-                _add_medians(found, name, measurement, self.found.counted.of(name, rows))
-        return found
+            for name in self.analysis.counted.figures.keys() & counters.FIGURES:
+                _add_medians(medians, name, measurement, self.analysis.counted.of(name, rows))
+        return medians
 
     @cached_property
     def _sampled(self) -> dict[int, dict[str, float]]:
-        trace = self.found.trace
+        trace = self.analysis.trace
         calls = self.calls
-        found: dict[int, dict[str, float]] = {}
+        medians: dict[int, dict[str, float]] = {}
         if trace.metrics:
             start = trace.launches.start[calls.leader]
             end = np.maximum.reduceat(trace.launches.end[calls.members], calls.offsets[:-1])
@@ -90,14 +90,19 @@ class Evidence:
             if "dram_gbs" in figures:
                 figures["dram_bytes"] = figures.pop("dram_gbs") * calls.time
             for name, values in figures.items():
-                _add_medians(found, name, calls.measurement, values)
-        return found
+                _add_medians(medians, name, calls.measurement, values)
+        return medians
 
 
-def _add_medians(found: dict[int, dict[str, float]], name: str, measurement: Ints, values: gpu_metrics.Floats) -> None:
-    """A measurement gets a figure only if most of its calls have one. The others may be calls of another size."""
+def _add_medians(
+    medians: dict[int, dict[str, float]], name: str, measurement: Ints, values: gpu_metrics.Floats
+) -> None:
+    """Adds each measurement's median to `medians`, if most of its calls have a value.
+
+    Otherwise, the calls without one may be of another size.
+    """
     known = np.flatnonzero(np.isfinite(values))
-    number = np.bincount(measurement)
+    call_counts = np.bincount(measurement)
     for index, rows in split(measurement[known]).items():
-        if 2 * len(rows) > number[index]:
-            found.setdefault(index, {})[name] = float(np.median(values[known[rows]]))
+        if 2 * len(rows) > call_counts[index]:
+            medians.setdefault(index, {})[name] = float(np.median(values[known[rows]]))

@@ -1,4 +1,4 @@
-"""Folds attributed launches into measurements."""
+"""Aggregates attributed launches into measurements."""
 
 import json
 from collections import defaultdict
@@ -29,8 +29,9 @@ from kperf.trace.steps.spans import Spans, spans
 from kperf.trace.tables import Ints
 from kperf.trace.waits import idle_causes
 
-# Past this share of an op's time in collectives or host copies, DRAM is not what limits it.
+# An op that spends more than this share of its time in collectives or host copies is not limited by DRAM.
 _OFF_DRAM_SHARE = 0.1
+_MAX_SOURCE_ROWS = 64  # listed for one call
 _COMMUNICATES = "a collective is limited by the interconnect, not by DRAM"
 _COUNTED = ("counted_bytes", "counted_flops")
 _HASHED = (
@@ -43,24 +44,30 @@ _TO_JSON = json.JSONEncoder(ensure_ascii=False, check_circular=False).encode
 
 
 def summarize(analysis: Analysis) -> Reading:
+    """Returns the analysed trace as measurements, timelines and lanes."""
     trace = analysis.trace
     process = analysis.process_numbers()
     with ThreadPoolExecutor(1) as pool:  # NumPy releases the GIL
-        spanning = pool.submit(spans, trace, analysis.lane, analysis.placed, analysis.own)
-        folding = pool.submit(lambda: timelines.Folding(analysis, spanning.result(), process))
-        rows, position = _measurements(analysis, CallTable(analysis), spanning.result(), process)
-    lines = folding.result().with_samples(position)
+        spans_future = pool.submit(spans, trace, analysis.lane, analysis.placed, analysis.own)
+        builder_future = pool.submit(lambda: timelines.TimelineBuilder(analysis, spans_future.result(), process))
+        rows, position = _measurements(analysis, CallTable(analysis), spans_future.result(), process)
+    sampled_timelines = builder_future.result().with_samples(position)
     warnings = [*trace.warnings, *blind_spots(analysis), *gpu_metrics.clock_warnings(trace)]
     gpus = sorted(set(trace.gpus.values()), key=repr)
     return Reading(
-        trace.format, rows, lines, gpus, warnings=warnings, lanes=lanes.lanes(analysis, spanning.result(), process)
+        trace.format,
+        rows,
+        sampled_timelines,
+        gpus,
+        warnings=warnings,
+        lanes=lanes.lanes(analysis, spans_future.result(), process),
     )
 
 
 def _measurements(
-    analysis: Analysis, calls: CallTable, stepped: Spans, process: Ints
+    analysis: Analysis, calls: CallTable, step_spans: Spans, process: Ints
 ) -> tuple[list[Measurement], Ints]:
-    """The measurements, and the position among them of each launch's."""
+    """Returns the sorted measurements, and the index of each launch's measurement among them."""
     trace = analysis.trace
     size = len(calls.counts)
     if size > limits.MEASUREMENTS:
@@ -71,7 +78,7 @@ def _measurements(
     times = calls.time[ranked]
     traced = totals(calls.measurement, calls.time, size)
     leftover = analysis.placed.leftover[calls.first_launch]
-    line, _ = group(
+    timeline, _ = group(
         analysis.lane[calls.first_launch], analysis.placed.regime[calls.first_launch], leftover.view(np.int8)
     )
     figures: dict[str, NDArray[Any]] = {
@@ -84,10 +91,10 @@ def _measurements(
         "total_own_us": totals(of_launch, analysis.own, size) / 1e3,
         "comm_us": totals(of_launch[analysis.collective], analysis.own[analysis.collective], size) / 1e3,
         "total_us": traced / 1e3,
-        "traced_share_pct": np.ma.masked_where(leftover, 100 * traced / totals(line, traced, size)[line]),
+        "traced_share_pct": np.ma.masked_where(leftover, 100 * traced / totals(timeline, traced, size)[timeline]),
     }
     if trace.timing == "trace":
-        gaps = idle_causes.idle_before(trace, analysis.lane, analysis.placed, stepped)
+        gaps = idle_causes.idle_before(trace, analysis.lane, analysis.placed, step_spans)
         figures["idle_before_us"] = totals(of_launch, gaps, size) / 1e3
 
     figures["time_us"] = calls.quantile(times, 0.5) / 1e3
@@ -102,7 +109,7 @@ def _measurements(
 
     rows = []
     for index, (site, subject, values, source) in enumerate(zip(sites, subjects, all_times, sources, strict=True)):
-        (launch, keys) = evidence.of(index)
+        launch, keys = evidence.of(index)
         no_floor = reasons.get(index, site.no_floor)
         counted: dict[str, Any] = {name: round(keys.pop(name)) for name in _COUNTED if name in keys} if keys else {}
         parts = (
@@ -118,12 +125,12 @@ def _measurements(
 
 def _order(row: Measurement) -> tuple[Any, ...]:
     subject = row.subject
-    place = (subject.process, subject.device, subject.regime, subject.phase)
-    return *place, subject.label, subject.shape, row.origin.raw_text
+    location = (subject.process, subject.device, subject.regime, subject.phase)
+    return *location, subject.label, subject.shape, row.origin.raw_text
 
 
 def _subjects(analysis: Analysis, first: Ints, sites: list[Site], process: Ints) -> Iterator[Subject]:
-    """`first` holds a launch of each measurement."""
+    """Yields the subject of each measurement. `first` holds one launch of each."""
     trace = analysis.trace
     placed = analysis.placed
     columns = (trace.launches.process, process, trace.launches.device, placed.regime, placed.phase, placed.leftover)
@@ -131,36 +138,47 @@ def _subjects(analysis: Analysis, first: Ints, sites: list[Site], process: Ints)
         sites, *(column[first].tolist() for column in columns), strict=True
     ):
         gpu = trace.gpus.get((pid, device))
-        named = site.label, site.shape, placed.names[regime], placed.names[phase], site.kind, trace.timing
-        yield Subject(*named, gpu.name if gpu else None, process=number, device=device, leftover=leftover)
+        yield Subject(
+            label=site.label,
+            shape=site.shape,
+            regime=placed.names[regime],
+            phase=placed.names[phase],
+            kind=site.kind,
+            timing=trace.timing,
+            gpu=gpu.name if gpu else None,
+            process=number,
+            device=device,
+            leftover=leftover,
+        )
 
 
 def _origin(subject: Subject, times: Times, stated: Stated, kernels: list[KernelUse], source_rows: str) -> Origin:
-    """A trace's measurement has no lines, so its figures are what its hash covers."""
+    """Returns the origin of a traced measurement. It has no source lines, so its hash covers its values instead."""
     values = _HASHED_VALUES((*subject, *times, *stated, kernels, source_rows))
     return Origin(_TO_JSON(dict(zip(_HASHED, values, strict=True))) + "\n", source_rows=source_rows)
 
 
 def _median_rows(analysis: Analysis, calls: CallTable, ranked: Ints, times: Ints) -> Iterator[str]:
-    """For each measurement, the rows of the earliest call that has the median time."""
+    """Yields, for each measurement, the input rows of the earliest call that has the median time."""
     is_median = times == np.repeat(times[calls.starts + (calls.counts - 1) // 2], calls.counts)
     call = np.minimum.reduceat(np.where(is_median, ranked, len(ranked)), calls.starts)
     launches = analysis.trace.launches
     symbols = analysis.trace.symbols
     for start, end in zip(calls.offsets[call].tolist(), calls.offsets[call + 1].tolist(), strict=True):
         tables = defaultdict(list)
-        for launch in calls.members[start : min(end, start + 64)].tolist():
+        for launch in calls.members[start : min(end, start + _MAX_SOURCE_ROWS)].tolist():
             tables[symbols[launches.symbol.item(launch)].table].append(str(launches.row.item(launch)))
         listed = "; ".join([f"{table} {', '.join(rows)}" for table, rows in tables.items()])
-        yield listed + (f" and {end - start - 64} more" if end - start > 64 else "")
+        omitted = end - start - _MAX_SOURCE_ROWS
+        yield f"{listed} and {omitted} more" if omitted > 0 else listed
 
 
 def _kernels(analysis: Analysis, uses: Uses, size: int) -> tuple[list[list[KernelUse]], dict[int, str]]:
-    """Each measurement's kernels, and why some may have no DRAM floor."""
+    """Returns each measurement's kernels and, for the measurements that DRAM does not limit, the reason."""
     launches = analysis.trace.launches
     first = uses.first
     by_name: list[dict[str, list[int]]] = [{} for _ in range(size)]
-    foreign: dict[tuple[int, str], int] = defaultdict(int)
+    off_dram_ns: dict[tuple[int, str], int] = defaultdict(int)
     all_ns = totals(uses.measurement, uses.spent, size)
     columns = (uses.measurement, launches.symbol[first], analysis.calls.site[first], analysis.collective[first])
     for index, which, site, is_collective, count, total in zip(
@@ -171,7 +189,12 @@ def _kernels(analysis: Analysis, uses: Uses, size: int) -> tuple[list[list[Kerne
             use = by_name[index].setdefault(symbol.name, [0, 0])
             use[:] = use[0] + count, use[1] + total
         if (is_collective or symbol.leaves_gpu) and analysis.calls.sites[site].kind == "op":
-            foreign[index, HOST_COPY if symbol.leaves_gpu else _COMMUNICATES] += total
-    kernels = [[KernelUse(name, count, total / 1e3) for name, (count, total) in each.items()] for each in by_name]
-    reasons = {index: reason for (index, reason), total in foreign.items() if total > _OFF_DRAM_SHARE * all_ns[index]}
+            off_dram_ns[index, HOST_COPY if symbol.leaves_gpu else _COMMUNICATES] += total
+    kernels = [
+        [KernelUse(name, count, total / 1e3) for name, (count, total) in totals_by_name.items()]
+        for totals_by_name in by_name
+    ]
+    reasons = {
+        index: reason for (index, reason), total in off_dram_ns.items() if total > _OFF_DRAM_SHARE * all_ns[index]
+    }
     return kernels, reasons

@@ -1,1 +1,1 @@
-"""Gives a decoder's kernels their ops from its config alone."""
+"""Assigns ops to a decoder's kernels using only the model's config."""

@@ -1,4 +1,4 @@
-"""Which layout of a layer's weights the products between two attention calls are, by their times against their work."""
+"""Picks the layout of a layer's weights that best explains the times of the GEMMs between two attention calls."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -10,15 +10,22 @@ from kperf.trace.model.layouts import Layout, Slot
 from kperf.trace.model.passes import EXPERTS, Call
 from kperf.wording import duration, size
 
-_SHARES = np.geomspace(0.05, 1.05, 40)  # of the speed of light, that a layer's kernels may reach
-_FASTEST = 1.1  # times what the peaks allow; beyond it, a weight is too large for its kernel
-_STREAMED = 0.97  # of the data sheet's bandwidth, which no kernel passes with what the cache cannot hold
-_LARGE_US = 10  # a floor from which a kernel's time tells of its work
-_FIXED_US = 3.0  # of a kernel's time, whatever it does
-# The most by which large products of one type differ in their share of the speed of light, and the least share.
-_APART = 4.0
-_VENDORS_APART = 1.8
-_VENDORS_LEAST = 0.3
+_SOL_CANDIDATES = np.geomspace(0.05, 1.05, 40)  # fractions of SOL that a layer's kernels may reach
+_MAX_SOL = 1.1  # a kernel that seems faster than this cannot have so large a weight
+_MAX_DRAM_SOL = 0.97  # no kernel streams uncached data faster than this share of the data sheet's bandwidth
+_LARGE_US = 10  # from this floor up, a kernel's time reflects its work
+_OVERHEAD_US = 3.0  # the part of a kernel's time that does not depend on its work
+# When fitting a layout, the overhead is the smaller of this time and this share of the shortest call.
+_MAX_FIT_OVERHEAD_US = 5.0
+_MAX_FIT_OVERHEAD_SHARE = 0.8
+# Layouts fit about equally well if their costs are within this ratio and margin.
+_TIE_RATIO = 1.3
+_TIE_MARGIN = 0.02
+# Large GEMMs of one dtype differ in their SOL by at most this ratio.
+_MAX_SOL_RATIO = 4.0
+# A vendor library's memory-bound GEMMs are more uniform than that, and the best of them reaches a minimum SOL.
+_MAX_VENDOR_SOL_RATIO = 1.8
+_MIN_VENDOR_SOL = 0.3
 
 
 class Peaks(NamedTuple):
@@ -28,7 +35,7 @@ class Peaks(NamedTuple):
 
 
 class Fitted(NamedTuple):
-    """A slot, with the usual time of its calls."""
+    """A slot with the median time of its calls."""
 
     slot: Slot
     tokens: float
@@ -38,76 +45,86 @@ class Fitted(NamedTuple):
 
 
 class Misfit(Exception):
-    """The trace refutes the config. Its text says how."""
+    """Raised when the trace contradicts the config. The message says how."""
 
 
 def floors_us(slot: Slot, tokens: float, peaks: Peaks) -> tuple[float, float]:
-    """Of memory, and of arithmetic."""
+    """Returns the slot's memory floor and its compute floor."""
     tflops = peaks.tflops.get(slot.weights[0].peak_class) or peaks.tflops.get("bf16") or math.inf
     return slot.weight_bytes(tokens) / peaks.bandwidth_gbs / 1e3, slot.flops(tokens) / tflops / 1e6
 
 
 def allows(layout: Layout, calls: Sequence[Call]) -> bool:
-    """A kernel for experts multiplies no dense weight. Plain products serve experts only after a router."""
+    """Returns whether the calls can have this layout.
+
+    An MoE kernel never multiplies a dense weight, and plain GEMMs serve experts only after a router.
+    """
     if len(layout) != len(calls):
         return False
     pairs = list(zip(layout, calls, strict=True))
-    has_own = any(call.part == EXPERTS for call in calls)
+    has_moe_kernel = any(call.part == EXPERTS for call in calls)
     is_dense = all(call.part != EXPERTS for slot, call in pairs if not slot.is_routed)
-    may_be_plain = not has_own and any(slot.label == "router" for slot in layout)
+    may_be_plain = not has_moe_kernel and any(slot.label == "router" for slot in layout)
     routed = ((slot, call) for slot, call in pairs if slot.is_routed)
     return is_dense and all(call.part == EXPERTS or (may_be_plain and not slot.is_whole_layer) for slot, call in routed)
 
 
 def _cost(layout: Layout, times: Sequence[float], tokens: float, peaks: Peaks) -> float:
-    """How badly one share of the speed of light explains these times. Experts may reach another."""
+    """Returns how badly a single SOL explains these times. The experts may have a different SOL from the rest."""
     total = 0.0
     for is_routed in {slot.is_routed for slot in layout}:
-        own = [
-            (max(floors_us(slot, tokens, peaks)), t)
-            for slot, t in zip(layout, times, strict=True)
+        pairs = [
+            (max(floors_us(slot, tokens, peaks)), time_us)
+            for slot, time_us in zip(layout, times, strict=True)
             if slot.is_routed == is_routed
         ]
-        floors, measured = np.array(own).T
-        fixed = min(_FIXED_US + 2, 0.8 * min(times))
-        total += float((np.log(measured / (fixed + floors / _SHARES[:, None])) ** 2).sum(axis=1).min())
+        floors, measured = np.array(pairs).T
+        overhead_us = min(_MAX_FIT_OVERHEAD_US, _MAX_FIT_OVERHEAD_SHARE * min(times))
+        total += float((np.log(measured / (overhead_us + floors / _SOL_CANDIDATES[:, None])) ** 2).sum(axis=1).min())
     return total
 
 
 def best(
     options: Sequence[tuple[Layout, Layout]], times: Sequence[float], tokens: float, peaks: Peaks
 ) -> tuple[list[Slot | None], int]:
-    """Each call's slot, or None where layouts that fit about as well disagree; and how many end the first layer."""
+    """Returns each call's slot, and how many of the calls belong to the first of the two layers.
+
+    A slot is None if layouts that fit about equally well disagree on it.
+    """
     costs = sorted(
         (_cost(after + before, times, tokens, peaks), number) for number, (after, before) in enumerate(options)
     )
-    close = [sum(options[number], ()) for cost, number in costs if cost <= 1.3 * costs[0][0] + 0.02]
-    return [same[0] if len(set(same)) == 1 else None for same in zip(*close, strict=True)], len(options[costs[0][1]][0])
+    best_cost, best_number = costs[0]
+    tied = [sum(options[number], ()) for cost, number in costs if cost <= _TIE_RATIO * best_cost + _TIE_MARGIN]
+    slots = [choices[0] if len(set(choices)) == 1 else None for choices in zip(*tied, strict=True)]
+    return slots, len(options[best_number][0])
 
 
 def check(fitted: Sequence[Fitted], peaks: Peaks, is_cached: bool) -> None:
-    """Raises `Misfit` unless the dense products' times can be those of their weights. Routing blurs the experts'."""
-    shares: dict[tuple[str, bool, bool], list[tuple[float, Fitted]]] = {}
-    for each in (each for each in fitted if not each.slot.is_routed):
-        memory_us, compute_us = floors_us(each.slot, each.tokens, peaks)
+    """Raises `Misfit` if the dense GEMMs' times contradict their weights. Expert GEMMs vary too much with routing."""
+    sols: dict[tuple[str, bool, bool], list[tuple[float, Fitted]]] = {}
+    for gemm in fitted:
+        if gemm.slot.is_routed:
+            continue
+        memory_us, compute_us = floors_us(gemm.slot, gemm.tokens, peaks)
         floor_us = max(0 if is_cached else memory_us, compute_us)
         uncached_us = memory_us - peaks.cache_bytes / peaks.bandwidth_gbs / 1e3
-        if floor_us > _FASTEST * each.time_us or uncached_us > _STREAMED * each.time_us:
-            raise Misfit(f"{_needs(each, floor_us)}, but {each.kernel} takes only {duration(each.time_us)}")
-        if floor_us >= _LARGE_US or (
-            each.time_us >= 10 * _LARGE_US and each.is_vendors and each.slot.label != "router"
-        ):
-            is_steady = each.is_vendors and memory_us > 2 * compute_us
-            share = floor_us / max(each.time_us - _FIXED_US, floor_us / _FASTEST)
-            shares.setdefault((each.slot.weights[0].dtype, is_steady, memory_us > compute_us), []).append((share, each))
-    for (_, is_steady, _), same in shares.items():
-        (least, slowest) = min(same, key=lambda e: e[0])
-        (most, _) = max(same, key=lambda e: e[0])
-        if most > (_VENDORS_APART if is_steady else _APART) * least or (is_steady and most < _VENDORS_LEAST):
+        if floor_us > _MAX_SOL * gemm.time_us or uncached_us > _MAX_DRAM_SOL * gemm.time_us:
+            raise Misfit(f"{_needs(gemm, floor_us)}, but `{gemm.kernel}` takes only {duration(gemm.time_us)}")
+        is_long_vendor_call = gemm.time_us >= 10 * _LARGE_US and gemm.is_vendors and gemm.slot.label != "router"
+        if floor_us >= _LARGE_US or is_long_vendor_call:
+            is_uniform = gemm.is_vendors and memory_us > 2 * compute_us
+            sol = floor_us / max(gemm.time_us - _OVERHEAD_US, floor_us / _MAX_SOL)
+            key = gemm.slot.weights[0].dtype, is_uniform, memory_us > compute_us
+            sols.setdefault(key, []).append((sol, gemm))
+    for (_, is_uniform, _), comparable in sols.items():
+        min_sol, slowest = min(comparable, key=lambda pair: pair[0])
+        max_sol = max(sol for sol, _ in comparable)
+        max_ratio = _MAX_VENDOR_SOL_RATIO if is_uniform else _MAX_SOL_RATIO
+        if max_sol > max_ratio * min_sol or (is_uniform and max_sol < _MIN_VENDOR_SOL):
             floor_us = max(floors_us(slowest.slot, slowest.tokens, peaks))
-            raise Misfit(
-                f"{_needs(slowest, floor_us)}, but {slowest.kernel} takes as much as {duration(slowest.time_us)}"
-            )
+            took = duration(slowest.time_us)
+            raise Misfit(f"{_needs(slowest, floor_us)}, but `{slowest.kernel}` takes as much as {took}")
 
 
 def _needs(fitted: Fitted, floor_us: float) -> str:

@@ -1,4 +1,4 @@
-"""The ways in which engines cut a layer's weights into kernels, and the op that each such kernel is."""
+"""Lists the ways in which engines divide a layer's weights among kernels, and the op of each such kernel."""
 
 from collections.abc import Container, Iterator, Sequence
 from functools import cache
@@ -14,25 +14,28 @@ class Slot(NamedTuple):
 
     label: str
     weights: tuple[Weight, ...]
-    is_whole_layer: bool = False  # of experts, with all their matrices
+    is_whole_layer: bool = False  # one fused MoE kernel multiplies by all the experts' matrices
 
     @property
     def is_routed(self) -> bool:
         return bool(self.weights[0].experts)
 
-    def reached(self, tokens: float) -> float:
-        """The experts that so many random tokens reach; 1 for a dense weight."""
+    def active_experts(self, tokens: float) -> float:
+        """Returns the expected number of experts that randomly routed tokens reach, or 1 for a dense weight."""
         first = self.weights[0]
         return first.experts * (1 - (1 - first.top_k / first.experts) ** tokens) if first.experts else 1
 
     def weight_bytes(self, tokens: float) -> float:
-        return self.reached(tokens) * sum(weight.bytes for weight in self.weights)
+        return self.active_experts(tokens) * sum(weight.bytes for weight in self.weights)
 
     def flops(self, tokens: float) -> float:
         return 2 * tokens * sum((weight.top_k or 1) * weight.n * weight.k for weight in self.weights)
 
-    def declaration(self, model: Model, tokens: int, units: Container[str]) -> dict[str, object]:
-        """`units` are the GPU's peak classes. Weights of a type that it has no unit for are widened."""
+    def declaration(self, model: Model, tokens: int, peak_classes: Container[str]) -> dict[str, object]:
+        """Returns the keys of the slot's op.
+
+        Weights of a dtype that is not among the GPU's `peak_classes` are dequantized.
+        """
         first = self.weights[0]
         n = sum(weight.n for weight in self.weights)
         keys: dict[str, object] = {"op": "gemm", "M": tokens, "N": n, "K": first.k}
@@ -44,14 +47,17 @@ class Slot(NamedTuple):
             keys |= {"top_k": first.top_k} | ({} if first.role == "experts_down_proj" else {"rows_in": tokens})
         keys["dtype"] = model.dtype
         if first.dtype != model.dtype:
-            widened = dtypes.DTYPES[model.dtype].peak_class
-            keys |= {"wdtype": first.dtype, "peak_class": first.peak_class if first.peak_class in units else widened}
+            activation_class = dtypes.DTYPES[model.dtype].peak_class
+            keys |= {
+                "wdtype": first.dtype,
+                "peak_class": first.peak_class if first.peak_class in peak_classes else activation_class,
+            }
         if first.group and first.group_n == 1 and not self.is_routed:
             keys["group"] = first.group
         return keys
 
     def feeder(self, part: str, model: Model, tokens: int) -> tuple[str, dict[str, object]] | None:
-        """The label and op of a norm or activation just before it. One that may quantise its output has none."""
+        """Returns the label and op of the norm or activation before the GEMM, or None if it may quantize."""
         first = self.weights[0]
         if first.peak_class != dtypes.DTYPES[model.dtype].peak_class or first.experts or self.label == "lm_head":
             return None
@@ -63,7 +69,7 @@ class Slot(NamedTuple):
 
 
 Layout = tuple[Slot, ...]
-_JOINED: dict[tuple[str, ...], str] = {
+_FUSED_LABELS: dict[tuple[str, ...], str] = {
     ("q_proj", "k_proj", "v_proj"): "qkv_proj",
     ("q_proj", "k_proj"): "qk_proj",
     ("k_proj", "v_proj"): "kv_proj",
@@ -72,27 +78,30 @@ _JOINED: dict[tuple[str, ...], str] = {
 }
 
 
-def _cuts(layer: Layer, *roles: str) -> list[Layout]:
-    """These weights in order, with neighbours that read the same input joined or apart."""
+def _layouts_of(layer: Layer, *roles: str) -> list[Layout]:
+    """Returns every layout of these weights, in order, with neighbours that read the same input fused or separate."""
     weights = [weight for role in roles for weight in layer.weights if weight.role == role]
 
-    def cuts(rest: Sequence[Weight]) -> Iterator[Layout]:
+    def layouts_from(rest: Sequence[Weight]) -> Iterator[Layout]:
         if not rest:
             yield ()
         for size in range(1, len(rest) + 1):
-            label = _JOINED.get(tuple(each.role for each in rest[:size])) if size > 1 else rest[0].role
-            if label and len({each.dtype for each in rest[:size]}) == 1:
-                yield from ((Slot(label, tuple(rest[:size])), *others) for others in cuts(rest[size:]))
+            label = _FUSED_LABELS.get(tuple(weight.role for weight in rest[:size])) if size > 1 else rest[0].role
+            if label and len({weight.dtype for weight in rest[:size]}) == 1:
+                yield from (
+                    (Slot(label, tuple(rest[:size])), *later_slots) for later_slots in layouts_from(rest[size:])
+                )
 
-    return list(cuts(weights))
+    return list(layouts_from(weights))
 
 
-def _chains(*parts: Sequence[Layout]) -> list[Layout]:
-    return [sum(each, ()) for each in product(*parts)]
+def _concatenations(*parts: Sequence[Layout]) -> list[Layout]:
+    """Returns every concatenation of one layout from each part."""
+    return [sum(choice, ()) for choice in product(*parts)]
 
 
 def _absorbed(layer: Layer) -> list[Layout]:
-    """In decoding, latent attention multiplies by one half of kv_b_proj before it, and by the other after."""
+    """Returns the layouts of MLA's absorbed `kv_b_proj`: in decoding, half applies before attention, half after."""
     return [
         (Slot(weight.role, (weight._replace(n=weight.n // 2),)),)
         for weight in layer.weights
@@ -103,35 +112,38 @@ def _absorbed(layer: Layer) -> list[Layout]:
 @cache
 def before_attention(layer: Layer) -> list[Layout]:
     if not _absorbed(layer):
-        return _cuts(layer, "q_proj", "k_proj", "v_proj")
-    latents = [*_cuts(layer, "q_proj", "q_a_proj", "kv_a_proj", "q_b_proj")]
-    latents += _cuts(layer, "q_proj", "q_a_proj", "q_b_proj", "kv_a_proj")
-    return list(dict.fromkeys(_chains(latents, [*_cuts(layer, "kv_b_proj"), *_absorbed(layer)])))
+        return _layouts_of(layer, "q_proj", "k_proj", "v_proj")
+    latents = [*_layouts_of(layer, "q_proj", "q_a_proj", "kv_a_proj", "q_b_proj")]
+    latents += _layouts_of(layer, "q_proj", "q_a_proj", "q_b_proj", "kv_a_proj")
+    return list(dict.fromkeys(_concatenations(latents, [*_layouts_of(layer, "kv_b_proj"), *_absorbed(layer)])))
 
 
 @cache
 def after_attention(layer: Layer) -> list[Layout]:
-    output = _chains([(), *_absorbed(layer)], _cuts(layer, "o_proj"))
+    output = _concatenations([(), *_absorbed(layer)], _layouts_of(layer, "o_proj"))
     if not (experts := tuple(weight for weight in layer.weights if weight.experts)):
-        return _chains(output, _cuts(layer, "gate_proj", "up_proj", "down_proj"))
-    routed = [*_cuts(layer, *(expert.role for expert in experts)), (Slot("experts", experts, is_whole_layer=True),)]
-    router = [*_cuts(layer, "router"), ()]  # which may be fused with the choice of experts
-    shared = _cuts(layer, "shared_gate_proj", "shared_up_proj", "shared_down_proj")
-    shared = _chains(shared, list(dict.fromkeys([*_cuts(layer, "shared_router"), ()])))
+        return _concatenations(output, _layouts_of(layer, "gate_proj", "up_proj", "down_proj"))
+    routed = [
+        *_layouts_of(layer, *(expert.role for expert in experts)),
+        (Slot("experts", experts, is_whole_layer=True),),
+    ]
+    router = [*_layouts_of(layer, "router"), ()]  # it may be fused with the top-k selection
+    shared = _layouts_of(layer, "shared_gate_proj", "shared_up_proj", "shared_down_proj")
+    shared = _concatenations(shared, list(dict.fromkeys([*_layouts_of(layer, "shared_router"), ()])))
     orders = ((router, routed, shared), (shared, router, routed), (router, shared, routed))
-    return list(dict.fromkeys(layout for order in orders for layout in _chains(output, *order)))
+    return list(dict.fromkeys(layout for order in orders for layout in _concatenations(output, *order)))
 
 
 def attention(model: Model, layer: Layer, load: Load, is_even: bool) -> dict[str, object] | None:
-    """Its op. `is_even` says that all requests are equally long."""
-    if not (own := layer.attention) or not load.context or not load.pairs:
+    """Returns the keys of the layer's attention op. `is_even` says that all requests are equally long."""
+    if not (spec := layer.attention) or not load.context or not load.pairs:
         return None
     requests = round(load.requests)
     length = load.context / load.requests
-    is_latent = own.kv_dim != own.head_dim + own.v_head_dim
-    window = own.window if own.window and own.window < length else None
-    sizes: dict[str, object] = {"heads": own.heads, "kv_heads": own.kv_heads, "head_dim": own.head_dim}
-    sizes |= {"v_head_dim": own.v_head_dim} if own.v_head_dim != own.head_dim else {}
+    is_latent = spec.kv_dim != spec.head_dim + spec.v_head_dim
+    window = spec.window if spec.window and spec.window < length else None
+    sizes: dict[str, object] = {"heads": spec.heads, "kv_heads": spec.kv_heads, "head_dim": spec.head_dim}
+    sizes |= {"v_head_dim": spec.v_head_dim} if spec.v_head_dim != spec.head_dim else {}
     types = {"dtype": model.dtype} | ({"kv_dtype": model.kv_dtype} if model.kv_dtype != model.dtype else {})
     if is_even and not is_latent:
         q_len = round(load.tokens / requests)
@@ -142,6 +154,6 @@ def attention(model: Model, layer: Layer, load: Load, is_even: bool) -> dict[str
     if window:
         context = min(context, requests * (window - 1) + load.tokens)
         pairs = min(pairs, load.tokens * window)
-    sizes |= {"kv_dim": own.kv_dim} if is_latent else {}
+    sizes |= {"kv_dim": spec.kv_dim} if is_latent else {}
     lengths = {"context": round(context), "pairs": round(pairs)}
     return {"op": "paged_attention", "tokens": round(load.tokens)} | sizes | types | lengths

@@ -1,4 +1,4 @@
-"""Brings the model of --model-config to a trace: as what to match, and as the limit of each regime's step."""
+"""Applies --model-config to a trace: it gives the model to match, and the limit of each regime's step."""
 
 import json
 from collections import defaultdict
@@ -29,20 +29,24 @@ def read(options: ReadOptions) -> Model | None:
 def given(trace: Trace, options: ReadOptions) -> Given | None:
     if not (model := read(options)):
         return None
-    batch, context = (int(each) if each else None for each in (options.batch, options.context))
+    batch = int(options.batch) if options.batch else None
+    context = int(options.context) if options.context else None
     return Given(model, batch, context, _peaks(trace, options))
 
 
 def _peaks(trace: Trace, options: ReadOptions) -> Peaks | None:
-    """The data sheet's, so that a match does not depend on the database's profiles."""
+    """Returns the data sheet's peaks, so that a match does not depend on the hardware profiles in the database."""
     catalog = Catalog()
     gpus = list(trace.gpus.values())
-    found = [catalog.find(options.hardware or ""), *(catalog.find(gpu.name) for gpu in gpus)]
-    found += [*(each for gpu in gpus for each in identity.fitting(gpu)), *map(from_report, gpus)]
-    if not (profile := next(filter(None, found), None)):
+    candidates = [catalog.find(options.hardware or ""), *(catalog.find(gpu.name) for gpu in gpus)]
+    candidates += [profile for gpu in gpus for profile in identity.fitting(gpu)]
+    candidates += map(from_report, gpus)
+    if not (profile := next(filter(None, candidates), None)):
         return None
     rates = {
-        name: each.datasheet or each.value for name in ("bandwidth", *PEAK_CLASSES) if (each := profile.ceiling(name))
+        name: ceiling.datasheet or ceiling.value
+        for name in ("bandwidth", *PEAK_CLASSES)
+        if (ceiling := profile.ceiling(name))
     }
     return Peaks(rates.pop("bandwidth"), rates, max(profile.l2_bytes or 0, profile.llc_bytes or 0))
 
@@ -54,21 +58,21 @@ def with_limits(reading: Reading, analysis: Analysis, model: Model) -> Reading:
     for step, load in matched.loads.items():
         if step != NONE:
             by_regime[analysis.placed.names[analysis.placed.steps.regime[step]]].append((load, matched.passes[step]))
-    lines = [_limited(line, model, by_regime.get(line.regime)) for line in reading.timelines]
+    timelines = [_limited(timeline, model, by_regime.get(timeline.regime)) for timeline in reading.timelines]
     plan = Plan(matched.kernels, full_names=True) if matched.kernels else None
-    return replace(reading, timelines=lines, plan=plan)
+    return replace(reading, timelines=timelines, plan=plan)
 
 
-def _limited(line: Timeline, model: Model, steps: list[tuple[Load, int]] | None) -> Timeline:
+def _limited(timeline: Timeline, model: Model, steps: list[tuple[Load, int]] | None) -> Timeline:
     if not steps:
-        return line
+        return timeline
     works = {load: limit.work(model, load) for load, _ in steps}
     classes = {name for work in works.values() for name in work.flops}
-    flops = {name: fmean(n * works[load].flops.get(name, 0) for load, n in steps) for name in sorted(classes)}
+    flops = {name: fmean(passes * works[load].flops.get(name, 0) for load, passes in steps) for name in sorted(classes)}
     return replace(
-        line,
-        model_bytes=fmean(n * works[load].bytes for load, n in steps),
+        timeline,
+        model_bytes=fmean(passes * works[load].bytes for load, passes in steps),
         model_flops=json.dumps(flops),
-        model_tokens=fmean(n * load.tokens for load, n in steps),
-        model_note=", ".join(dict.fromkeys(each for work in works.values() for each in work.left_out)) or None,
+        model_tokens=fmean(passes * load.tokens for load, passes in steps),
+        model_note=", ".join(dict.fromkeys(part for work in works.values() for part in work.left_out)) or None,
     )

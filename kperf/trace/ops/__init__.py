@@ -1,1 +1,1 @@
-"""One pass per source of ops. Each gives sites and calls to launches that have none yet."""
+"""One pass for each source of ops. Each assigns sites and calls to the launches that have none yet."""

@@ -1,4 +1,4 @@
-"""A recorded op's arguments, as the functions that an [[aten]] entry may call."""
+"""Exposes a recorded op's arguments as the functions that an [[aten]] entry may call."""
 
 import json
 import math
@@ -13,8 +13,8 @@ from kperf.trace.tables import FrameworkOp
 
 NO_TYPES = "the trace states no element type for its tensors; pass --dtype"
 _REQUIRED = object()
-_BARE_POINT = re.compile(r"\.(?!\d)")  # PyTorch writes 2.0 as "2.", which is not JSON
-# A trace records an argument that names a type as its number in c10::ScalarType.
+_TRAILING_POINT = re.compile(r"\.(?!\d)")  # PyTorch writes 2.0 as "2.", which is not JSON
+# A trace records a dtype argument as its number in c10::ScalarType.
 _SCALAR_TYPES = {
     **dict(enumerate(["uint8", "int8", "int16", "int32", "int64", "fp16", "fp32", "fp64"])),
     **{9: "c64", 10: "c128", 11: "bool", 15: "bf16"},
@@ -23,7 +23,7 @@ _SCALAR_TYPES = {
 
 
 class Unknown(KperfError):
-    """The trace does not hold something that the op's work depends on."""
+    """Raised when the trace lacks something that the op's work depends on."""
 
 
 def sizes(shape: list[int]) -> str:
@@ -35,23 +35,29 @@ def numel(shape: list[int]) -> Any:
 
 
 def _per_axis(*lists: list[int]) -> list[list[Any]]:
-    """Pairs the lists up by axis. A list of one value serves every axis of the first."""
+    """Returns the lists' values grouped by axis. A list of one value is repeated for every axis of the first."""
     axes = zip(*(values * len(lists[0]) if len(values) == 1 else values for values in lists), strict=True)
     return [[number(value) for value in axis] for axis in axes]
 
 
-def _unconvolved(*lists: list[int]) -> list[int]:
-    """The output size of a transposed convolution: size, kernel, stride, padding, dilation, output padding."""
-    return [(n - 1) * s - 2 * p + d * (k - 1) + extra + 1 for n, k, s, p, d, extra in _per_axis(*lists)]
+def _transposed_conv_size(*lists: list[int]) -> list[int]:
+    """Returns a transposed convolution's output size from: size, kernel, stride, padding, dilation, output padding."""
+    return [
+        (size - 1) * stride - 2 * padding + dilation * (kernel - 1) + output_padding + 1
+        for size, kernel, stride, padding, dilation, output_padding in _per_axis(*lists)
+    ]
 
 
 def _pooled(*lists: list[int]) -> list[int]:
-    """The output size of pooling, rounded down: size, kernel, stride, padding, dilation."""
-    return [max(1, (n + 2 * p - d * (k - 1) - 1) // s + 1) for n, k, s, p, d in _per_axis(*lists)]
+    """Returns a pooling op's output size, rounded down, from: size, kernel, stride, padding, dilation."""
+    return [
+        max(1, (size + 2 * padding - dilation * (kernel - 1) - 1) // stride + 1)
+        for size, kernel, stride, padding, dilation in _per_axis(*lists)
+    ]
 
 
 def _padded(shape: list[int], padding: list[int]) -> list[int]:
-    """The padding comes in pairs, from the last axis backwards."""
+    """Returns the padded shape. As in `F.pad`, the padding comes in pairs, from the last axis backwards."""
     added = [number(before) + number(after) for before, after in zip(padding[::2], padding[1::2], strict=True)]
     return [size + more for size, more in zip_longest(reversed(shape), added, fillvalue=0)][::-1]
 
@@ -60,7 +66,7 @@ PLAIN: Functions = {
     **ARITHMETIC,
     "numel": numel,
     "sizes": sizes,
-    "unconvolved": _unconvolved,
+    "unconvolved": _transposed_conv_size,
     "pooled": _pooled,
     "padded": _padded,
     "tensor": lambda shape, dtype: f"{sizes(shape if isinstance(shape, list) else [shape])}:{dtype}",
@@ -69,7 +75,7 @@ PLAIN: Functions = {
 
 
 class Arguments:
-    """Each function takes the positions of the op's arguments."""
+    """The arguments of one recorded op. The methods that formulas call take argument positions."""
 
     FUNCTIONS: tuple[str, ...] = (
         *("count", "size", "dtype", "arg", "flag", "axes", "present", "is_tensor", "in_place", "stored", "expanded"),
@@ -97,23 +103,26 @@ class Arguments:
         return dtypes.find(self.types[position]) if position < len(self.types) else None
 
     def dtype(self, position: int) -> str:
-        if found := self.recorded_type(position) or self.assumed_dtype:
-            return found
+        if dtype := self.recorded_type(position) or self.assumed_dtype:
+            return dtype
         if self.types and self.types[position] in ("", "Scalar", "ScalarList"):
             raise ValueError("the argument is not a tensor")
         raise Unknown(NO_TYPES)
 
     def arg(self, position: int, default: Any = _REQUIRED) -> Any:
-        """A recorded scalar or list. None, and what the trace does not record, give the default."""
+        """Returns a recorded scalar or list, or `default` if the argument is None or was not recorded."""
         text = self.values[position] if position < len(self.values) else ""
         if text:
-            return "inf" if text.endswith("inf") else json.loads(_BARE_POINT.sub("", text.lower()))
+            return "inf" if text.endswith("inf") else json.loads(_TRAILING_POINT.sub("", text.lower()))
         if default is _REQUIRED:
             raise Unknown(f"its work depends on argument {position}, whose value this trace does not record")
         return default
 
     def flag(self, position: int, default: Any = _REQUIRED) -> int:
-        """Anything but a truth value here means that the signature has moved."""
+        """Returns a boolean argument as 0 or 1.
+
+        Any other type raises an error, since the op's signature has changed.
+        """
         value = self.arg(position, None)
         if self.is_tensor(position) or not isinstance(value, bool | None):
             raise ValueError("the argument is not a flag")
@@ -124,12 +133,17 @@ class Arguments:
         return _SCALAR_TYPES.get(value, default) if type(value) is int else default
 
     def sum_type(self, position: int) -> str | None:
-        """The type of a sum, where it is not its input's: the one named at `position`, or int64 for whole numbers."""
-        found = self.named_type(position, self.dtype(0) if dtypes.is_floating(self.dtype(0)) else "int64")
-        return None if found == self.dtype(0) else found
+        """Returns a sum's dtype if it differs from the input's: the dtype argument at `position`, or int64 for
+        integers.
+        """
+        dtype = self.named_type(position, self.dtype(0) if dtypes.is_floating(self.dtype(0)) else "int64")
+        return None if dtype == self.dtype(0) else dtype
 
     def axes(self, position: int) -> Any:
-        """The axes of a reduction. Some overloads have a flag or a type in that place; they reduce all."""
+        """Returns the axes of a reduction.
+
+        Some overloads have a flag or a dtype at that position, and reduce all axes.
+        """
         value = self.arg(position, [])
         is_axis = type(value) is int and -len(self.dims[0]) <= value < len(self.dims[0])
         return value if is_axis or (isinstance(value, list) and self.dims[0]) else []
@@ -138,53 +152,65 @@ class Arguments:
         return int(position < len(self.dims) and bool(self.dims[position]))
 
     def is_tensor(self, position: int) -> int:
-        """Unlike `present`, this is true of a tensor with no axes."""
+        """Returns 1 if the argument is a tensor. Unlike `present`, this includes a 0-dimensional tensor."""
         return int(bool(self.present(position) or self.recorded_type(position)))
 
     def stored(self, position: int) -> list[int]:
-        """The shape without its expanded axes, whose elements are read once."""
+        """Returns the shape with each expanded (stride 0) axis set to 1, since its elements are read only once."""
         strides = self.strides[position] if position < len(self.strides) else []
         return [min(size, 1) if stride == 0 else size for size, stride in zip_longest(self.dims[position], strides)]
 
     def expanded(self, *positions: int) -> Any:
-        """The bytes that the tensors only seem to hold, by repeating elements; None if there are none."""
+        """Returns the bytes that `expand` adds to the tensors' apparent size, or None if it adds none."""
         repeated = {position: numel(self.size(position)) - numel(self.stored(position)) for position in positions}
-        return sum(count * dtypes.DTYPES[self.dtype(at)].width for at, count in repeated.items() if count) or None
+        added = [count * dtypes.DTYPES[self.dtype(position)].width for position, count in repeated.items() if count]
+        return sum(added) or None
 
-    def _real(self, positions: tuple[int, ...]) -> list[int]:
+    def _shaped_positions(self, positions: tuple[int, ...]) -> list[int]:
+        """Returns the positions of the tensors that have axes, or else that of the first 0-dimensional tensor."""
         with_axes = [position for position in positions if self.present(position)]
         return with_axes or [next(filter(self.is_tensor, positions), positions[0])]
 
     def tensors(self, *positions: int) -> str:
-        return "+".join(f"{sizes(self.stored(p))}:{self.dtype(p)}" for p in self._real(positions))
+        return "+".join(
+            f"{sizes(self.stored(position))}:{self.dtype(position)}" for position in self._shaped_positions(positions)
+        )
 
     def result(self, dtype: str, *positions: int) -> str:
-        """The broadcast of the tensors, in `dtype`. For '' they are promoted; 'float' also makes whole numbers fp32."""
-        real = self._real(positions)
-        axes = zip_longest(*(reversed(self.dims[position]) for position in real), fillvalue=1)
+        """Returns the broadcast shape of the tensors, with `dtype`.
+
+        A `dtype` of '' applies type promotion, and 'float' also promotes integers to fp32.
+        """
+        shaped = self._shaped_positions(positions)
+        axes = zip_longest(*(reversed(self.dims[position]) for position in shaped), fillvalue=1)
         shape = [0 if 0 in axis else max(axis) for axis in axes][::-1]
         if dtype in ("", "float"):
-            promoted = self.dtype(real[0]) if self.in_place() else self._promoted(real, positions)
+            promoted = self.dtype(shaped[0]) if self.in_place() else self._promoted(shaped, positions)
             dtype = "fp32" if dtype and not dtypes.is_floating(promoted) else promoted
         return f"{sizes(shape)}:{dtype}"
 
-    def _promoted(self, real: list[int], positions: tuple[int, ...]) -> str:
-        """Numbers and tensors with no axes count only if they are of a higher kind: a float beside integers."""
-        found = dtypes.promoted([self.dtype(position) for position in real])
-        lesser = [dtype for position in positions if position not in real and (dtype := self._number_type(position))]
-        higher = [dtype for dtype in lesser if dtypes.kind(dtype) > dtypes.kind(found)]
-        return dtypes.promoted(higher) if higher else found
+    def _promoted(self, shaped: list[int], positions: tuple[int, ...]) -> str:
+        """Returns the promoted dtype. Scalars and 0-dimensional tensors count only if they are of a higher kind.
 
-    def _number_type(self, position: int) -> str | None:
+        An example is a float beside integer tensors.
+        """
+        tensor_type = dtypes.promoted([self.dtype(position) for position in shaped])
+        scalar_types = [
+            dtype for position in positions if position not in shaped and (dtype := self._scalar_type(position))
+        ]
+        higher = [dtype for dtype in scalar_types if dtypes.kind(dtype) > dtypes.kind(tensor_type)]
+        return dtypes.promoted(higher) if higher else tensor_type
+
+    def _scalar_type(self, position: int) -> str | None:
         if dtype := self.recorded_type(position):
-            return {"fp64": "fp32", "c128": "c64"}.get(dtype, dtype)  # Python's numbers are recorded at full width
+            return {"fp64": "fp32", "c128": "c64"}.get(dtype, dtype)  # Python scalars are recorded at full width
         text = self.values[position] if position < len(self.values) else ""
         if text in ("", "True", "False"):
             return None
         return "int64" if text.lstrip("-").isdigit() else "fp32"
 
     def joined(self, position: int) -> Any:
-        """All the elements of a list of tensors."""
+        """Returns the total number of elements in a list of tensors."""
         if not self.dims[position]:
-            raise Unknown("the trace does not record the shapes of so long a list of tensors")
+            raise Unknown("its tensor list is too long for the profiler to record the shapes")
         return sum(numel(shape) for shape in self.dims[position])

@@ -1,4 +1,4 @@
-"""Turns PyTorch's recorded ops into declarations for the op library, by the tables in data/aten*.toml."""
+"""Turns PyTorch's recorded ops into declarations for the op library, using the tables in data/aten*.toml."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -21,12 +21,15 @@ __all__ = ["NO_FORMULA", "NO_SHAPES", "NO_TYPES", "AtenTable", "is_op"]
 
 NO_SHAPES = "no shapes were recorded; profile with record_shapes=True"
 NO_FORMULA = "no formula is known for this op; add one with --ops, or declare its work"
-MISFIT = "its recorded arguments do not fit the op's known form"
+MISFIT = "its recorded arguments do not fit any known signature of the op"
 _NO_CONTEXT = Context()
 
 
 def is_op(name: str) -> bool:
-    """Dispatcher ops have a namespace. Autograd nodes and compiled regions only contain ops."""
+    """Returns whether the name is a dispatcher op.
+
+    Those have a namespace; autograd nodes and compiled regions don't.
+    """
     return "::" in name and " " not in name and "autograd::" not in name and not name.startswith("FSDP::")
 
 
@@ -54,7 +57,7 @@ class _Form:
         return any(formula.calls.intersection(OpCall.CONTEXTUAL) for formula in formulas)
 
     def site(self, call: OpCall) -> Site | None:
-        """None, if the call is of another form."""
+        """Returns the call's site, or None if the call has another signature."""
         functions = call.functions()
 
         def lookup(name: str) -> Any:
@@ -72,7 +75,7 @@ class _Form:
 
 
 def _qualified(name: str) -> str:
-    """An autograd function has no namespace, and is listed as `::MyFunction`."""
+    """Returns the name with its namespace. An autograd function has none, and is listed as `::MyFunction`."""
     return name.removeprefix("::") if "::" in name else f"aten::{name}"
 
 
@@ -82,7 +85,7 @@ def _is_aten(name: str) -> bool:
 
 class AtenTable:
     def __init__(self, extension: Path | None = None) -> None:
-        self.forms: dict[str, list[_Form]] = {}  # the latest first
+        self.forms: dict[str, list[_Form]] = {}  # by op name; the entry defined last comes first
         self._declared: dict[FrameworkOp, Mapping[str, str]] = {}
         functions = OpCall(FrameworkOp(""), None, _NO_CONTEXT, self._declaration).functions()
         for path in filter(None, (*sorted(files.DATA.glob("aten*.toml")), files.DATA / "libraries.toml", extension)):
@@ -102,7 +105,7 @@ class AtenTable:
         base = self.forms[_qualified(entry["like"])][0] if "like" in entry else _Form(entry["op"])
         names = [_qualified(name) for name in entry["names"].split()]
         if _is_aten(_qualified(entry.get("like", "::"))) and not all(map(_is_aten, names)):
-            base = replace(base, when=None)  # it tests for PyTorch's own signature
+            base = replace(base, when=None)  # the condition tests for ATen's signature, which other ops lack
         form = base.updated(entry, functions)
         for name in names:
             self.forms[name] = [form, *self.forms.get(name, [])] if form.when else [form]
@@ -117,7 +120,7 @@ class AtenTable:
         return self._listed_as(name) in self._contextual
 
     def _declaration(self, op: FrameworkOp) -> Mapping[str, str]:
-        """What an op inside another shows by its arguments alone."""
+        """Returns the declaration of a nested op, as far as its arguments alone determine it."""
         if not self.knows(op.name) or self.needs_context(op.name):
             return {}
         if op not in self._declared:

@@ -1,4 +1,4 @@
-"""Sites (a label and a shape), and which site and call each launch belongs to."""
+"""Records which site (a label and a shape) and which call each launch belongs to."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -18,8 +18,8 @@ class Site:
     kind: str = "op"
     work: Mapping[str, str] = field(default_factory=dict)
     no_floor: str | None = None
-    assumption: str | None = None  # a clause, where its work is inferred: "every expert gets a token"
-    apart: object = None  # sites that look alike are one, unless this differs
+    assumption: str | None = None  # set if its work is inferred, as a clause such as "every expert gets a token"
+    distinct_by: object = None  # sites that look the same are merged, unless this differs
 
     @classmethod
     def declared(cls, label: str, shape: str) -> "Site":
@@ -28,21 +28,21 @@ class Site:
 
     @property
     def shapeless(self) -> bool:
-        """An op of which no size is known. A list of tensors may be recorded empty."""
+        """Returns whether this is an op with no known size. A list of tensors may be recorded as empty."""
         return self.kind == "op" and not self.work and (not self.shape or self.shape.startswith("inputs=[[]"))
 
     @cached_property
     def identity(self) -> tuple[object, ...]:
-        return self.label, shapes.match_key(self.shape), self.no_floor, self.assumption, self.apart
+        return self.label, shapes.match_key(self.shape), self.no_floor, self.assumption, self.distinct_by
 
 
 @dataclass(frozen=True)
 class Calls:
-    """Two columns beside the launches."""
+    """The site and the call of each launch. A call is the group of launches that one execution of an op issues."""
 
     sites: tuple[Site, ...]
-    site: Ints  # or NONE, while no pass has claimed the launch
-    leader: Ints  # the first launch of its call
+    site: Ints  # index into `sites`, or NONE until a pass claims the launch
+    leader: Ints  # the first launch of the launch's call
 
     @classmethod
     def unclaimed(cls, launches: int) -> "Calls":
@@ -54,7 +54,7 @@ class Calls:
         return is_free
 
     def claim(self, rows: Ints, sites: Iterable[Site], which: Ints, leader: Ints) -> "Calls":
-        """A new table, in which launch `rows[i]` is at `sites[which[i]]`, in the call of `leader[i]`."""
+        """Returns a new table in which launch `rows[i]` has site `sites[which[i]]` and leader `leader[i]`."""
         merged = list(self.sites)
         known = {site.identity: index for index, site in enumerate(merged)}
         indices = []
@@ -73,6 +73,6 @@ class Calls:
 
 
 def leaders(rows: Ints, *keys: Ints) -> Ints:
-    """For launches that form one call wherever the keys agree, the first launch of each one's call."""
+    """Groups the launches `rows` into calls by their keys, and returns the first launch of each one's call."""
     call, first = group(*keys)
     return rows[first][call]

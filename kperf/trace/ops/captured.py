@@ -1,4 +1,4 @@
-"""Makes launches out of the API calls that a graph's capture recorded, so that they get their ops like any other."""
+"""Turns the API calls in a CUDA graph capture into launches, so that they get their ops like any other launch."""
 
 from dataclasses import replace
 
@@ -9,16 +9,19 @@ from kperf.trace.nesting import Moments, open_at, outermost
 from kperf.trace.tables import NONE, THREAD_BITS, Launches, Symbol, Trace
 from kperf.trace.waits import host
 
-FIRST_GRAPH = 2**40  # a captured graph's number is added to this, and stands in for a stream
+FIRST_GRAPH = 2**40  # a captured launch's stream id is this plus the number of its graph
 
 
 def with_captured_launches(trace: Trace) -> Trace:
-    """A kernel's name is "" where the profiler does not note it with the call, as on NVIDIA GPUs."""
+    """Returns the trace with a launch added for each kernel that was captured into a graph.
+
+    The kernel's name is "" if the profiler does not record it with the API call, as on NVIDIA GPUs.
+    """
     calls = trace.host_calls
     captures = host.capturing(trace)
     rows = np.flatnonzero(host.named(trace, "Kernel") & host.named(trace, host.LAUNCHING))
-    at = Moments(calls.thread[rows] >> THREAD_BITS, calls.start[rows])
-    graph = open_at(outermost, captures, np.ones(len(captures.start), bool), at)
+    moments = Moments(calls.thread[rows] >> THREAD_BITS, calls.start[rows])
+    graph = open_at(outermost, captures, np.ones(len(captures.start), bool), moments)
     is_node = (graph != NONE) & ~np.isin(rows, trace.launches.call)
     rows = rows[is_node]
     graph = graph[is_node].astype(np.int64)
@@ -29,17 +32,17 @@ def with_captured_launches(trace: Trace) -> Trace:
     zero = np.zeros_like(rows)
     none = np.full_like(rows, NONE)
     nodes = Launches(
-        start,
-        start + 1,
-        thread >> THREAD_BITS,
-        zero,
-        FIRST_GRAPH + graph,
-        symbol,
-        zero,
-        thread,
-        start,
-        rows,
-        none,
-        none,
+        start=start,
+        end=start + 1,
+        process=thread >> THREAD_BITS,
+        device=zero,
+        stream=FIRST_GRAPH + graph,
+        symbol=symbol,
+        row=zero,
+        thread=thread,
+        issued=start,
+        call=rows,
+        replay=none,
+        node=none,
     )
     return replace(trace, launches=trace.launches.extended(nodes), symbols=list(symbols))

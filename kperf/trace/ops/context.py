@@ -1,4 +1,4 @@
-"""What an op's arguments leave out, taken from its kernels and from the ops in and around it."""
+"""Infers what an op's arguments leave out from its kernels, its nested ops and its neighbours."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -13,7 +13,7 @@ from kperf.trace.tables import FrameworkOp, Symbol
 
 _CAT_TYPE = re.compile(r"CatArrayBatchedCopy\w*<(?:[^<,]*OpaqueType<(\d+)|([^,]+))")
 _BY_WIDTH = {1: "uint8", 2: "fp16", 4: "fp32", 8: "int64", 16: "c128"}
-# The types that kernels' names show, the narrowest first. cuBLAS and hipBLASLt spell each with a letter or two.
+# Patterns for the dtype in a kernel's name, lowest precision first. cuBLAS and hipBLASLt use one or two letters.
 _NAMED_TYPES = {
     "fp4": re.compile(r"(?i:e2m1|fp4)|nvjet_(sm\d+_)?o|Cijk_.{10}F4"),
     "fp8": re.compile(
@@ -22,9 +22,9 @@ _NAMED_TYPES = {
     "wide": re.compile(r"(?i:f16|fp16|float16|half|tf32|f32f32|[hs]gemm)|nvjet_(sm\d+_)?[hst]|Cijk_.{10}[BHS]+_"),
 }
 _WINDOWED = "SlidingOrChunked"  # in the names of TensorRT-LLM's attention kernels
-_NOT_WHOLE = "it attends to a window or to a part of the context, whose size the step's lengths do not give"
+_PARTIAL_CONTEXT = "it attends to a sliding window or a chunk of the context, whose size the step's lengths do not give"
 
-# The keys of an op's declaration. A listed op whose arguments do not fit has only `op`.
+# Returns the keys of an op's declaration. A known op whose arguments do not fit has only `op`.
 Declare = Callable[[FrameworkOp], Mapping[str, str]]
 
 
@@ -34,12 +34,12 @@ class Context:
     inner: tuple[FrameworkOp, ...] = ()
     in_optimizer: bool = False
     parameters: tuple[Parameter, ...] = field(default=(), hash=False)  # too long to hash for every call
-    consumer: FrameworkOp | None = None  # the next op, where the size of a result can come from nowhere else
+    consumer: FrameworkOp | None = None  # the next op, if nothing else shows the size of the result
     neighbours: tuple[FrameworkOp, ...] = field(default=(), compare=False)  # the nearest first
 
 
 class OpCall(Arguments):
-    """The arguments of one call, with the functions that need its context. Those may leave an assumption."""
+    """The arguments of one call, plus the formula functions that need its context. These may set `assumption`."""
 
     CONTEXTUAL = (
         "lists",
@@ -68,21 +68,21 @@ class OpCall(Arguments):
         return int(self.context.in_optimizer)
 
     def lists(self) -> int:
-        """How many of the arguments are lists of tensors."""
+        """Returns how many of the arguments are lists of tensors."""
         return max(1, int(self.types.count("TensorList")))
 
     def list_dtype(self) -> str:
         types = {parameter.dtype for parameter in self.context.parameters}
-        only = types.pop() if len(types) == 1 else None
-        if found := parameters.element_type(self._multi_tensor) or self.assumed_dtype:
-            return found
-        if only:
-            self.assumption = self.assumption or "its lists have the type of the parameters"
-            return only
+        parameter_type = types.pop() if len(types) == 1 else None
+        if dtype := parameters.element_type(self._multi_tensor) or self.assumed_dtype:
+            return dtype
+        if parameter_type:
+            self.assumption = self.assumption or "its tensor lists have the dtype of the parameters"
+            return parameter_type
         raise Unknown(NO_TYPES)
 
     def list_elements(self) -> Any:
-        """The elements of each list of a multi-tensor op."""
+        """Returns the number of elements in each tensor list of a multi-tensor op."""
         position = self.types.index("TensorList") if "TensorList" in self.types else 0
         if self.dims[position]:
             return self.joined(position)
@@ -93,35 +93,34 @@ class OpCall(Arguments):
         return elements
 
     def joined_dtype(self, position: int) -> str:
-        """The type of a list that is concatenated. The kernel's name often gives only its width."""
-        named = next(filter(None, (_CAT_TYPE.search(kernel.name) for kernel in self.context.kernels)), None)
-        if named and named[2] and (found := dtypes.find(named[2])):
-            return found
+        """Returns the dtype of the tensors that are concatenated. The kernel's name often gives only their width."""
+        match = next(filter(None, (_CAT_TYPE.search(kernel.name) for kernel in self.context.kernels)), None)
+        if match and match[2] and (stated := dtypes.find(match[2])):
+            return stated
         inner = [dtype for _, dtype in _tensors(self.context.inner)]
-        around = list(_tensors(self.context.neighbours))
+        neighbours = list(_tensors(self.context.neighbours))
         shapes = self.dims[position]
         total = self.joined(position) if shapes else None
-        alike = [dtype for shape, dtype in around if shape in shapes or numel(shape) == total]
-        if named and named[1] and int(named[1]) in _BY_WIDTH:
-            floating = [dtype for _, dtype in around if dtypes.is_floating(dtype)]
-            candidates = [*inner, *alike, *floating, self.assumed_dtype, _BY_WIDTH[int(named[1])]]
-            return next(
-                candidate for candidate in candidates if candidate and dtypes.DTYPES[candidate].width == int(named[1])
-            )
-        if inner:  # it copied the tensors one by one, as it does when their types differ
+        same_size = [dtype for shape, dtype in neighbours if shape in shapes or numel(shape) == total]
+        if match and match[1] and int(match[1]) in _BY_WIDTH:
+            width = int(match[1])
+            floating = [dtype for _, dtype in neighbours if dtypes.is_floating(dtype)]
+            candidates = [*inner, *same_size, *floating, self.assumed_dtype, _BY_WIDTH[width]]
+            return next(dtype for dtype in candidates if dtype and dtypes.DTYPES[dtype].width == width)
+        if inner:  # it copied the tensors one by one, as it does when their dtypes differ
             return min(inner, key=lambda name: dtypes.DTYPES[name].width)
         if self.assumed_dtype:
             return self.assumed_dtype
-        if not alike:
+        if not same_size:
             raise Unknown(NO_TYPES)
-        self.assumption = "its tensors have the type of one of their size in a neighbouring op"
-        return alike[0]
+        self.assumption = "its tensors have the dtype of a same-sized tensor in a neighbouring op"
+        return same_size[0]
 
     def concatenated(self) -> Any:
-        """The elements of a concatenation. Where its list is too long, the op that follows may show the result."""
+        """Returns the elements of a `cat`. If its list is too long to be recorded, the next op may show the result."""
         if self.dims[0] or not self.context.consumer:
             return self.joined(0)
-        # The second axis of the kernel's grid counts the tensors, and each adds to the axis along which they join.
+        # The kernel's grid.y is the number of tensors, and each adds at least 1 to the concatenated axis.
         grids = [kernel.grid.split("x") for kernel in self.context.kernels if _CAT_TYPE.search(kernel.name)]
         parts = sum(int(grid[1]) for grid in grids if len(grid) > 1)
         axis = self.arg(1, 0)
@@ -132,14 +131,20 @@ class OpCall(Arguments):
         return self.joined(0)
 
     def stacked(self) -> Any:
-        """The elements of a stack. Where its list is too long, the views that it takes of the tensors show them."""
+        """Returns the elements of a `stack`.
+
+        If its list is too long to be recorded, its views of the tensors show them.
+        """
         if self.dims[0]:
             return self.joined(0)
         views = [Arguments(op) for op in self.context.inner if op.name in ("aten::unsqueeze", "aten::view")]
         return sum(numel(view.size(0)) for view in views) or self.joined(0)
 
     def indexed(self) -> Any:
-        """The shape of `x[indices]`. The op views `x` in that shape, with stride 0 along the indexed axes."""
+        """Returns the shape of `x[indices]`.
+
+        The op takes a view of `x` in that shape, with stride 0 on the indexed axes.
+        """
         for view in (Arguments(op) for op in self.context.inner if op.name == "aten::as_strided"):
             is_input = view.recorded_type(0) == self.recorded_type(0) and numel(view.size(0)) == numel(self.size(0))
             if is_input and 0 in view.arg(2, []):
@@ -147,48 +152,54 @@ class OpCall(Arguments):
         raise Unknown("the trace does not record its indices")
 
     def product_dtype(self, position: int) -> str:
-        """The type in which a layer multiplies, if it may quantise its input first."""
-        stated = [work["dtype"] for work in self._inside("gemm") if "dtype" in work]
-        found = next(iter(stated), None) or _named_type(self.context.kernels)
-        if not found:
-            raise Unknown("neither the ops inside it nor its kernels' names show whether it multiplies in fp8")
-        return self.dtype(position) if found == "wide" else found
+        """Returns the dtype of a layer's GEMM, for a layer that may quantize its input first."""
+        stated = [work["dtype"] for work in self._nested_declarations("gemm") if "dtype" in work]
+        dtype = next(iter(stated), None) or _dtype_in_kernel_names(self.context.kernels)
+        if not dtype:
+            raise Unknown("neither the ops inside it nor its kernels' names show whether its GEMM runs in fp8")
+        return self.dtype(position) if dtype == "wide" else dtype
 
     def cache_dtype(self, row: int) -> str:
-        """The type of an attention layer's KV pool. A pool of three axes has at least `row` elements in its last."""
-        own = max(numel(shape) for shape in self.dims)
-        pools = [
-            "fp8" if dtype == "uint8" else dtype  # vLLM keeps fp8 in bytes
+        """Returns the dtype of an attention layer's KV cache.
+
+        A 3-D cache has at least `row` elements in its last axis.
+        """
+        largest_argument = max(numel(shape) for shape in self.dims)
+        cache_types = [
+            "fp8" if dtype == "uint8" else dtype  # vLLM stores fp8 as uint8
             for shape, dtype in _tensors(self.context.inner)
-            if (len(shape) > 3 or (len(shape) == 3 and shape[2] >= row)) and numel(shape) > own
+            if (len(shape) > 3 or (len(shape) == 3 and shape[2] >= row)) and numel(shape) > largest_argument
             if dtypes.DTYPES[dtype].width <= 2 or dtype == self.dtype(0)
         ]
-        if pools:
-            return min(pools, key=lambda name: dtypes.DTYPES[name].width)
-        if self.dtype(0) == "fp8" or _named_type(self.context.kernels) == "fp8":
+        if cache_types:
+            return min(cache_types, key=lambda name: dtypes.DTYPES[name].width)
+        if self.dtype(0) == "fp8" or _dtype_in_kernel_names(self.context.kernels) == "fp8":
             return "fp8"
-        raise Unknown("neither the ops inside it nor its kernels' names show the type of its KV cache")
+        raise Unknown("neither the ops inside it nor its kernels' names show the dtype of its KV cache")
 
     def query_dtype(self, cache: str) -> str:
-        """The type in which an attention layer multiplies. It may quantise its queries to match the cache."""
-        stated = [work["dtype"] for work in self._inside("attention") if "dtype" in work]
+        """Returns the dtype of an attention layer's matmuls.
+
+        The layer may quantize its queries to match the KV cache.
+        """
+        stated = [work["dtype"] for work in self._nested_declarations("attention") if "dtype" in work]
         if not stated and cache == "fp8" != self.dtype(0):
-            self.assumption = "it multiplies in fp8, the type of its cache"
+            self.assumption = "its matmuls run in fp8, the dtype of its KV cache"
             return cache
         return min(stated, key=lambda name: dtypes.DTYPES[name].width, default=self.dtype(0))
 
     def whole_context(self) -> int:
-        """Refuses an attention layer whose inner op or kernel shows that it leaves keys out."""
-        is_partial = any("window" in work or "dtype" not in work for work in self._inside("attention"))
+        """Returns 1, or raises `Unknown` if a nested op or kernel shows that attention skips part of the context."""
+        is_partial = any("window" in work or "dtype" not in work for work in self._nested_declarations("attention"))
         if is_partial or any(_WINDOWED in kernel.name for kernel in self.context.kernels):
-            raise Unknown(_NOT_WHOLE)
+            raise Unknown(_PARTIAL_CONTEXT)
         return 1
 
-    def _inside(self, kind: str) -> list[Mapping[str, str]]:
+    def _nested_declarations(self, kind: str) -> list[Mapping[str, str]]:
         return [work for work in map(self._declare, self.context.inner) if work.get("op", "").endswith(kind)]
 
 
-def _named_type(kernels: Iterable[Symbol]) -> str | None:
+def _dtype_in_kernel_names(kernels: Iterable[Symbol]) -> str | None:
     names = {kernel.name for kernel in kernels}
     return next((dtype for dtype, pattern in _NAMED_TYPES.items() if any(map(pattern.search, names))), None)
 

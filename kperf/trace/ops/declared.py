@@ -1,4 +1,4 @@
-"""Ops that a range declares: `qkv op=gemm M=2 …`."""
+"""Assigns the ops that ranges declare, such as `qkv op=gemm M=2 …`."""
 
 from dataclasses import replace
 
@@ -10,15 +10,21 @@ from kperf.trace.nesting import Moments, innermost, open_at, parents
 from kperf.trace.ops.calls import Calls, Site, leaders
 from kperf.trace.tables import NONE, Bools, Frame, Ints, Trace, name_of
 
-_NESTED = "its range holds another op's, which takes part of its launches; declare only the inner ops or the outer one"
+_NESTED = (
+    "its range contains another op's range, which takes some of its launches; declare only the inner ops or the outer "
+    "one"
+)
 
 
 def claim(trace: Trace, lane: Ints, issued: Moments, calls: Calls) -> Calls:
-    """A launch takes the innermost such range at its API call; a graph's node takes the one at its capture."""
-    found = [None if isinstance(text, Frame) else shapes.declaration(name_of(text)) for text in trace.texts]
-    if not any(found):
+    """Returns the calls with each launch in the innermost declaring range around its API call.
+
+    A graph node uses the range that was open when it was captured.
+    """
+    declarations = [None if isinstance(text, Frame) else shapes.declaration(name_of(text)) for text in trace.texts]
+    if not any(declarations):
         return calls
-    declares = trace.per_range([each is not None for each in found])
+    declares = trace.per_range([declaration is not None for declaration in declarations])
     op_range = open_at(innermost, trace.ranges, declares, issued)
     replay = np.full(len(op_range), NONE, np.int64)
     if trace.captures:
@@ -26,12 +32,13 @@ def claim(trace: Trace, lane: Ints, issued: Moments, calls: Calls) -> Calls:
         np.copyto(op_range, captured, where=captured != NONE)
         np.copyto(replay, trace.launches.replay, where=captured != NONE)
     rows = np.flatnonzero(op_range != NONE)
-    holds_others = _around_others(trace, declares, op_range[rows])
+    holds_others = _containing_other_ops(trace, declares, op_range[rows])
+    # The lowest bit of the key says whether the range contains other ops.
     which, used = factorize(2 * trace.ranges.text[op_range[rows]] + holds_others[op_range[rows]])
     sites = [
         _site(Site.declared(*declaration), bool(index % 2))
         for index in used.tolist()
-        if (declaration := found[index // 2])
+        if (declaration := declarations[index // 2])
     ]
     return calls.claim(rows, sites, which, leaders(rows, lane[rows], replay[rows], op_range[rows]))
 
@@ -40,12 +47,12 @@ def _site(site: Site, holds_others: bool) -> Site:
     return replace(site, no_floor=_NESTED) if holds_others and site.work else site
 
 
-def _around_others(trace: Trace, declares: Bools, used: Ints) -> Bools:
-    """The ranges inside which another op launched something."""
+def _containing_other_ops(trace: Trace, declares: Bools, used: Ints) -> Bools:
+    """Returns a mask of the ranges inside which another declared op launched something."""
     rows = np.flatnonzero(declares)
-    found = np.zeros(len(declares), bool)
+    contains_op = np.zeros(len(declares), bool)
     parent = np.full(len(declares), NONE)
     parent[rows] = pick(rows, parents(trace.ranges.take(rows)))
     while len(used := np.unique(parent[used][parent[used] != NONE])):
-        found[used] = True
-    return found
+        contains_op[used] = True
+    return contains_op

@@ -1,6 +1,6 @@
-"""A serving engine's layer of experts, where its op records only the tokens and the router's scores.
+"""Derives the work of a serving engine's MoE layer, whose op records only the tokens and the router's scores.
 
-The weights and the choice of experts then show in the ops inside it, if only as a view or an allocation.
+The weights and the selected experts appear in the ops nested inside it, if only as a view or an allocation.
 """
 
 import re
@@ -16,12 +16,12 @@ from kperf.trace.ops.calls import Calls, Site
 from kperf.trace.ops.recorded import Argument
 from kperf.trace.tables import FrameworkOp, Trace, name_of
 
-_EXPERTS = ("moe", "moe_gemm", "grouped_gemm", "routed_moe", "routed_gemm")
-_EVEN = "tokens go to all experts with equal chance"
-_UNSEEN = "its experts' weights appear in no recorded op; declare its work with --ops"
-_MATCHED = "it quantises its activations to the type of its weights"
-# These kernels widen narrow weights, and multiply in the type of the activations.
-_WIDENS = re.compile(r"(?i)marlin|wna16|gptq_awq|(bf|fp)16x(bf|fp)16x|E2m1Bfloat16")
+_EXPERT_OPS = ("moe", "moe_gemm", "grouped_gemm", "routed_moe", "routed_gemm")
+_UNIFORM_ROUTING = "tokens are routed to the experts uniformly"
+_NO_WEIGHTS = "its experts' weights appear in no recorded op; declare its work with --ops"
+_QUANTIZED_INPUT = "it quantizes its activations to the dtype of its weights"
+# These kernels dequantize the weights, and run the GEMM in the dtype of the activations.
+_DEQUANTIZING_KERNEL = re.compile(r"(?i)marlin|wna16|gptq_awq|(bf|fp)16x(bf|fp)16x|E2m1Bfloat16")
 
 
 def complete(trace: Trace, calls: Calls) -> Calls:
@@ -32,52 +32,58 @@ def complete(trace: Trace, calls: Calls) -> Calls:
         ranges = trace.ranges
         first = np.flatnonzero(calls.site == index)[:1]
         is_layer = trace.per_range([name_of(text) == site.label for text in trace.texts])
-        for layer in open_at(
-            innermost, ranges, is_layer, Moments(trace.launches.thread[first], trace.launches.issued[first])
-        ):
+        issued = Moments(trace.launches.thread[first], trace.launches.issued[first])
+        for layer in open_at(innermost, ranges, is_layer, issued):
             if _has_listed_experts(trace, calls, layer):
                 continue
             inside = (ranges.thread == ranges.thread[layer]) & (ranges.start > ranges.start[layer])
             texts = np.unique(ranges.text[inside & (ranges.end <= ranges.end[layer])])
-            own, *others = (_tensors(trace, text) for text in (ranges.text[layer], *texts))
-            if len(own) >= 2 and len(own[0].shape) == len(own[1].shape) == 2:
+            arguments = _tensors(trace, ranges.text[layer])
+            if len(arguments) >= 2 and len(arguments[0].shape) == len(arguments[1].shape) == 2:
                 kernels = np.unique(trace.launches.symbol[calls.site == index]).tolist()
-                widens = any(_WIDENS.search(trace.symbols[kernel].name) for kernel in kernels)
-                sites[index] = _site(site, own[0], own[1].shape[1], [each for part in others for each in part], widens)
+                dequantizes = any(_DEQUANTIZING_KERNEL.search(trace.symbols[kernel].name) for kernel in kernels)
+                states, scores = arguments[:2]
+                nested = [tensor for text in texts for tensor in _tensors(trace, text)]
+                sites[index] = _site(site, states, scores.shape[1], nested, dequantizes)
     return replace(calls, sites=tuple(sites))
 
 
 def _has_listed_experts(trace: Trace, calls: Calls, layer: int) -> bool:
-    """Whether an op inside the layer has the experts' work already, which must not count twice."""
+    """Returns whether an op inside the layer already has the experts' work, which must not be counted twice."""
     ranges = trace.ranges
     launches = trace.launches
     during = (launches.issued >= ranges.start[layer]) & (launches.issued <= ranges.end[layer])
     sites = np.unique(calls.site[during & (launches.thread == ranges.thread[layer]) & ~calls.free])
-    return any(calls.sites[index].work.get("op") in _EXPERTS for index in sites.tolist())
+    return any(calls.sites[index].work.get("op") in _EXPERT_OPS for index in sites.tolist())
 
 
 def _tensors(trace: Trace, index: int) -> list[Argument]:
     return recorded.tensors(text) if isinstance(text := trace.texts[index], FrameworkOp) else []
 
 
-def _site(site: Site, states: Argument, experts: int, inside: list[Argument], widens: bool) -> Site:
+def _site(site: Site, states: Argument, experts: int, nested: list[Argument], dequantizes: bool) -> Site:
     tokens, hidden = states.shape
-    chosen = [
-        each.shape[1] for each in inside if len(each.shape) == 2 and each.shape[0] == tokens and "int" in each.dtype
+    index_widths = [
+        tensor.shape[1]
+        for tensor in nested
+        if len(tensor.shape) == 2 and tensor.shape[0] == tokens and "int" in tensor.dtype
     ]
-    top_k = min((size for size in chosen if 1 < size < experts), default=None)
-    # The largest tensor with a matrix per expert holds the gate and up projections. Four-bit weights come in pairs.
-    stacks = [each for each in inside if len(each.shape) == 3 and each.shape[0] == experts]
+    top_k = min((size for size in index_widths if 1 < size < experts), default=None)
+    # The largest tensor with a matrix per expert holds the gate and up projections. 4-bit weights are packed in pairs.
+    stacks = [tensor for tensor in nested if len(tensor.shape) == 3 and tensor.shape[0] == experts]
     stacks = [
         stack for stack in stacks if hidden in stack.shape[1:] or (stack.width == 1 and hidden / 2 in stack.shape[1:])
     ]
     if not stacks or not top_k:
-        return replace(site, no_floor=_UNSEEN)
-    weights = max(stacks, key=lambda each: each.elements * each.width)
+        return replace(site, no_floor=_NO_WEIGHTS)
+    weights = max(stacks, key=lambda stack: stack.elements * stack.width)
     packed = hidden not in weights.shape[1:] or (weights.dtype == "uint8" and hidden / 2 in weights.shape[1:])
     keys = {"op": "routed_moe", "tokens": tokens, "top_k": top_k, "experts": experts, "hidden": hidden}
     keys |= {"inter": weights.elements * (2 if packed else 1) // (2 * experts * hidden), "dtype": states.dtype}
     wdtype = "fp4" if packed else weights.dtype
-    is_narrow = wdtype in ("fp4", "fp8", "int8") and not widens
-    shape = shapes.render(keys | ({"peak_class": wdtype} if is_narrow else {}) | {"wdtype": wdtype})
-    return replace(Site.declared(site.label, shape), assumption=f"{_EVEN}, and {_MATCHED}" if is_narrow else _EVEN)
+    quantizes_input = wdtype in ("fp4", "fp8", "int8") and not dequantizes
+    shape = shapes.render(keys | ({"peak_class": wdtype} if quantizes_input else {}) | {"wdtype": wdtype})
+    return replace(
+        Site.declared(site.label, shape),
+        assumption=f"{_UNIFORM_ROUTING}, and {_QUANTIZED_INPUT}" if quantizes_input else _UNIFORM_ROUTING,
+    )

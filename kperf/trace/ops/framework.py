@@ -1,4 +1,4 @@
-"""Ops that PyTorch recorded."""
+"""Assigns the ops that the PyTorch profiler recorded."""
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from kperf.trace.tables import NONE, Bools, FrameworkOp, Ints, Trace
 
 
 def claim(trace: Trace, lane: Ints, issued: Moments, calls: Calls, allowed: Bools, options: ReadOptions) -> Calls:
-    """The outermost op that has a formula takes the launch; failing that, the innermost op."""
+    """Returns the calls with each launch in the outermost op that has a formula, or else in the innermost op."""
     names = [text.name if isinstance(text, FrameworkOp) else "" for text in trace.texts]
     if not any(names):
         return calls
@@ -25,17 +25,17 @@ def claim(trace: Trace, lane: Ints, issued: Moments, calls: Calls, allowed: Bool
     np.copyto(op_range, nearest, where=op_range == NONE)
     # The op around a graph launch says nothing about the kernels inside.
     rows = np.flatnonzero((op_range != NONE) & calls.free & allowed & (trace.launches.replay == NONE))
-    in_context = np.array([table.needs_context(name) for name in names])[ranges.text[op_range[rows]]]
+    needs_context = np.array([table.needs_context(name) for name in names])[ranges.text[op_range[rows]]]
 
-    plain = rows[~in_context]
+    plain = rows[~needs_context]
     which, used = factorize(ranges.text[op_range[plain]])
     sites = [table.site(_op(trace, index), options.dtype) for index in used.tolist()]
     calls = calls.claim(plain, sites, which, leaders(plain, lane[plain], op_range[plain]))
 
-    rest = rows[in_context]
-    which, cases = _cases(trace, rest, op_range[rest])
+    contextual = rows[needs_context]
+    which, cases = _cases(trace, contextual, op_range[contextual])
     sites = [table.site(_op(trace, index), options.dtype, context) for index, context in cases]
-    return calls.claim(rest, sites, which, leaders(rest, lane[rest], op_range[rest]))
+    return calls.claim(contextual, sites, which, leaders(contextual, lane[contextual], op_range[contextual]))
 
 
 def _op(trace: Trace, index: int) -> FrameworkOp:
@@ -45,27 +45,28 @@ def _op(trace: Trace, index: int) -> FrameworkOp:
 
 
 def _known_ops(trace: Trace, names: list[str], table: aten.AtenTable, issued: Moments) -> Ints:
+    """Returns the outermost op with a formula around each launch, or NONE."""
     known = trace.per_range([table.knows(name) for name in names])
-    found = open_at(outermost, trace.ranges, known, issued)
-    on_lists = trace.per_range([name.startswith("aten::_foreach_") for name in names])
-    if not on_lists.any():
-        return found
-    # A foreach op whose tensors are not alike runs a plain op on each, and those record their own shapes.
-    looped = on_lists.astype(np.int8)
+    op_range = open_at(outermost, trace.ranges, known, issued)
+    is_foreach = trace.per_range([name.startswith("aten::_foreach_") for name in names])
+    if not is_foreach.any():
+        return op_range
+    # On its slow path, a foreach op runs a plain op on each tensor, and those ops record their own shapes.
+    is_slow_path = is_foreach.astype(np.int8)
     multi_tensor = trace.per_launch([MULTI_TENSOR in symbol.name for symbol in trace.symbols])
-    looped[found[multi_tensor & (found != NONE)]] = 0
-    inside = open_at(outermost, trace.ranges, known & ~on_lists, issued)
-    return np.where(pick(looped, found, 0), inside, found)
+    is_slow_path[op_range[multi_tensor & (op_range != NONE)]] = 0
+    inside = open_at(outermost, trace.ranges, known & ~is_foreach, issued)
+    return np.where(pick(is_slow_path, op_range, 0), inside, op_range)
 
 
 def _cases(trace: Trace, rows: Ints, op_range: Ints) -> tuple[Ints, list[tuple[int, Context]]]:
-    """The distinct pairs of an op's text and its context, and which of them each launch has."""
+    """Returns an index for each launch, and the distinct pairs of an op's text and context that it indexes."""
     which = np.zeros(len(rows), np.int32)
     cases: dict[tuple[int, Context], int] = {}
     if len(rows):
         surroundings = Surroundings(trace)
         symbol = trace.launches.symbol[rows]
         for index, members in split(op_range).items():
-            context = surroundings.of(index, tuple(trace.symbols[each] for each in symbol[members].tolist()))
+            context = surroundings.of(index, tuple(trace.symbols[code] for code in symbol[members].tolist()))
             which[members] = cases.setdefault((int(trace.ranges.text[index]), context), len(cases))
     return which, list(cases)

@@ -1,4 +1,7 @@
-"""The kernels that `torch.compile` generates. Their ops record the tensors passed, but not how much of each is used."""
+"""Derives the work of the kernels that `torch.compile` generates.
+
+Their ops record which tensors are passed, but not how much of each is used.
+"""
 
 import math
 import re
@@ -13,18 +16,20 @@ from kperf.trace.ops.calls import Calls, Site, leaders
 from kperf.trace.ops.recorded import Argument
 from kperf.trace.tables import NONE, FrameworkOp, Ints, Trace
 
-_ONCE = "it reads or writes each of its tensors once, but no more elements than it iterates over"
-_IN_PLACE = "it reads and writes its first tensor, and reads any others once"
-_COUNTED = "Inductor's own count of its bytes and FLOPs is right"
-_UNCOUNTED = "the FLOPs of this template are not recorded; set torch._inductor.config.benchmark_kernel = True"
+_ASSUMES_ONE_PASS = "it reads or writes each of its tensors once, but no more elements than it iterates over"
+_ASSUMES_IN_PLACE = "it reads and writes its first tensor, and reads any others once"
+_ASSUMES_COUNT_IS_RIGHT = "Inductor's own count of its bytes and FLOPs is right"
+_NO_FLOPS = "the FLOPs of this template are not recorded; set torch._inductor.config.benchmark_kernel = True"
 _NO_SHAPES = "no shapes were recorded; profile with record_shapes=True"
-_UNROLLED = 16  # Inductor turns reductions up to about this size into pointwise kernels
-# The words in the names of ops that compute each element from the same one of an input. Any other op may be a fill.
-_COMPUTES = re.compile(
+_MAX_UNROLLED_REDUCTION = 16  # Inductor turns reductions up to about this size into pointwise kernels
+# Words in the names of ops that compute each element from the same element of an input. Any other op may be a fill.
+_ELEMENTWISE_WORD = re.compile(
     "add|sub|rsub|mul|div|neg|abs|pow|r?sqrt|reciprocal|exp|log|sin|cos|erf|tanh|sigmoid|clamp|"
     "relu|gelu|silu|elu|mish|softplus|hard(tanh|swish|sigmoid)|addmm|convolution|norm|softmax"
 )
-_NEUTRAL = re.compile(r"\d*|unsafe|view|unsqueeze|squeeze|leaky|min|max|native|batch|legit|no|training|prepare|online")
+_NEUTRAL_WORD = re.compile(
+    r"\d*|unsafe|view|unsqueeze|squeeze|leaky|min|max|native|batch|legit|no|training|prepare|online"
+)
 
 
 def claim(trace: Trace, lane: Ints, issued: Moments, calls: Calls) -> Calls:
@@ -42,54 +47,66 @@ def _site(op: FrameworkOp) -> Site:
     label = names.generated_label(op.name)
     tensors = recorded.tensors(op)
     if not tensors and not op.counted:
-        return Site(label, "", no_floor=_NO_SHAPES, apart=op.name)
+        return Site(label, "", no_floor=_NO_SHAPES, distinct_by=op.name)
     kind = op.name.split("_")[1]
-    size = _iterations(kind, tensors, recorded.whole_numbers(op))
-    twice = tensors[:1] if _is_in_place(op.name, tensors, size) else []
-    moved, flops = op.counted or (sum(_used(op.name, each, size) * each.width for each in tensors + twice), 0)
+    size = _loop_size(kind, tensors, recorded.integers(op))
+    read_and_written = tensors[:1] if _is_in_place(op.name, tensors, size) else []
+    moved, flops = op.counted or (
+        sum(_elements_used(op.name, tensor, size) * tensor.width for tensor in tensors + read_and_written),
+        0,
+    )
     keys: dict[str, object] = {"op": "generated", "n": size, "bytes": round(moved)}
     if kind == "tem" and tensors:
-        if not (flops := flops or _product_flops(op.name, tensors)):
-            return Site(label, shapes.render({"inputs": [tensor.shape for tensor in tensors]}), no_floor=_UNCOUNTED)
-        # Whether a product of fp32 tensors used TF32 is not recorded, so the faster unit sets the floor.
-        narrowest = min(tensors[:3], key=lambda each: (each.elements < 2, each.width)).dtype
-        keys |= {"flops": round(flops), "peak_class": dtypes.DTYPES[narrowest].peak_class.replace("fp32", "tf32")}
+        if not (flops := flops or _gemm_flops(op.name, tensors)):
+            return Site(label, shapes.render({"inputs": [tensor.shape for tensor in tensors]}), no_floor=_NO_FLOPS)
+        # The trace does not say whether an fp32 GEMM used TF32, so the faster of the two sets the floor.
+        lowest_precision = min(tensors[:3], key=lambda tensor: (tensor.elements < 2, tensor.width)).dtype
+        keys |= {
+            "flops": round(flops),
+            "peak_class": dtypes.DTYPES[lowest_precision].peak_class.replace("fp32", "tf32"),
+        }
     shape = shapes.render({key: value for key, value in keys.items() if value is not None})
-    assumption = _COUNTED if op.counted else _IN_PLACE if twice else _ONCE
-    return Site(label, shape, work=shapes.parse(shape), assumption=assumption, apart=op.name)
+    assumption = _ASSUMES_COUNT_IS_RIGHT if op.counted else _ASSUMES_IN_PLACE if read_and_written else _ASSUMES_ONE_PASS
+    return Site(label, shape, work=shapes.parse(shape), assumption=assumption, distinct_by=op.name)
 
 
 def _is_in_place(name: str, tensors: list[Argument], size: int | None) -> bool:
-    """Inductor passes outputs last. So if only the first tensor fills the loop, it is the output and the input too."""
+    """Returns whether the kernel updates its first tensor in place.
+
+    Inductor passes outputs last. So if only the first tensor is as large as the loop, it is both input and output.
+    """
     if not tensors or tensors[0].elements != size:
         return False
     _, kind, *words = name.replace("_fused", "").replace("_to_copy", "").split("_")
     # The output of a reduction may be any of the smaller tensors.
     if any(kind != "poi" or tensor.elements >= tensors[0].elements for tensor in tensors[1:]):
         return False
-    ops = [word for word in words if not _NEUTRAL.fullmatch(word)]
-    return bool(ops) and all(map(_COMPUTES.fullmatch, ops))
+    ops = [word for word in words if not _NEUTRAL_WORD.fullmatch(word)]
+    return bool(ops) and all(map(_ELEMENTWISE_WORD.fullmatch, ops))
 
 
-def _iterations(kind: str, tensors: list[Argument], numbers: list[int]) -> int | None:
-    """The size of the kernel's loop. Its last arguments are the loop's one to three axes; others may come before."""
+def _loop_size(kind: str, tensors: list[Argument], numbers: list[int]) -> int | None:
+    """Returns the size of the kernel's loop. Its last one to three arguments are the loop's axes."""
     if kind in ("tem", "for") or not numbers:
         return None
-    least = 1 if kind == "poi" else 2
-    products = [math.prod(numbers[-axes:]) for axes in range(least, 4)]
+    min_axes = 1 if kind == "poi" else 2
+    products = [math.prod(numbers[-axes:]) for axes in range(min_axes, 4)]
     return max((size for size in products if any(size == tensor.elements for tensor in tensors)), default=products[0])
 
 
-def _used(name: str, tensor: Argument, size: int | None) -> int:
-    """A tensor larger than the loop is sliced or gathered from, unless the kernel adds up a few elements for each."""
+def _elements_used(name: str, tensor: Argument, size: int | None) -> int:
+    """Returns how many of the tensor's elements the kernel accesses.
+
+    A tensor larger than the loop is sliced or gathered from, unless the kernel reduces a few elements per output.
+    """
     if not size or tensor.elements <= size:
         return tensor.elements
-    adds_up = re.search("_(sum|mean|amax|(avg|max)_pool)", name) and not re.search("slice|select|split|index", name)
-    return tensor.elements if adds_up and tensor.elements <= _UNROLLED * size else size
+    reduces = re.search("_(sum|mean|amax|(avg|max)_pool)", name) and not re.search("slice|select|split|index", name)
+    return tensor.elements if reduces and tensor.elements <= _MAX_UNROLLED_REDUCTION * size else size
 
 
-def _product_flops(name: str, tensors: list[Argument]) -> int:
-    """For a matrix product's template. Its operands share an axis, and give the size of the last tensor."""
+def _gemm_flops(name: str, tensors: list[Argument]) -> int:
+    """Returns the FLOPs of a GEMM template, or 0. Its operands share an axis, and give the size of the last tensor."""
     if not re.search(r"_(add|b|badd|badb|int_|scaled_)?mm(_|$)", name):
         return 0
     result = tensors[-1].elements

@@ -1,4 +1,4 @@
-"""Which of PyTorch's modules issued each launch, in a trace with Python stacks."""
+"""Finds the `nn.Module` that issued each launch, in a trace with Python stacks."""
 
 from collections import defaultdict
 
@@ -9,11 +9,11 @@ from kperf.trace.nesting import Moments, innermost, open_at, parents
 from kperf.trace.steps import marks
 from kperf.trace.tables import NONE, Frame, Ints, Trace, name_of
 
-MODULE = "nn.Module: "  # how the profiler's frame for a module begins
+MODULE = "nn.Module: "  # the prefix of the profiler's frame for a module
 
 
 def own_times(trace: Trace, own: Ints, measurement: Ints) -> dict[int, dict[str, float]]:
-    """Per measurement, its own time in microseconds by path of modules, such as `Block/Attention/Linear`."""
+    """Returns each measurement's own time in microseconds by module path, such as `Block/Attention/Linear`."""
     is_module = [isinstance(text, Frame) and text.name.startswith(MODULE) for text in trace.texts]
     if not any(is_module):
         return {}
@@ -27,7 +27,7 @@ def own_times(trace: Trace, own: Ints, measurement: Ints) -> dict[int, dict[str,
         innermost, ranges, np.ones(len(ranges), bool), Moments(trace.launches.thread, trace.launches.issued)
     )
     pair, first = group(measurement, module)
-    found: dict[int, dict[str, float]] = defaultdict(lambda: defaultdict(float))
+    times_us: dict[int, dict[str, float]] = defaultdict(lambda: defaultdict(float))
     for launch, own_ns in zip(first.tolist(), totals(pair, own, len(first)).tolist(), strict=True):
-        found[int(measurement[launch])][paths[int(module[launch])]] += own_ns / 1e3
-    return {index: dict(by_path) for index, by_path in found.items()}
+        times_us[int(measurement[launch])][paths[int(module[launch])]] += own_ns / 1e3
+    return {index: dict(by_path) for index, by_path in times_us.items()}

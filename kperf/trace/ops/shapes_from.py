@@ -1,7 +1,7 @@
-"""Gives launches the ops that the same launches have in another trace: a graph's capture, or an eager run.
+"""Copies ops and shapes to launches from the same launches in another trace: a graph capture, or an eager run.
 
-Sequences of kernels are matched by name and grid. A launch gets an op only if every best match agrees on it.
-Where grids are missing, an eager run must show in another way that it had the same shapes.
+Sequences of kernels are matched by name and grid. A launch gets an op only if every best match agrees on it. Where
+grids are missing, an eager run must show in another way that it had the same shapes.
 """
 
 from collections import Counter, defaultdict
@@ -19,11 +19,12 @@ from kperf.trace.ops.captured import FIRST_GRAPH
 from kperf.trace.steps.placement import Placement
 from kperf.trace.tables import NONE, Bools, Ints, Symbol, Trace
 
-_SHORTEST_MATCH = 4  # kernels in a row, unless the whole sequence is shorter
-_LEAST_MATCHED = 0.5  # of a sequence. Less than this may be another program, or other shapes
-_TELLING = 8  # so many kernels in a row, with their grids, are no accident even then
+_MIN_MATCH_LENGTH = 4  # consecutive kernels, unless the whole sequence is shorter
+_MIN_MATCHED_SHARE = 0.5  # if less of a sequence matches, it may be another program, or have other shapes
+_CONCLUSIVE_LENGTH = 8  # this many consecutive kernels with equal grids are no coincidence, even then
+_MIN_SHARE_WITH_GRIDS = 0.5  # grids confirm the shapes if both traces have them for this share of the kernels
 _TOKEN_KEYS = ("M", "rows", "tokens")
-_TIMES_DIFFER = 0.1  # the most by which the same kernels on the same shapes differ, as a share of their time
+_TIME_TOLERANCE = 0.1  # the same kernels on the same shapes differ by at most this share of their time
 _UNCONFIRMED = (
     "have the names of an eager run's kernels but no grids to compare, and neither their times nor the step's tokens "
     "show the same shapes; pass a trace of the graph's capture"
@@ -31,7 +32,7 @@ _UNCONFIRMED = (
 
 
 class Stretch(NamedTuple):
-    """Kernels that were issued one after another: a captured graph, or what a lane ran eagerly."""
+    """A segment of kernels that were issued consecutively: a captured graph, or what a lane ran eagerly."""
 
     symbols: list[Symbol]
     sites: list[Site | None]
@@ -40,21 +41,22 @@ class Stretch(NamedTuple):
     is_graph: bool
 
 
-def stretches(trace: Trace, lane: Ints, calls: Calls) -> list[Stretch]:
+def segments(trace: Trace, lane: Ints, calls: Calls) -> list[Stretch]:
+    """Returns the trace's kernels as segments: one for each captured graph, and one for each lane's eager launches."""
     launches = trace.launches
     is_kernel = trace.per_launch([symbol.kind == "kernel" for symbol in trace.symbols])
-    # A replay with no ops of its own would only disagree with its capture, and so would a launch with no API call.
+    # A replay with no ops would only disagree with its capture, and so would a launch with no API call.
     rows = np.flatnonzero(is_kernel & (launches.thread != NONE) & ((launches.replay == NONE) | ~calls.free))
     rows = rows[np.argsort(launches.issued[rows], kind="stable")]
     graph = np.where(launches.stream[rows] >= FIRST_GRAPH, launches.stream[rows], 0)
     sites = [*calls.sites, None]
     return [
         Stretch(
-            [trace.symbols[index] for index in launches.symbol[rows[part]].tolist()],
-            [sites[index] for index in calls.site[rows[part]].tolist()],
-            calls.leader[rows[part]].tolist(),
-            (launches.end[rows[part]] - launches.start[rows[part]]).tolist(),
-            bool(graph[part[0]]),
+            symbols=[trace.symbols[index] for index in launches.symbol[rows[part]].tolist()],
+            sites=[sites[index] for index in calls.site[rows[part]].tolist()],
+            calls=calls.leader[rows[part]].tolist(),
+            durations=(launches.end[rows[part]] - launches.start[rows[part]]).tolist(),
+            is_graph=bool(graph[part[0]]),
         )
         for part in split(group(lane[rows], graph)[0]).values()
     ]
@@ -64,175 +66,188 @@ def _tokens(site: Site | None) -> int:
     return next((int(site.work[key]) for key in _TOKEN_KEYS if site and site.work.get(key, "").isdigit()), 0)
 
 
-def _batch(stretch: Stretch) -> int:
-    """The number of tokens that a graph was captured for; 0 where that does not apply."""
-    sizes = Counter(filter(None, map(_tokens, stretch.sites if stretch.is_graph else [])))
+def _batch(segment: Stretch) -> int:
+    """Returns the number of tokens that a graph was captured for, or 0 if that does not apply."""
+    sizes = Counter(filter(None, map(_tokens, segment.sites if segment.is_graph else [])))
     return sizes.most_common(1)[0][0] if sizes else 0
 
 
 @dataclass(frozen=True)
 class _Match:
-    """Per kernel of a sequence."""
+    """The result of matching a sequence, with one entry per kernel."""
 
     site: Ints  # or NONE
-    leader: Ints  # the place of its call's first kernel
-    doubted: Bools  # its name matched, but nothing showed the same shapes
+    leader: Ints  # the position of its call's first kernel
+    unconfirmed: Bools  # its name matched, but nothing confirmed the shapes
 
     @classmethod
     def empty(cls, length: int) -> "_Match":
         return cls(np.full(length, NONE), np.arange(length), np.zeros(length, bool))
 
 
-class _Lender:
-    """All stretches end to end, with a separator after each."""
+class _ShapeSource:
+    """The source trace's segments, laid end to end with a separator after each."""
 
-    def __init__(self, lent: Sequence[Stretch]) -> None:
+    def __init__(self, source_segments: Sequence[Stretch]) -> None:
         self.names = Interned({"": 0})
         self.grids = Interned({"": 0})
         self.sites = list[Site]()
         known = Interned()
         rows = list[tuple[int, ...]]()
-        self.unnamed: dict[int, list[int]] = defaultdict(list)  # the places of graphs with no kernel names, by length
-        for stretch in lent:
-            if stretch.is_graph and not any(symbol.name for symbol in stretch.symbols):
-                self.unnamed[len(stretch.symbols)].append(len(rows))
-            sizes = Counter(stretch.calls)
-            batch = _batch(stretch)
+        # by length, the positions of graphs that have no kernel names
+        self.unnamed: dict[int, list[int]] = defaultdict(list)
+        for segment in source_segments:
+            if segment.is_graph and not any(symbol.name for symbol in segment.symbols):
+                self.unnamed[len(segment.symbols)].append(len(rows))
+            sizes = Counter(segment.calls)
+            batch = _batch(segment)
             seen: Counter[int] = Counter()
-            kernels = zip(stretch.symbols, stretch.sites, stretch.calls, stretch.durations, strict=True)
+            kernels = zip(segment.symbols, segment.sites, segment.calls, segment.durations, strict=True)
             for symbol, site, call, duration in kernels:
                 if site and known[site.identity] == len(self.sites):
                     self.sites.append(site)
                 role = (known[site.identity] if site else NONE, seen[call], sizes[call])
-                rows.append((*self.codes(symbol), *role, batch, NONE if stretch.is_graph else duration))
+                rows.append((*self.codes(symbol), *role, batch, NONE if segment.is_graph else duration))
                 seen[call] += 1
             rows.append((NONE, 0, NONE, 0, 1, 0, NONE))
         columns = np.array(rows, np.int64).reshape(-1, 7).T
-        self.name, self.grid, self.site, self.place_in_call, self.call_size, self.batch, self.duration = columns
+        self.name, self.grid, self.site, self.call_position, self.call_size, self.batch, self.duration = columns
         self.tokens = np.array([*map(_tokens, self.sites), 0])[self.site]
-        self._places = split(self.name)
+        self._positions = split(self.name)
 
     def codes(self, symbol: Symbol) -> tuple[int, int]:
-        """Profilers spell template arguments differently, so only the short name counts."""
+        """Returns the codes of a symbol's short name and grid. Profilers spell template arguments differently."""
         return self.names[names.short_name(names.demangled(symbol.name))], self.grids[symbol.grid]
 
     def match(self, name: Ints, grid: Ints, duration: Ints, tokens: int | None) -> _Match:
-        found = _Match.empty(len(name))
+        result = _Match.empty(len(name))
         start = 0
         matches = []
         while start < len(name):
-            places, length = self._longest(name[start:], grid[start:])
-            if length >= min(_SHORTEST_MATCH, len(name)):
-                matches.append((start, places, length))
+            positions, length = self._longest_prefix(name[start:], grid[start:])
+            if length >= min(_MIN_MATCH_LENGTH, len(name)):
+                matches.append((start, positions, length))
                 start += length
             else:
                 start += 1
-        if sum(length for *_, length in matches) < _LEAST_MATCHED * len(name):
-            with_grids = [match for match in matches if grid[match[0]] and self.grid[match[1]].all()]
-            matches = [with_grid for with_grid in with_grids if with_grid[2] >= _TELLING]
-        for start, places, length in matches:
+        if sum(length for *_, length in matches) < _MIN_MATCHED_SHARE * len(name):
+            matches = [
+                (start, positions, length)
+                for start, positions, length in matches
+                if grid[start] and self.grid[positions].all() and length >= _CONCLUSIVE_LENGTH
+            ]
+        for start, positions, length in matches:
             part = slice(start, start + length)
-            alike = self._same_shapes(places, grid[part], duration[part], tokens)
-            found.doubted[part] = not len(alike)
-            self._agree(found, start, self._for_batch(alike, tokens), length)
-        return found if matches else self._by_length(name, tokens)
+            confirmed = self._same_shapes(positions, grid[part], duration[part], tokens)
+            result.unconfirmed[part] = not len(confirmed)
+            self._store_agreed(result, start, self._for_batch(confirmed, tokens), length)
+        return result if matches else self._by_length(name, tokens)
 
-    def _longest(self, name: Ints, grid: Ints) -> tuple[Ints, int]:
-        """The places at which the longest beginning of the sequence stands, and its length."""
-        places = self._places.get(int(name[0]), np.zeros(0, np.int64))
+    def _longest_prefix(self, name: Ints, grid: Ints) -> tuple[Ints, int]:
+        """Returns the positions at which the longest prefix of the sequence occurs, and the prefix's length."""
+        positions = self._positions.get(int(name[0]), np.zeros(0, np.int64))
         length = 0
-        for wanted, its_grid in zip(name, grid, strict=True):
-            there = places + length
-            fits = (self.name[there] == wanted) & (
-                (self.grid[there] == its_grid) | (self.grid[there] == 0) | (its_grid == 0)
-            )
+        for wanted_name, wanted_grid in zip(name, grid, strict=True):
+            indices = positions + length
+            grid_fits = (self.grid[indices] == wanted_grid) | (self.grid[indices] == 0) | (wanted_grid == 0)
+            fits = (self.name[indices] == wanted_name) & grid_fits
             if not fits.any():
                 break
-            places = places[fits]
-            length = length + 1
-        return places, length
+            positions = positions[fits]
+            length += 1
+        return positions, length
 
-    def _same_shapes(self, places: Ints, grid: Ints, duration: Ints, tokens: int | None) -> Ints:
-        """Names alone fit any shapes. A capture needs no more evidence, since it is the graph that is replayed."""
-        there = places[:, None] + np.arange(len(grid))
-        is_capture = self.duration[places] == NONE
-        by_grids = ((self.grid[there] != 0) & (grid != 0)).mean(axis=1) >= 0.5
-        by_times = np.abs(self.duration[there] - duration).sum(axis=1) <= _TIMES_DIFFER * duration.sum()
-        # Tokens overrule times, because a product that waits for its weights takes as long for any few rows.
-        sized = np.count_nonzero(self.tokens[there], axis=1) * bool(tokens)
-        by_tokens = 2 * (self.tokens[there] == (tokens or 0)).sum(axis=1) > sized
-        alike: Ints = places[is_capture | by_grids | np.where(sized, by_tokens, by_times)]
-        return alike
+    def _same_shapes(self, positions: Ints, grid: Ints, duration: Ints, tokens: int | None) -> Ints:
+        """Returns the positions whose kernels ran on the same shapes, which equal names alone do not show.
 
-    def _for_batch(self, places: Ints, tokens: int | None) -> Ints:
-        """An engine replays the smallest of its graphs that holds the step's tokens."""
-        batch = self.batch[places]
+        A capture needs no further evidence, since it is the very graph that is replayed.
+        """
+        indices = positions[:, None] + np.arange(len(grid))
+        is_capture = self.duration[positions] == NONE
+        by_grids = ((self.grid[indices] != 0) & (grid != 0)).mean(axis=1) >= _MIN_SHARE_WITH_GRIDS
+        by_times = np.abs(self.duration[indices] - duration).sum(axis=1) <= _TIME_TOLERANCE * duration.sum()
+        # Token counts override times, because a memory-bound GEMM takes the same time for any small number of rows.
+        with_tokens = np.count_nonzero(self.tokens[indices], axis=1) * bool(tokens)
+        by_tokens = 2 * (self.tokens[indices] == (tokens or 0)).sum(axis=1) > with_tokens
+        confirmed: Ints = positions[is_capture | by_grids | np.where(with_tokens, by_tokens, by_times)]
+        return confirmed
+
+    def _for_batch(self, positions: Ints, tokens: int | None) -> Ints:
+        """Returns the positions in the smallest graph that holds the step's tokens: the one that an engine replays."""
+        batch = self.batch[positions]
         if not tokens or not batch.any():
-            return places
+            return positions
         large_enough = batch[batch >= tokens]
-        return places[batch == large_enough.min()] if len(large_enough) else places[:0]
+        return positions[batch == large_enough.min()] if len(large_enough) else positions[:0]
 
-    def _agree(self, found: _Match, start: int, places: Ints, length: int) -> None:
-        """Notes the ops on which all these places agree. A call that the match cuts would get too much work."""
-        if not len(places):
+    def _store_agreed(self, result: _Match, start: int, positions: Ints, length: int) -> None:
+        """Stores in `result` the ops on which all the positions agree.
+
+        A call that is only partly inside the match is skipped, since it would be given too much work.
+        """
+        if not len(positions):
             return
         offset = np.arange(length)
-        there = places[:, None] + offset
-        site, place, size = (column[there] for column in (self.site, self.place_in_call, self.call_size))
-        agreed = ((site == site[0]) & (place == place[0]) & (size == size[0])).all(axis=0)
-        first = offset - place[0]
-        whole = (first >= 0) & (first + size[0] <= length)
-        usable = agreed & whole & (np.bincount(first.clip(0), agreed, length)[first.clip(0)] == size[0])
-        found.site[start + offset[usable]] = site[0][usable]
-        found.leader[start + offset[usable]] = start + first[usable]
+        indices = positions[:, None] + offset
+        site, position_in_call, size = (column[indices] for column in (self.site, self.call_position, self.call_size))
+        agreed = ((site == site[0]) & (position_in_call == position_in_call[0]) & (size == size[0])).all(axis=0)
+        first = offset - position_in_call[0]
+        is_complete = (first >= 0) & (first + size[0] <= length)
+        usable = agreed & is_complete & (np.bincount(first.clip(0), agreed, length)[first.clip(0)] == size[0])
+        result.site[start + offset[usable]] = site[0][usable]
+        result.leader[start + offset[usable]] = start + first[usable]
 
     def _by_length(self, name: Ints, tokens: int | None) -> _Match:
-        """A capture with no kernel names fits a replay of its length, if equal ops then launch equal kernels."""
-        found = _Match.empty(len(name))
-        places = []
-        for place in self.unnamed.get(len(name), []) if len(name) >= _TELLING else []:
-            there = place + np.flatnonzero(self.site[place : place + len(name)] != NONE)
-            roles = [self.site[there], self.place_in_call[there]]
+        """Matches a replay to an equally long capture without kernel names, if equal ops launch equal kernels."""
+        result = _Match.empty(len(name))
+        positions = []
+        for position in self.unnamed.get(len(name), []) if len(name) >= _CONCLUSIVE_LENGTH else []:
+            indices = position + np.flatnonzero(self.site[position : position + len(name)] != NONE)
+            roles = [self.site[indices], self.call_position[indices]]
             kinds = len(group(*roles)[1])
-            if kinds <= len(there) / 2 and len(group(*roles, name[there - place])[1]) == kinds:
-                places.append(place)
-        self._agree(found, 0, self._for_batch(np.array(places, np.int64), tokens), len(name))
-        return found
+            if kinds <= len(indices) / 2 and len(group(*roles, name[indices - position])[1]) == kinds:
+                positions.append(position)
+        self._store_agreed(result, 0, self._for_batch(np.array(positions, np.int64), tokens), len(name))
+        return result
 
 
-def claim(trace: Trace, lane: Ints, placed: Placement, calls: Calls, lent: Sequence[Stretch]) -> tuple[Calls, str]:
-    """Also returns a sentence on how much was matched."""
+def claim(
+    trace: Trace, lane: Ints, placed: Placement, calls: Calls, source_segments: Sequence[Stretch]
+) -> tuple[Calls, str]:
+    """Returns the calls with the copied shapes, and a description of how much was matched."""
     launches = trace.launches
-    lender = _Lender(lent)
-    name, grid = np.array([lender.codes(symbol) for symbol in trace.symbols], np.int64).T
+    source = _ShapeSource(source_segments)
+    name, grid = np.array([source.codes(symbol) for symbol in trace.symbols], np.int64).T
     is_kernel = trace.per_launch([symbol.kind == "kernel" for symbol in trace.symbols]) & ~placed.leftover
-    wanting = is_kernel & np.array([*(site.shapeless for site in calls.sites), True])[calls.site]
-    # A replay is matched as a whole, and so are a step's other launches, in the order of their API calls.
+    lacks_shape = is_kernel & np.array([*(site.shapeless for site in calls.sites), True])[calls.site]
+    # Each replay is matched as one sequence, and so are a step's other launches, in the order of their API calls.
     rows = np.flatnonzero(is_kernel)
     rows = rows[np.argsort(launches.issued[rows], kind="stable")]
     sequence, _ = group(lane[rows], launches.replay[rows], placed.step[rows])
     site = np.full(len(launches), NONE)
     leader = np.arange(len(launches))
-    doubted = np.zeros(len(launches), bool)
+    unconfirmed = np.zeros(len(launches), bool)
     duration = launches.end - launches.start
     repeats: dict[tuple[bytes, int | None], list[Ints]] = defaultdict(list)
     for members in (rows[part] for part in split(sequence).values()):
-        if wanting[members].any():
+        if lacks_shape[members].any():
             step = placed.step[members[0]]
             engine = placed.engine[step] if step != NONE else None
             repeats[launches.symbol[members].tobytes(), engine.tokens if engine else None].append(members)
-    for (_, tokens), same in repeats.items():
-        symbol = launches.symbol[same[0]]
-        table = np.array(same)
-        found = lender.match(name[symbol], grid[symbol], np.median(duration[table], axis=0).astype(np.int64), tokens)
-        site[table] = found.site
-        leader[table] = table[:, found.leader]
-        doubted[table] = found.doubted
+    for (_, tokens), occurrences in repeats.items():
+        symbol = launches.symbol[occurrences[0]]
+        table = np.array(occurrences)
+        matched = source.match(name[symbol], grid[symbol], np.median(duration[table], axis=0).astype(np.int64), tokens)
+        site[table] = matched.site
+        leader[table] = table[:, matched.leader]
+        unconfirmed[table] = matched.unconfirmed
 
-    has_shape = np.array([*(not site.shapeless for site in lender.sites), False])[site]
-    taken = np.flatnonzero(has_shape & ~np.isin(leader, leader[is_kernel & ~wanting]) & wanting)
-    share = 100 * duration[taken].sum() / max(duration[wanting].sum(), 1)
-    outcome = f"{len(taken):,} of the {wanting.sum():,} kernels that had no op or shape ({share:.1f} % of their time)"
-    if left := np.count_nonzero(doubted & wanting):
-        outcome += f". Another {left:,} {_UNCONFIRMED}"
-    return calls.claim(taken, lender.sites, site[taken], leader[taken]), outcome
+    has_shape = np.array([*(not site.shapeless for site in source.sites), False])[site]
+    taken = np.flatnonzero(has_shape & ~np.isin(leader, leader[is_kernel & ~lacks_shape]) & lacks_shape)
+    share = 100 * duration[taken].sum() / max(duration[lacks_shape].sum(), 1)
+    outcome = (
+        f"{len(taken):,} of the {lacks_shape.sum():,} kernels that had no op or shape ({share:.1f} % of their time)"
+    )
+    if unconfirmed_count := np.count_nonzero(unconfirmed & lacks_shape):
+        outcome += f". Another {unconfirmed_count:,} {_UNCONFIRMED}"
+    return calls.claim(taken, source.sites, site[taken], leader[taken]), outcome

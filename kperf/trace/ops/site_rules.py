@@ -1,4 +1,4 @@
-"""The file of site rules."""
+"""Reads a file of site rules."""
 
 import re
 from dataclasses import dataclass
@@ -29,7 +29,7 @@ class Rule:
 
     @property
     def priority(self) -> tuple[int, bool]:
-        """A longer sequence wins, then a rule with a condition over one without."""
+        """Returns the rule's sort key: a longer sequence wins, and then a rule with a condition beats one without."""
         return len(self.launches), bool(self.preceded_by or self.followed_by or self.regime is not None)
 
 
@@ -64,7 +64,7 @@ def read_rules(path: Path) -> list[Rule]:
     faults: list[tuple[Place, str]] = []
     for index, site in enumerate(document.content.site):
         try:
-            if not any(key.lower() == "op" and value == "" for key, value in site.rest.items()):  # not filled in
+            if not any(key.lower() == "op" and value == "" for key, value in site.rest.items()):  # skip a blank entry
                 rules.append(_rule(site))
         except KperfError as error:
             faults.append((("site", index), f"site {index + 1}: {error}"))
@@ -79,15 +79,20 @@ def _rule(site: _Site) -> Rule:
     shape = f"{site.shape} {shapes.render(site.rest)}".strip()
     regime = None if site.regime is None else str(site.regime)
     return Rule(
-        site.label, shape, _patterns(site.launches), _patterns(site.preceded_by), _patterns(site.followed_by), regime
+        label=site.label,
+        shape=shape,
+        launches=_patterns(site.launches),
+        preceded_by=_patterns(site.preceded_by),
+        followed_by=_patterns(site.followed_by),
+        regime=regime,
     )
 
 
 def _patterns(items: _Launches) -> tuple[Pattern, ...]:
     listed = items if isinstance(items, list) else [items]
     return tuple(
-        Pattern(each) if isinstance(each, str) else Pattern(each.kernel, _grid(each.grid), each.bytes)
-        for each in listed
+        Pattern(item) if isinstance(item, str) else Pattern(item.kernel, _grid(item.grid), item.bytes)
+        for item in listed
     )
 
 

@@ -1,4 +1,4 @@
-"""Site rules: a label and an op for sequences of launches, where a trace declares none."""
+"""Applies site rules, which give a label and an op to sequences of launches that the trace does not annotate."""
 
 import fnmatch
 from collections import defaultdict
@@ -13,28 +13,28 @@ from kperf.trace.ops.site_rules import Pattern, Rule
 from kperf.trace.steps.placement import Placement
 from kperf.trace.tables import NONE, Bools, Ints, Symbol, Trace
 
+_MAX_NAMES_LISTED = 20  # in a warning
+
 
 class StreamOrder:
-    """The launches in the order of each stream, which is the order that rules describe."""
+    """The launches in the order of each stream, which is the order that rules describe. A position indexes it."""
 
     def __init__(self, trace: Trace, lane: Ints) -> None:
         stream, _ = group(lane, trace.launches.stream)
         self.launch = np.argsort(stream, kind="stable")
         self.stream = stream[self.launch]
         self.symbol = trace.launches.symbol[self.launch]
-        self._places = split(self.symbol)
+        self._positions = split(self.symbol)
 
-    def places(self, symbols: list[int]) -> Ints:
-        return np.sort(
-            np.concatenate([np.zeros(0, np.int64), *(self._places[s] for s in symbols if s in self._places)])
-        )
+    def positions(self, symbols: list[int]) -> Ints:
+        parts = [self._positions[symbol] for symbol in symbols if symbol in self._positions]
+        return np.sort(np.concatenate([np.zeros(0, np.int64), *parts]))
 
-    def at(self, places: Ints, offset: int) -> Ints:
-        """The symbol `offset` launches from each place; NONE past the end of its stream."""
-        there = (places + offset).clip(0, len(self.symbol) - 1)
-        return np.where(
-            (there == places + offset) & (self.stream[there] == self.stream[places]), self.symbol[there], NONE
-        )
+    def at(self, positions: Ints, offset: int) -> Ints:
+        """Returns the symbol `offset` launches after each position, or NONE past the end of its stream."""
+        target = (positions + offset).clip(0, len(self.symbol) - 1)
+        in_stream = (target == positions + offset) & (self.stream[target] == self.stream[positions])
+        return np.where(in_stream, self.symbol[target], NONE)
 
 
 def _glob(pattern: str, text: str) -> bool:
@@ -67,65 +67,73 @@ class _Matcher:
         ]
 
     def matches(self, rule: Rule) -> Ints:
-        """The places at which the rule's launches begin."""
-        places = self._sequence.places(self.symbols(rule.launches[0]))
+        """Returns the positions at which the rule's launches begin."""
+        positions = self._sequence.positions(self.symbols(rule.launches[0]))
         window = (*rule.preceded_by, *rule.launches, *rule.followed_by)
         for offset, pattern in enumerate(window, -len(rule.preceded_by)):
-            places = places[np.isin(self._sequence.at(places, offset), self.symbols(pattern))]
+            positions = positions[np.isin(self._sequence.at(positions, offset), self.symbols(pattern))]
         if rule.regime is not None:
             wanted = np.array([_glob(rule.regime, name) for name in self._placed.names])
-            places = places[wanted[self._placed.regime[self._sequence.launch[places]]]]
-        return places
+            positions = positions[wanted[self._placed.regime[self._sequence.launch[positions]]]]
+        return positions
 
 
 def claim(rules: list[Rule], trace: Trace, lane: Ints, placed: Placement, calls: Calls) -> tuple[Calls, list[str]]:
-    """The calls with the rules applied, and warnings."""
+    """Returns the calls with the rules applied, and warnings."""
     sequence = StreamOrder(trace, lane)
     matcher = _Matcher(list(trace.symbols), sequence, placed)
     taken = ~calls.free[sequence.launch]
-    idle = []
+    unused_rules = []
     warnings = []
-    for (length, _), tier in groupby(sorted(rules, key=lambda rule: rule.priority, reverse=True), lambda r: r.priority):
+    by_priority = sorted(rules, key=lambda rule: rule.priority, reverse=True)
+    for (length, _), tier in groupby(by_priority, lambda rule: rule.priority):
         sites = {}
         by_site = defaultdict(list)
         for rule in sorted(tier, key=lambda rule: rule.shape, reverse=True):
-            places = matcher.matches(rule)
+            positions = matcher.matches(rule)
             site = Site.declared(rule.label, rule.shape)
             sites[site.identity] = site
-            by_site[site.identity].append(places)
-            if not len(places):
-                idle.append(rule)
-        claims = [_free(np.unique(np.concatenate(found)), length, taken) for found in by_site.values()]
+            by_site[site.identity].append(positions)
+            if not len(positions):
+                unused_rules.append(rule)
+        claims = [_available_matches(np.unique(np.concatenate(matches)), length, taken) for matches in by_site.values()]
         spans = np.concatenate(claims)
-        which = np.repeat(np.arange(len(claims)), [len(each) for each in claims])
-        wanted = np.bincount(spans.ravel(), minlength=len(taken))
-        clear = (wanted[spans] == 1).all(axis=1)
-        members = sequence.launch[spans[clear]]
-        calls = calls.claim(members.ravel(), sites.values(), which[clear].repeat(length), members[:, 0].repeat(length))
-        if not clear.all():
-            torn = [site for index, site in enumerate(sites.values()) if index in which[~clear]]
+        which = np.repeat(np.arange(len(claims)), [len(claimed) for claimed in claims])
+        claim_count = np.bincount(spans.ravel(), minlength=len(taken))
+        is_unambiguous = (claim_count[spans] == 1).all(axis=1)
+        members = sequence.launch[spans[is_unambiguous]]
+        calls = calls.claim(
+            members.ravel(), sites.values(), which[is_unambiguous].repeat(length), members[:, 0].repeat(length)
+        )
+        if not is_unambiguous.all():
+            ambiguous_sites = [site for index, site in enumerate(sites.values()) if index in which[~is_unambiguous]]
             warnings.append(
-                f"{(wanted > 1).sum():,} launches are ambiguous and stay unassigned: they match the site rules of "
-                f"{_some(torn)}. Tell these apart with preceded_by, followed_by or regime."
+                f"{(claim_count > 1).sum():,} launches are ambiguous and stay unassigned: they match the site rules of "
+                f"{_listed(ambiguous_sites)}. Tell these apart with preceded_by, followed_by or regime."
             )
-        taken |= wanted > 0
-    if idle:
-        warnings.append(f"{len(idle)} of {len(rules)} site rules match nothing: {_some(idle)}.")
+        taken |= claim_count > 0
+    if unused_rules:
+        warnings.append(f"{len(unused_rules)} of {len(rules)} site rules match nothing: {_listed(unused_rules)}.")
     return calls, warnings
 
 
-def _free(places: Ints, length: int, taken: Bools) -> Ints:
-    """The matches that touch no taken launch, a row of places each. Of overlapping ones the first stays."""
-    places = places[~taken[places[:, None] + np.arange(length)].any(axis=1)]
-    if (np.diff(places) < length).any():
+def _available_matches(positions: Ints, length: int, taken: Bools) -> Ints:
+    """Returns a row of positions for each match that uses no taken launch.
+
+    Of overlapping matches, the first is kept.
+    """
+    positions = positions[~taken[positions[:, None] + np.arange(length)].any(axis=1)]
+    if (np.diff(positions) < length).any():
         kept: list[int] = []
-        for place in places.tolist():
-            if not kept or place >= kept[-1] + length:
-                kept.append(place)
-        places = np.array(kept)
-    return places[:, None] + np.arange(length)
+        for position in positions.tolist():
+            if not kept or position >= kept[-1] + length:
+                kept.append(position)
+        positions = np.array(kept)
+    return positions[:, None] + np.arange(length)
 
 
-def _some(named: list[Site] | list[Rule]) -> str:
-    items = sorted(f"{each.label} ({each.shape})" if each.shape else each.label for each in named)
-    return "; ".join(items[:20]) + (f"; and {len(items) - 20} more" if len(items) > 20 else "")
+def _listed(named: list[Site] | list[Rule]) -> str:
+    items = sorted(f"{item.label} ({item.shape})" if item.shape else item.label for item in named)
+    if len(items) > _MAX_NAMES_LISTED:
+        items[_MAX_NAMES_LISTED:] = [f"and {len(items) - _MAX_NAMES_LISTED} more"]
+    return "; ".join(items)

@@ -1,4 +1,4 @@
-"""Finds the context of a recorded op's call in the trace."""
+"""Finds the context of a recorded op's call: its nested ops, its neighbours and the model's parameters."""
 
 import math
 from bisect import bisect_right
@@ -21,33 +21,35 @@ class Surroundings:
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
         ranges = trace.ranges
-        # The ops by thread and start, so that those inside an op follow it.
+        # Sorted by thread and start, the ops nested in an op come right after it.
         self._order = in_order(ranges, trace.per_range([isinstance(text, FrameworkOp) for text in trace.texts]))
-        self._place = np.full(len(ranges), NONE)
-        self._place[self._order] = np.arange(len(self._order))
-        self._start, self._thread, self._text = (
-            column[self._order] for column in (ranges.start, ranges.thread, ranges.text)
-        )
+        self._position = np.full(len(ranges), NONE)
+        self._position[self._order] = np.arange(len(self._order))
+        self._start = ranges.start[self._order]
+        self._thread = ranges.thread[self._order]
+        self._text = ranges.text[self._order]
         self._is_rocm = any(name.startswith("hip") for name in trace.call_names)
         self._passes: dict[int, tuple[list[int], list[tuple[Parameter, ...]]]] = {}
 
     def of(self, op_range: int, kernels: tuple[Symbol, ...]) -> Context:
         ranges = self._trace.ranges
-        place = int(self._place[op_range])
+        position = int(self._position[op_range])
         thread = int(ranges.thread[op_range])
-        first, last = self._span(thread)
-        after = place + 1 + int(self._start[place + 1 : last].searchsorted(ranges.end[op_range]))
-        in_optimizer = bool(self._in_optimizer[place])
+        first, last = self._thread_bounds(thread)
+        after = position + 1 + int(self._start[position + 1 : last].searchsorted(ranges.end[op_range]))
+        in_optimizer = bool(self._in_optimizer[position])
         if any(MULTI_TENSOR in kernel.name for kernel in kernels):
             kernels = tuple(map(from_rocm, kernels)) if self._is_rocm else kernels
-            return Context(kernels, (), in_optimizer, self._parameters(thread, int(ranges.start[op_range])))
+            parameters = self._parameters(thread, int(ranges.start[op_range]))
+            return Context(kernels, in_optimizer=in_optimizer, parameters=parameters)
         following = self._ops(after, min(after + _NEIGHBOURS, last))
-        preceding = self._ops(max(first, place - _NEIGHBOURS), place)[::-1]
-        [op] = self._ops(place, place + 1)
+        preceding = self._ops(max(first, position - _NEIGHBOURS), position)[::-1]
+        [op] = self._ops(position, position + 1)
         consumer = next(filter(recorded.tensors, following), None) if op.dims.startswith(b"[[],") else None
-        return Context(kernels, self._ops(place + 1, after), in_optimizer, (), consumer, following + preceding)
+        inner = self._ops(position + 1, after)
+        return Context(kernels, inner, in_optimizer, consumer=consumer, neighbours=following + preceding)
 
-    def _span(self, thread: int) -> tuple[int, int]:
+    def _thread_bounds(self, thread: int) -> tuple[int, int]:
         return int(self._thread.searchsorted(thread)), int(self._thread.searchsorted(thread, "right"))
 
     def _ops(self, first: int, last: int) -> tuple[FrameworkOp, ...]:
@@ -60,7 +62,7 @@ class Surroundings:
         return np.not_equal(open_at(outermost, self._trace.ranges, steps, Moments(self._thread, self._start)), NONE)
 
     def _parameters(self, thread: int, time: int) -> tuple[Parameter, ...]:
-        """Those that got a gradient in the last backward pass before this time, or else in the first one after it."""
+        """Returns the parameters that got a gradient in the last backward pass before `time`, or else the first."""
         if thread not in self._passes:
             self._passes[thread] = self._backward_passes(thread)
         starts, passes = self._passes[thread]
@@ -79,9 +81,9 @@ class Surroundings:
         if not len(rows):
             return [], []
         rows = rows[np.argsort(ranges.start[rows], kind="stable")]
-        # The program's thread waits while autograd's runs, so any op of its own lies between two passes.
-        between = self._start[slice(*self._span(thread))]
-        if (ranges.thread[rows] == thread).any():  # with one thread for both, only the optimizer parts them
+        # The main thread waits while the autograd thread runs, so any op on the main thread separates two passes.
+        between = self._start[slice(*self._thread_bounds(thread))]
+        if (ranges.thread[rows] == thread).any():  # if one thread does both, only the optimizer separates the passes
             between = np.sort(self._start[self._in_optimizer])
         number = between.searchsorted(ranges.start[rows])
         parts = np.split(rows, np.flatnonzero(np.diff(number)) + 1)

@@ -1,4 +1,4 @@
-"""The last resort: a launch with no op is a call of its own, named after its kernel."""
+"""The last pass: makes each launch that still has no op a call of its own, named after its kernel."""
 
 from dataclasses import replace
 
@@ -30,16 +30,16 @@ def claim(trace: Trace, calls: Calls) -> Calls:
 
 
 def site(symbol: Symbol, label: str) -> Site:
-    found = Site(symbol.op or label or "(unnamed)", symbol.shape, symbol.kind, apart=symbol.name)
+    base = Site(symbol.op or label or "(unnamed)", symbol.shape, symbol.kind, distinct_by=symbol.name)
     if is_collective(symbol):
-        return replace(found, kind="collective", no_floor=COLLECTIVE)
+        return replace(base, kind="collective", no_floor=COLLECTIVE)
     if symbol.kind == "graph":
-        return replace(found, no_floor=OPAQUE_GRAPH)
+        return replace(base, no_floor=OPAQUE_GRAPH)
     if symbol.bytes is None:
-        return replace(found, no_floor=UNSIZED_COPY) if symbol.kind == "memcpy" else found
+        return replace(base, no_floor=UNSIZED_COPY) if symbol.kind == "memcpy" else base
     if not symbol.leaves_gpu:
         read_and_written = symbol.kind == "memcpy"
-        return replace(found, work={"bytes": str(symbol.bytes * (2 if read_and_written else 1))})
+        return replace(base, work={"bytes": str(symbol.bytes * (2 if read_and_written else 1))})
     if symbol.name in _LINKS:
-        return replace(found, work={"bytes": str(symbol.bytes), "peak_class": _LINKS[symbol.name]})
-    return replace(found, work={"bytes": str(symbol.bytes)}, no_floor=HOST_COPY)
+        return replace(base, work={"bytes": str(symbol.bytes), "peak_class": _LINKS[symbol.name]})
+    return replace(base, work={"bytes": str(symbol.bytes)}, no_floor=HOST_COPY)

@@ -1,1 +1,1 @@
-"""Passes that choose and cut the sample steps that the database keeps."""
+"""Passes that choose and extract the sample steps that the database stores."""

@@ -1,4 +1,4 @@
-"""Cuts one step out of a trace, as a sample that the database keeps."""
+"""Extracts one step from a trace, as a sample that the database stores."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -15,16 +15,18 @@ from kperf.trace.samples import series
 from kperf.trace.tables import NONE, THREAD_BITS, Frame, FrameworkOp, Ints, Launches, Text
 from kperf.trace.waits import host, idle_causes
 
+_EXTRA_LOOK_BACK = 1000  # launches more than a step plus this many before a step cannot delay it
+
 
 def _text(text: Text) -> sample.Text | None:
-    """None for a frame of a library."""
+    """Returns the text as it is stored, or None for a library's Python frame."""
     if isinstance(text, FrameworkOp):
         return sample.Text("op", text.name, *(part.decode(errors="replace") for part in text[1:5]))
     if not isinstance(text, Frame):
         return sample.Text("loader" if vocabulary.is_among("loaders", text) else "range", text)
     if text.name.startswith(MODULE):
         return sample.Text("module", text.name.removeprefix(MODULE))
-    return sample.Text("frame", text.name) if vocabulary.is_users(text.name) else None
+    return sample.Text("frame", text.name) if vocabulary.is_user_frame(text.name) else None
 
 
 def _rows(*columns: Any) -> Iterator[tuple[Any, ...]]:
@@ -34,20 +36,20 @@ def _rows(*columns: Any) -> Iterator[tuple[Any, ...]]:
 class Window(NamedTuple):
     """A step, or a part of one."""
 
-    rows: Ints  # its launches, by start
+    rows: Ints  # its launches, sorted by start
     thread: int
-    origin: int  # on the host
+    origin: int  # when it starts on the host
     host_end: int
-    begin: int  # on the GPU
+    begin: int  # when it starts on the GPU
     end: int
 
 
 def cut(
     analysis: Analysis, gaps: idle_causes.Gaps, window: Window, number: int, measurement: Ints
 ) -> sample.SampleStep:
-    """`measurement` is each launch's position in the run."""
+    """Returns the sample of a window. `measurement` is the index of each launch's measurement in the run."""
     trace = analysis.trace
-    (rows, thread, origin, host_end, begin, end) = window
+    rows, thread, origin, host_end, begin, end = window
     launches = trace.launches.take(rows)
     process = thread >> THREAD_BITS
     calls = trace.host_calls
@@ -66,57 +68,73 @@ def cut(
 
     threads = np.unique(np.concatenate([[thread], calls.thread, ranges.thread]))
     kernel, symbols = factorize(launches.symbol)
-    every = np.ones(len(ranges), bool)
+    all_ranges = np.ones(len(ranges), bool)
     range_start = np.maximum(ranges.start, origin)
     range_end = np.minimum(ranges.end, host_end)
     launch_rows = _rows(
-        *(launches.start - origin, launches.end - launches.start, analysis.own[rows], launches.stream, kernel),
-        *(lookup(call_rows, launches.call), launches.replay != NONE, measurement[rows]),
+        launches.start - origin,
+        launches.end - launches.start,
+        analysis.own[rows],
+        launches.stream,
+        kernel,
+        lookup(call_rows, launches.call),
+        launches.replay != NONE,
+        measurement[rows],
         factorize(analysis.calls.leader[rows])[0],
-        open_at(innermost, ranges, every, Moments(launches.thread, launches.issued)),
+        open_at(innermost, ranges, all_ranges, Moments(launches.thread, launches.issued)),
     )
     host_rows = _rows(
-        *(calls.start - origin, calls.end - calls.start, lookup(threads, calls.thread)),
-        *(np.array(trace.call_names, object)[calls.name], host.blocking(trace)[call_rows]),
-        *(open_at(innermost, ranges, every, Moments(calls.thread, calls.start)), frames),
+        calls.start - origin,
+        calls.end - calls.start,
+        lookup(threads, calls.thread),
+        np.array(trace.call_names, object)[calls.name],
+        host.blocking(trace)[call_rows],
+        open_at(innermost, ranges, all_ranges, Moments(calls.thread, calls.start)),
+        frames,
     )
     range_rows = _rows(
-        *(range_start - origin, range_end - range_start, lookup(threads, ranges.thread)),
-        *(factorize(ranges.text)[0], parents(ranges)),
+        range_start - origin,
+        range_end - range_start,
+        lookup(threads, ranges.thread),
+        factorize(ranges.text)[0],
+        parents(ranges),
     )
     return sample.SampleStep(
-        number,
-        begin - origin,
-        end - origin,
-        host_end - origin,
-        int(np.searchsorted(threads, thread)),
-        [sample.Kernel(s.kind, s.name, s.grid, s.bytes, s.pageable) for s in (trace.symbols[i] for i in symbols)],
-        [sample.Launch(*row) for row in launch_rows],
-        [sample.HostCall(*row) for row in host_rows],
-        [text for text in texts if text is not None],
-        [sample.Range(*row) for row in range_rows],
-        _gaps(gaps, launches, begin, end, origin),
-        earlier={stream: time - origin for stream, time in _earlier(analysis, window).items()},
+        number=number,
+        begin=begin - origin,
+        end=end - origin,
+        host_end=host_end - origin,
+        thread=int(np.searchsorted(threads, thread)),
+        kernels=[
+            sample.Kernel(symbol.kind, symbol.name, symbol.grid, symbol.bytes, symbol.pageable)
+            for symbol in (trace.symbols[index] for index in symbols)
+        ],
+        launches=[sample.Launch(*row) for row in launch_rows],
+        host_calls=[sample.HostCall(*row) for row in host_rows],
+        texts=[text for text in texts if text is not None],
+        ranges=[sample.Range(*row) for row in range_rows],
+        gaps=_gaps(gaps, launches, begin, end, origin),
+        earlier={stream: time - origin for stream, time in _earlier_stream_ends(analysis, window).items()},
         bandwidth=series.bandwidth(trace, int(rows[0]), origin, begin, end),
         memory=series.memory(trace, int(rows[0]), origin, host_end),
     )
 
 
-def _earlier(analysis: Analysis, window: Window) -> dict[int, int]:
-    """When each stream had finished its launches of the steps before. Those further back hold nothing up."""
+def _earlier_stream_ends(analysis: Analysis, window: Window) -> dict[int, int]:
+    """Returns when each stream finished its launches from earlier steps."""
     launches = analysis.trace.launches
     last = int(window.rows[-1])
-    first = max(int(window.rows[0]) - len(window.rows) - 1000, 0)
+    first = max(int(window.rows[0]) - len(window.rows) - _EXTRA_LOOK_BACK, 0)
     near = np.setdiff1d(np.arange(first, last), window.rows, assume_unique=True)
     issued = np.where(launches.thread[near] == NONE, launches.start[near], launches.issued[near])
     near = near[
         (analysis.lane[near] == analysis.lane[last]) & ((issued < window.origin) | analysis.placed.leftover[near])
     ]
-    return {stream: int(launches.end[near[own]].max()) for stream, own in split(launches.stream[near]).items()}
+    return {stream: int(launches.end[near[members]].max()) for stream, members in split(launches.stream[near]).items()}
 
 
 def _gaps(gaps: idle_causes.Gaps, launches: Launches, begin: int, end: int, origin: int) -> list[sample.Gap]:
-    """Cuts the step at every edge of a launch or a gap, and names the cause of each piece."""
+    """Returns the step's gaps. It is cut at every edge of a launch or a gap, and each piece is given its cause."""
     near = slice(np.searchsorted(gaps.end, begin), np.searchsorted(gaps.start, end))
     start, issued, stalled, stop = (
         column[near] for column in (gaps.start, gaps.issued, gaps.unexplained_from, gaps.end)
@@ -130,6 +148,7 @@ def _gaps(gaps: idle_causes.Gaps, launches: Launches, begin: int, end: int, orig
         Coverage(start, stop),
         Coverage.of(launches.start, launches.end),
     )
+    # The first cover that holds a piece decides. Queue latency and the step's own launches are not stored as gaps.
     causes = ("host", "unexplained", "", "", "other")
     cause = np.select([cover.within(edges[:-1], edges[1:]) > 0 for cover in covers], list(range(4)), 4)
     return [

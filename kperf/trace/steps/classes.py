@@ -1,4 +1,4 @@
-"""Sorts steps into classes that are alike, and finds those that are slow only once."""
+"""Groups similar steps into classes, and finds one-off slow steps."""
 
 from typing import NamedTuple
 
@@ -9,74 +9,81 @@ from kperf.trace.tables import Bools, Ints
 
 Floats = NDArray[np.float64]
 
-_MOST = 6  # classes, each of which is replayed
-_DIFFERENT = 0.15  # of the mean step: two classes differ by this much in one feature
-_WORTH = 0.01  # of all the time: the least that telling two classes apart must account for
-_SLOW, _FAR_SLOWER = 1.5, 5.0  # times as long as another step
-_MOST_OUTLIERS = 8
+_MAX_CLASSES = 6  # each class is replayed, which takes time
+_MIN_DIFFERENCE = 0.15  # two classes differ in some feature by at least this share of the mean step
+_MIN_EXPLAINED_SHARE = 0.01  # a split must account for this share of the total time
+_SLOW_RATIO = 1.5  # an outlier is this many times as long as the next slowest step
+_VERY_SLOW_RATIO = 5.0  # the same, if the next slowest step is itself slow
+_MAX_OUTLIERS = 8
 
 
-class Class(NamedTuple):
+class StepClass(NamedTuple):
     members: Ints
-    sample: int  # the member that is nearest to their mean
+    sample: int  # the member closest to the class's mean
 
 
-def outliers(lengths: Ints, is_usual_work: Bools) -> Bools:
-    """The slow steps that happen once. `is_usual_work` marks those whose extra time is work that is sure to recur."""
-    order = np.argsort(-lengths, kind="stable")[: _MOST_OUTLIERS + 1]
-    usual = np.sort(lengths)[(len(lengths) - 1) // 2]
-    count = 0
-    for place in range(1, len(order)):
-        slow = order[:place]
-        shortest = lengths[order[place - 1]]
-        following = lengths[order[place]]
-        is_warm_up = slow.max() == place - 1 and 2 * place <= len(lengths)
-        is_alone = place == count + 1 and len(lengths) - count > 2  # of two, neither is the usual one
-        is_alone &= following < _SLOW * usual or shortest > _FAR_SLOWER * following
-        if shortest > _SLOW * following and (is_warm_up or is_alone) and not is_usual_work[slow].any():
-            count = place
-    return np.isin(np.arange(len(lengths)), order[:count])
+def outliers(lengths: Ints, is_recurring: Bools) -> Bools:
+    """Returns a mask of the one-off slow steps. `is_recurring` marks steps whose extra time is work that will recur."""
+    order = np.argsort(-lengths, kind="stable")[: _MAX_OUTLIERS + 1]
+    median = np.sort(lengths)[(len(lengths) - 1) // 2]
+    outlier_count = 0
+    for slow_count in range(1, len(order)):
+        slow = order[:slow_count]
+        shortest = lengths[order[slow_count - 1]]
+        next_length = lengths[order[slow_count]]
+        is_warm_up = slow.max() == slow_count - 1 and 2 * slow_count <= len(lengths)
+        # with only two steps left, neither is the typical one
+        is_isolated = slow_count == outlier_count + 1 and len(lengths) - outlier_count > 2
+        is_isolated &= next_length < _SLOW_RATIO * median or shortest > _VERY_SLOW_RATIO * next_length
+        if shortest > _SLOW_RATIO * next_length and (is_warm_up or is_isolated) and not is_recurring[slow].any():
+            outlier_count = slow_count
+    return np.isin(np.arange(len(lengths)), order[:outlier_count])
 
 
-def classify(features: Floats, is_work: Bools, is_whole: Bools) -> list[Class]:
-    """The largest class comes first.
+def classify(features: Floats, is_work: Bools, is_complete: Bools) -> list[StepClass]:
+    """Returns the classes of the steps, largest first.
 
-    `features` has a row of times for each step, and `is_work` says which of its columns are the GPU's work.
-    A step that is not whole lacks something in the trace, so another is its class's sample if there is one.
+    `features` has a row of times for each step, and `is_work` says which of its columns are GPU work. A step that is
+    not complete lacks something in the trace, so it becomes its class's sample only if there is no other.
     """
     mean = features.sum() / len(features)
     classes = [np.arange(len(features))]
     splits = [_best_split(features, classes[0], is_work, mean)]
-    while len(classes) < _MOST and max(worth for worth, _ in splits) > _WORTH * features.sum():
+    while (
+        len(classes) < _MAX_CLASSES
+        and max(explained for explained, _ in splits) > _MIN_EXPLAINED_SHARE * features.sum()
+    ):
         best = max(range(len(classes)), key=lambda index: splits[index][0])
         members = classes.pop(best)
-        (_, is_upper) = splits.pop(best)
+        _, is_upper = splits.pop(best)
         classes += [members[~is_upper], members[is_upper]]
-        splits += [_best_split(features, each, is_work, mean) for each in classes[-2:]]
-    found = []
+        splits += [_best_split(features, half, is_work, mean) for half in classes[-2:]]
+    result = []
     for members in sorted(classes, key=len, reverse=True):
         distance = np.abs(features[members] - features[members].mean(axis=0)).sum(axis=1)
-        found.append(Class(members, int(members[np.lexsort((distance.round(), ~is_whole[members]))[0]])))
-    return found
+        closest = np.lexsort((distance.round(), ~is_complete[members]))[0]
+        result.append(StepClass(members, sample=int(members[closest])))
+    return result
 
 
 def _best_split(features: Floats, members: Ints, is_work: Bools, mean: float) -> tuple[float, Bools]:
-    """How much time the best cut through one feature accounts for, and which members lie above it."""
+    """Returns the time that the best threshold on one feature accounts for, and which members lie above it."""
     best = 0.0, np.zeros(len(members), bool)
     below = np.arange(1, len(members))
     above = len(members) - below
-    for column in np.flatnonzero(np.ptp(features[members], axis=0) > _DIFFERENT * mean).tolist():
+    for column in np.flatnonzero(np.ptp(features[members], axis=0) > _MIN_DIFFERENCE * mean).tolist():
         values = features[members, column]
         order = np.argsort(values, kind="stable")
-        through = np.cumsum(values[order])
-        gap = (through[-1] - through[:-1]) / above - through[:-1] / below
-        allowed = (gap > _DIFFERENT * mean) & (np.diff(values[order]) > 0)
+        cumulative = np.cumsum(values[order])
+        gap = (cumulative[-1] - cumulative[:-1]) / above - cumulative[:-1] / below
+        allowed = (gap > _MIN_DIFFERENCE * mean) & (np.diff(values[order]) > 0)
         if not is_work[column]:
-            # Idle time is noisy, so one step alone must differ by more. The capture may have cut the first one short.
+            # Idle time is noisy, so a class of one step needs a larger gap. The first step may be truncated by the
+            # capture.
             allowed &= (np.minimum(below, above) > 1) | (gap > mean / 2)
             allowed[0] &= members[order[0]] != 0
         if allowed.any():
             cut = int(np.argmax(np.where(allowed, gap**2 * below * above, 0)))
-            if (worth := float(gap[cut] * min(below[cut], above[cut]))) > best[0]:
-                best = worth, values > values[order[cut]]
+            if (explained := float(gap[cut] * min(below[cut], above[cut]))) > best[0]:
+                best = explained, values > values[order[cut]]
     return best

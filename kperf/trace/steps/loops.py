@@ -1,7 +1,7 @@
-"""Finds the loop in a sequence of kernel names.
+"""Finds the repeating loop in a sequence of kernel names.
 
-A kernel that runs once per turn cuts the sequence into pieces that look alike. Each such kernel proposes a loop, and
-the one that explains most wins: an outer loop has all the kernels of an inner one, and more.
+A kernel that runs once per iteration (an anchor) cuts the sequence into similar pieces. Each such kernel gives a
+candidate loop, and the candidate that explains most wins: an outer loop has all the kernels of an inner one, and more.
 """
 
 from dataclasses import dataclass
@@ -13,34 +13,60 @@ from numpy.typing import NDArray
 from kperf.trace.arrays import split, spread
 from kperf.trace.tables import NONE, Bools, Ints
 
-_LENGTH_SLACK = 0.25  # how much a turn's number of launches may differ from the usual
-_ALIKE = 0.6  # the share of its launches that a usual turn has in common with the typical one
-_LEAST_REPEATED = 4  # launches that must come again before anything counts as a loop
-_LEAST_SHARE = 0.1  # of the trace
-_OCCASIONAL = 4  # the most launches that logging adds to a step
-_AFTER_THE_HEAD = 12  # launches, at most
-_PAUSE_NS = 50_000
-_MOST_ANCHORS = 2000
-_MOST_PROPOSALS = 48
-_LAUNCHES_TRIED = 50_000
+# What counts as a loop.
+_LENGTH_TOLERANCE = 0.25  # an iteration's launch count may differ from the median by this share
+_MIN_REGULAR_SHARE = 0.5  # this share of the iterations must have about the median length
+_MIN_MEDIAN_SIMILARITY = 0.6  # the median iteration shares this much of its launches with the typical one
+_MIN_REPEATED_LAUNCHES = 4  # fewer repeated launches than this are a coincidence
+_MIN_TRACE_SHARE = 0.1  # a loop must cover this share of the trace
+_MIN_CERTAIN_ITERATIONS = 3  # with fewer, the loop must be confirmed by cutting it into iterations
+
+# Which iterations belong to it: those about as similar to the typical one as a low quantile of all is.
+_SIMILARITY_QUANTILE = 0.3
+_SIMILARITY_MARGIN = 0.1
+_MIN_SIMILARITY = 0.5
+_MIN_EDGE_SIMILARITY = 0.95  # for the first and last iteration, when there are too few others to compare them with
+_SIMILARITY_EXPONENT = 10  # in a cut's score, so that an iteration that differs by a tenth counts for little
+
+# Telling steps from groups of steps, and from a model's layers.
+_MIN_OUTER_RATIO = 1.5  # an outer iteration has at least this many times the launches of an inner one
+_MAX_LOGGING_LAUNCHES = 4  # the most launches that occasional logging adds to a step
+_NEARLY_ALL_TIME = 0.97  # the share of the outer loop's time that remains without that logging
+_MIN_LAYERS = 3  # a model has at least this many layers, and they take over a third of its time
+_MIN_LAYER_REPEATS = 2.5  # the same by count of anchors, allowing for a truncated step
+_MAX_TAIL_LAUNCHES = 12  # the output head is among this many last launches of the trace
+_HEAD_DURATION_RATIO = 3  # the head's GEMM takes this many times as long as the same kernel in a layer
+_MIN_PAUSE_NS = 50_000  # a host gap between steps is longer than this,
+_MIN_PAUSE_RATIO = 10  # and longer than this many median gaps
+
+# Limits on the search, which keep it fast on long traces.
+_MAX_ANCHORS = 2000
+_MAX_STRIDED_ANCHORS = 8
+_MAX_CANDIDATES = 48
+_MAX_PERIOD = 200
+_PERIOD_WINDOW = 1000
+_SAMPLED_LAUNCHES = 50_000
+_MIN_SAMPLED_ITERATIONS = 8
+_TYPICAL_CANDIDATES = 7
+_PAUSES_TRIED = 4
 
 
 @dataclass(frozen=True)
 class IssueOrder:
     """A lane's launches in the order in which they were issued."""
 
-    name: Ints  # a dense code; grids are left out, since they change with the input
+    name: Ints  # a dense code for the kernel's name; the grid is ignored, since it changes with the input
     is_kernel: Bools
     duration: Ints
-    lead: Ints  # the time since the launch before it was issued
+    host_gap: Ints  # the host time since the previous launch was issued
     replay: Ints
     stems: Ints  # per name, the bits of `vocabulary.stem_kinds`
-    is_product: Bools  # per name
+    is_gemm: Bools  # per name
     ends_a_step: Bools  # per name
 
 
-class Turns(NamedTuple):
-    """Each turn is the launches from `first` up to, but without, `stop`."""
+class Iterations(NamedTuple):
+    """Each iteration holds the launches in `range(first, stop)`."""
 
     first: Ints
     stop: Ints
@@ -48,39 +74,45 @@ class Turns(NamedTuple):
 
 @dataclass(frozen=True)
 class _Loop:
-    anchors: Ints  # the places of one launch per turn
+    anchors: Ints  # the positions of one launch per iteration
     length: int
-    typical: Ints  # the names in one turn
+    typical: Ints  # the kernel names of a typical iteration
     time_share: float
     score: float
 
 
-def find(sequence: IssueOrder, inner: bool = False, outer_length: int | None = None) -> Turns | None:
-    """The outer loop, or the one inside it. `outer_length` gives the launches of an outer turn, if ranges mark it."""
-    loops = sorted(_proposals(sequence), key=lambda loop: (-loop.score, loop.length))
+def find(sequence: IssueOrder, inner: bool = False, outer_length: int | None = None) -> Iterations | None:
+    """Returns the iterations of the outer loop, or with `inner` those of the loop inside it.
+
+    `outer_length` is the number of launches in an outer iteration, if ranges mark the steps.
+    """
+    loops = sorted(_candidates(sequence), key=lambda loop: (-loop.score, loop.length))
     if not loops:
         return None
     best: _Loop | None = _without_occasional_work(loops[0], loops)
     if inner and best:
-        best = _inside(outer_length or best.length, loops)
+        best = _inner_loop(outer_length or best.length, loops)
     elif best and _is_one_pass(sequence, best, loops):
         return None
-    return _turns(sequence, best) if best else None
+    return _iterations(sequence, best) if best else None
 
 
-def _inside(length: int, loops: list[_Loop]) -> _Loop | None:
-    return next((loop for loop in loops if loop.length <= length / 1.5), None)
+def _inner_loop(length: int, loops: list[_Loop]) -> _Loop | None:
+    return next((loop for loop in loops if loop.length <= length / _MIN_OUTER_RATIO), None)
 
 
 def _without_occasional_work(outer: _Loop, loops: list[_Loop]) -> _Loop:
-    """Logging every tenth step, or another kernel for some shapes, does not make ten steps into one."""
+    """Returns the inner loop if `outer` only repeats it with occasional extra work, and otherwise `outer`.
+
+    Logging every tenth step, or a different kernel for some shapes, does not turn ten steps into one.
+    """
     for inner in loops:
-        if inner.length > outer.length / 1.5:
+        if inner.length > outer.length / _MIN_OUTER_RATIO:
             continue
-        turns = int(np.median(np.diff(np.searchsorted(inner.anchors, outer.anchors))))
-        added = abs(outer.length - turns * inner.length)
-        # The layers of a model also add up to nearly all of its step. But a step has layers, and a layer has none.
-        is_nearly_all = added <= _OCCASIONAL and inner.time_share >= 0.97 * outer.time_share
+        iterations = int(np.median(np.diff(np.searchsorted(inner.anchors, outer.anchors))))
+        added = abs(outer.length - iterations * inner.length)
+        # A model's layers also add up to nearly all of its step. But a step contains layers, and a layer does not.
+        is_nearly_all = added <= _MAX_LOGGING_LAUNCHES and inner.time_share >= _NEARLY_ALL_TIME * outer.time_share
         if (not added and inner.time_share > outer.time_share / 2) or (is_nearly_all and _has_layers(inner, loops)):
             return _without_occasional_work(inner, loops)
     return outer
@@ -88,177 +120,192 @@ def _without_occasional_work(outer: _Loop, loops: list[_Loop]) -> _Loop:
 
 def _has_layers(outer: _Loop, loops: list[_Loop]) -> bool:
     inside = (
-        loop for loop in loops if 3 * loop.length <= outer.length and len(loop.anchors) > 2.5 * len(outer.anchors)
+        loop
+        for loop in loops
+        if _MIN_LAYERS * loop.length <= outer.length and len(loop.anchors) > _MIN_LAYER_REPEATS * len(outer.anchors)
     )
     return any(loop.time_share > outer.time_share / 3 for loop in inside)
 
 
 def _is_one_pass(sequence: IssueOrder, loop: _Loop, loops: list[_Loop]) -> bool:
-    """Whether the turns are a model's layers, or groups of them."""
-    return (_follows_a_stem(sequence, loop) and not _has_layers(loop, loops)) or _leads_to_a_head(sequence, loop)
+    """Returns whether the iterations are a model's layers, or groups of layers, in a single forward pass."""
+    return (_follows_input_layer(sequence, loop) and not _has_layers(loop, loops)) or _ends_with_output_head(
+        sequence, loop
+    )
 
 
-def _leads_to_a_head(sequence: IssueOrder, loop: _Loop) -> bool:
-    """Whether the trace ends with a product that no turn has, just after turns that end in nothing.
+def _ends_with_output_head(sequence: IssueOrder, loop: _Loop) -> bool:
+    """Returns whether the trace ends with an output head: a GEMM that no iteration has, right after the loop.
 
-    A step would end in an update, in the choice of a token, or in a pause in which the host reads its result.
+    The iterations must also lack what ends a step: an optimizer update, token sampling, or a pause while the host reads
+    the result.
     """
     if len(sequence.name) - loop.anchors[-1] > 2 * loop.length or sequence.ends_a_step[loop.typical].any():
         return False
-    places = _some(loop.anchors[:-1][np.diff(loop.anchors) == loop.length], loop.length)[:, None] + np.arange(
-        loop.length
-    )
-    leads = np.median(sequence.lead[places], axis=0)
-    if leads.max() > max(10 * np.median(leads), _PAUSE_NS) or not sequence.is_product[loop.typical].any():
+    regular_anchors = loop.anchors[:-1][np.diff(loop.anchors) == loop.length]
+    positions = _sample(regular_anchors, loop.length)[:, None] + np.arange(loop.length)
+    host_gaps = np.median(sequence.host_gap[positions], axis=0)
+    has_pause = host_gaps.max() > max(_MIN_PAUSE_RATIO * np.median(host_gaps), _MIN_PAUSE_NS)
+    if has_pause or not sequence.is_gemm[loop.typical].any():
         return False
-    tail = np.arange(max(len(sequence.name) - _AFTER_THE_HEAD, loop.anchors[-1]), len(sequence.name))
-    for place in tail[sequence.is_product[sequence.name[tail]]]:
-        namesakes = places[sequence.name[places] == sequence.name[place]]
-        if sequence.duration[place] > 3 * sequence.duration[namesakes].max(initial=0):
+    tail = np.arange(max(len(sequence.name) - _MAX_TAIL_LAUNCHES, loop.anchors[-1]), len(sequence.name))
+    for position in tail[sequence.is_gemm[sequence.name[tail]]]:
+        same_kernel = positions[sequence.name[positions] == sequence.name[position]]
+        if sequence.duration[position] > _HEAD_DURATION_RATIO * sequence.duration[same_kernel].max(initial=0):
             return True
     return False
 
 
-def _follows_a_stem(sequence: IssueOrder, loop: _Loop) -> bool:
-    before, within = (
-        np.bitwise_or.reduce(sequence.stems[names]) for names in (sequence.name[: loop.anchors[0]], loop.typical)
-    )
+def _follows_input_layer(sequence: IssueOrder, loop: _Loop) -> bool:
+    """Returns whether a kind of input layer, such as an embedding, runs before the loop and never inside it."""
+    before = np.bitwise_or.reduce(sequence.stems[sequence.name[: loop.anchors[0]]])
+    within = np.bitwise_or.reduce(sequence.stems[loop.typical])
     return bool(before & ~within)
 
 
-def _proposals(sequence: IssueOrder) -> list[_Loop]:
+def _candidates(sequence: IssueOrder) -> list[_Loop]:
     kernels = np.flatnonzero(sequence.is_kernel)
-    places = [kernels[rows] for rows in split(sequence.name[kernels]).values() if len(rows) > 1]
-    places = sorted(places, key=len)[:_MOST_ANCHORS]
-    # Where no kernel runs just once per turn, every n-th launch of a rare one will do.
-    places += [place[::stride] for place in places[:8] if (stride := _period(np.diff(place))) > 1]
+    anchor_sets = [kernels[rows] for rows in split(sequence.name[kernels]).values() if len(rows) > 1]
+    anchor_sets = sorted(anchor_sets, key=len)[:_MAX_ANCHORS]
+    # If no kernel runs exactly once per iteration, every n-th launch of a rare kernel serves as the anchor.
+    anchor_sets += [
+        anchors[::stride] for anchors in anchor_sets[:_MAX_STRIDED_ANCHORS] if (stride := _period(np.diff(anchors))) > 1
+    ]
     distinct: dict[tuple[int, int], Ints] = {}
-    for anchors in places:
+    for anchors in anchor_sets:
         gaps = np.diff(anchors)
-        length = _usual(gaps)
-        in_one_replay = (sequence.replay[anchors[1:]] == sequence.replay[anchors[:-1]]) & (
-            sequence.replay[anchors[1:]] != NONE
-        )
+        length = _low_median(gaps)
+        replay = sequence.replay[anchors]
+        in_one_replay = (replay[1:] == replay[:-1]) & (replay[1:] != NONE)
         regular = _is_regular(gaps, length) & ~in_one_replay
-        if regular.mean() >= 0.5 and regular.sum() * length >= _LEAST_REPEATED:
+        if regular.mean() >= _MIN_REGULAR_SHARE and regular.sum() * length >= _MIN_REPEATED_LAUNCHES:
             distinct.setdefault((int(regular.sum()), length), anchors)
-    widest = sorted(distinct, key=lambda key: -(key[0] + 1) * key[1])[:_MOST_PROPOSALS]
+    widest = sorted(distinct, key=lambda key: -(key[0] + 1) * key[1])[:_MAX_CANDIDATES]
     elapsed = np.append(0, np.cumsum(sequence.duration))
-    return [loop for key in widest if (loop := _judge(sequence, distinct[key], key[1], elapsed))]
+    return [loop for key in widest if (loop := _score_loop(sequence, distinct[key], key[1], elapsed))]
 
 
-def _usual(gaps: Ints) -> int:
+def _low_median(gaps: Ints) -> int:
     return int(np.partition(gaps, (len(gaps) - 1) // 2)[(len(gaps) - 1) // 2])
 
 
 def _is_regular(lengths: Ints, length: int) -> Bools:
-    return np.abs(lengths - length) <= _LENGTH_SLACK * length
+    return np.abs(lengths - length) <= _LENGTH_TOLERANCE * length
 
 
 def _period(gaps: Ints) -> int:
-    """After how many gaps the same gaps come again; 0 if they do not."""
-    middle = gaps[max(len(gaps) // 2 - 500, 0) :][:1000]
-    return next((n for n in range(1, min(len(middle) // 2, 200) + 1) if (middle[n:] == middle[:-n]).all()), 0)
+    """Returns the number of gaps after which the pattern of gaps repeats, or 0 if it does not."""
+    middle = gaps[max(len(gaps) // 2 - _PERIOD_WINDOW // 2, 0) :][:_PERIOD_WINDOW]
+    periods = range(1, min(len(middle) // 2, _MAX_PERIOD) + 1)
+    return next((period for period in periods if (middle[period:] == middle[:-period]).all()), 0)
 
 
-def _some(turns: Ints, length: int) -> Ints:
-    """Enough turns to judge by. Every n-th one could fall in step with an outer loop."""
-    return np.random.default_rng(0).choice(turns, min(len(turns), max(_LAUNCHES_TRIED // length, 8)), replace=False)
+def _sample(iterations: Ints, length: int) -> Ints:
+    """Returns a random sample of the iterations. Taking every n-th one could alias with an outer loop."""
+    count = min(len(iterations), max(_SAMPLED_LAUNCHES // length, _MIN_SAMPLED_ITERATIONS))
+    return np.random.default_rng(0).choice(iterations, count, replace=False)
 
 
-def _judge(sequence: IssueOrder, anchors: Ints, length: int, elapsed: Ints) -> _Loop | None:
+def _score_loop(sequence: IssueOrder, anchors: Ints, length: int, elapsed: Ints) -> _Loop | None:
+    """Returns the scored loop that the anchors give, or None if its iterations differ too much or cover too little."""
     gaps = np.diff(anchors)
-    typical = _typical(sequence, _some(anchors[:-1][gaps == length], length)[:7], length)
+    typical = _typical(sequence, _sample(anchors[:-1][gaps == length], length)[:_TYPICAL_CANDIDATES], length)
     regular = np.flatnonzero(_is_regular(gaps, length))
-    tried = _some(regular, length)
-    alike = _likeness(sequence, typical, Turns(anchors[tried], anchors[tried + 1]))
-    if np.median(alike) < _ALIKE:
+    sampled = _sample(regular, length)
+    similarity = _similarity(sequence, typical, Iterations(anchors[sampled], anchors[sampled + 1]))
+    if np.median(similarity) < _MIN_MEDIAN_SIMILARITY:
         return None
-    good = alike >= _threshold(alike)
-    spent = elapsed[anchors[1:]] - elapsed[anchors[:-1]]
-    # The last anchor's turn has no anchor after it, and is taken to be like the others.
-    scale = (len(regular) + 1) / len(tried)
-    time_share = min(scale * spent[tried][good].sum() / elapsed[-1], 1)
-    share = (time_share + min(scale * gaps[tried][good].sum() / len(sequence.name), 1)) / 2
-    loop = _Loop(anchors, length, typical, time_share, share * len(np.unique(typical)))
-    # Two anchors prove nothing, until two whole turns are found around them.
-    if share < _LEAST_SHARE or (len(regular) < 3 and _turns(sequence, loop) is None):
+    good = similarity >= _similarity_threshold(similarity)
+    durations = elapsed[anchors[1:]] - elapsed[anchors[:-1]]
+    # No anchor closes the last iteration, so it is assumed to be like the others.
+    scale = (len(regular) + 1) / len(sampled)
+    time_share = min(scale * durations[sampled][good].sum() / elapsed[-1], 1)
+    launch_share = min(scale * gaps[sampled][good].sum() / len(sequence.name), 1)
+    share = (time_share + launch_share) / 2
+    loop = _Loop(anchors, length, typical, time_share, score=share * len(np.unique(typical)))
+    # Two anchors prove nothing until two complete iterations are found around them.
+    if share < _MIN_TRACE_SHARE or (len(regular) < _MIN_CERTAIN_ITERATIONS and _iterations(sequence, loop) is None):
         return None
     return loop
 
 
 def _typical(sequence: IssueOrder, first: Ints, length: int) -> Ints:
-    """Of some turns, the names in the one that is most like the others."""
-    turns = [sequence.name[place : place + length] for place in first.tolist()]
-    return max(turns, key=lambda names: _likeness(sequence, names, Turns(first, first + length)).sum())
+    """Returns the kernel names of the iteration that is most like the others, among those that start at `first`."""
+    iterations = [sequence.name[position : position + length] for position in first.tolist()]
+    return max(iterations, key=lambda names: _similarity(sequence, names, Iterations(first, first + length)).sum())
 
 
-def _likeness(sequence: IssueOrder, typical: Ints, turns: Turns) -> NDArray[np.float64]:
-    """The share of launches that each turn has in common with the typical one, in whatever order."""
+def _similarity(sequence: IssueOrder, typical: Ints, iterations: Iterations) -> NDArray[np.float64]:
+    """Returns the share of launches that each iteration has in common with the typical one, ignoring their order."""
     names, counts = np.unique(typical, return_counts=True)
-    column = np.full(len(sequence.stems), len(names))  # the last column takes all other names
+    column = np.full(len(sequence.stems), len(names))  # the last column counts all other names
     column[names] = np.arange(len(names))
-    lengths = turns.stop - turns.first
+    lengths = iterations.stop - iterations.first
     width = len(names) + 1
-    turn, place = spread(turns.first, lengths)
-    table = np.bincount(turn * width + column[sequence.name[place]], minlength=len(lengths) * width).reshape(-1, width)
+    iteration, position = spread(iterations.first, lengths)
+    table = np.bincount(iteration * width + column[sequence.name[position]], minlength=len(lengths) * width).reshape(
+        -1, width
+    )
     return np.asarray(np.minimum(table[:, :-1], counts).sum(axis=1) / np.maximum(lengths, len(typical)), np.float64)
 
 
-def _threshold(alike: NDArray[np.float64]) -> float:
-    """Where turns are all the same, one that differs is something else. Where they vary, more is allowed."""
-    return max(float(np.quantile(alike, 0.3, method="higher")) - 0.1, 0.5)
+def _similarity_threshold(similarity: NDArray[np.float64]) -> float:
+    """Returns the similarity that an iteration needs: high if the iterations are identical, and lower if they vary."""
+    low_quantile = float(np.quantile(similarity, _SIMILARITY_QUANTILE, method="higher"))
+    return max(low_quantile - _SIMILARITY_MARGIN, _MIN_SIMILARITY)
 
 
-def _turns(sequence: IssueOrder, loop: _Loop) -> Turns | None:
-    """Cuts before the anchors, so that as many turns as possible are whole and alike."""
+def _iterations(sequence: IssueOrder, loop: _Loop) -> Iterations | None:
+    """Returns the iterations, cut at the offset before the anchors that makes most of them complete and similar."""
     best, _ = max((_cut(sequence, loop, offset) for offset in _offsets(sequence, loop)), key=lambda cut: cut[1])
     return best if len(best.first) > 1 else None
 
 
 def _offsets(sequence: IssueOrder, loop: _Loop) -> list[int]:
-    """How far before its anchor a turn may begin. The longest pauses of the host are the likeliest places."""
+    """Returns candidates for how many launches before its anchor an iteration begins."""
     anchors = loop.anchors
     length = loop.length
     name = sequence.name
-    usual = _some(anchors[1:][np.diff(anchors) == length], length)
-    pauses = np.argsort(-np.median(sequence.lead[usual[:, None] - np.arange(length)], axis=0), kind="stable")[:4]
-    # Else it begins where the first turn starts to agree with the others, or where the last one stops to.
+    sampled = _sample(anchors[1:][np.diff(anchors) == length], length)
+    # It most likely begins after one of the host's longest pauses.
+    host_gaps = np.median(sequence.host_gap[sampled[:, None] - np.arange(length)], axis=0)
+    pauses = np.argsort(-host_gaps, kind="stable")[:_PAUSES_TRIED]
+    # Otherwise it begins where the first iteration starts to match the others, or where the last stops matching.
     first = int(anchors[0])
     last = int(anchors[-1])
-    example = int(usual[0])
-    reach = min(first, length - 1)
-    at_start = _agreeing(name[first - reach : first][::-1], name[example - reach : example][::-1])
-    at_end = length - _agreeing(name[last : last + length], loop.typical)
-    return list(dict.fromkeys(offset for offset in (*pauses.tolist(), at_start, reach, at_end) if offset < length))
+    example = int(sampled[0])
+    max_offset = min(first, length - 1)
+    at_start = _common_prefix_length(name[first - max_offset : first][::-1], name[example - max_offset : example][::-1])
+    at_end = length - _common_prefix_length(name[last : last + length], loop.typical)
+    return list(dict.fromkeys(offset for offset in (*pauses.tolist(), at_start, max_offset, at_end) if offset < length))
 
 
-def _agreeing(names: Ints, expected: Ints) -> int:
-    """How many names at the beginning are the expected ones."""
+def _common_prefix_length(names: Ints, expected: Ints) -> int:
     return int(np.append(names == expected[: len(names)], False).argmin())
 
 
-def _cut(sequence: IssueOrder, loop: _Loop, offset: int) -> tuple[Turns, float]:
-    """The turns, and their worth: 1 for an exact turn, and little for one that is a tenth off."""
+def _cut(sequence: IssueOrder, loop: _Loop, offset: int) -> tuple[Iterations, float]:
+    """Returns the iterations that begin `offset` launches before the anchors, and a score of up to 1 for each."""
     first = loop.anchors[loop.anchors >= offset] - offset
     gaps = np.diff(first, append=first[-1] + loop.length)
-    stop = np.minimum(first + np.where(gaps > (1 + _LENGTH_SLACK) * loop.length, loop.length, gaps), len(sequence.name))
-    whole = _is_regular(stop - first, loop.length)
-    first, stop = first[whole], stop[whole]
+    lengths = np.where(gaps > (1 + _LENGTH_TOLERANCE) * loop.length, loop.length, gaps)
+    stop = np.minimum(first + lengths, len(sequence.name))
+    is_complete = _is_regular(stop - first, loop.length)
+    first, stop = first[is_complete], stop[is_complete]
     if len(first) < 2:
-        return Turns(first, stop), 0
-    alike = _likeness(sequence, loop.typical, Turns(first, stop))
-    least = _threshold(alike)
-    # A turn that is too long may be a usual one, with other work after it.
-    long = np.flatnonzero((alike < least) & (stop - first > loop.length))
-    stop[long] = first[long] + loop.length
-    alike[long] = _likeness(sequence, loop.typical, Turns(first[long], stop[long]))
-    good = alike >= least
-    # The capture may have cut the first and the last turn, so these must be as good as the others.
-    inner = alike[1:-1][good[1:-1]]
-    good[[0, -1]] &= alike[[0, -1]] >= (inner.min() if len(inner) > 1 else 0.95)
-    # Nor may the last lack a launch before which the GPU idles for most of a turn, or it would look quick.
+        return Iterations(first, stop), 0
+    similarity = _similarity(sequence, loop.typical, Iterations(first, stop))
+    threshold = _similarity_threshold(similarity)
+    # An iteration that is too long may be a normal one followed by other work.
+    too_long = np.flatnonzero((similarity < threshold) & (stop - first > loop.length))
+    stop[too_long] = first[too_long] + loop.length
+    similarity[too_long] = _similarity(sequence, loop.typical, Iterations(first[too_long], stop[too_long]))
+    good = similarity >= threshold
+    # The capture may have truncated the first and last iteration, so they must be as similar as the others.
+    inner = similarity[1:-1][good[1:-1]]
+    good[[0, -1]] &= similarity[[0, -1]] >= (inner.min() if len(inner) > 1 else _MIN_EDGE_SIMILARITY)
+    # The last would also look too fast if it lacked a launch before which the GPU idles for most of an iteration.
     if stop[-1] == len(sequence.name):
-        before = slice(first[-2], stop[-2])
-        good[-1] &= sequence.lead[before][stop[-1] - first[-1] :].sum() <= 2 * sequence.duration[before].sum()
-    return Turns(first[good], stop[good]), round(float((alike[good] ** 10).sum()), 1)
+        previous = slice(first[-2], stop[-2])
+        good[-1] &= sequence.host_gap[previous][stop[-1] - first[-1] :].sum() <= 2 * sequence.duration[previous].sum()
+    return Iterations(first[good], stop[good]), round(float((similarity[good] ** _SIMILARITY_EXPONENT).sum()), 1)

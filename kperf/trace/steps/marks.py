@@ -1,4 +1,4 @@
-"""The steps that ranges mark: by the user's pattern, by a serving engine, or by a thread's outermost range."""
+"""Finds the steps that ranges mark: by the user's pattern, by a serving engine, or by a thread's outermost ranges."""
 
 import re
 from collections import Counter
@@ -13,19 +13,20 @@ from kperf.trace.nesting import Intervals, Moments, in_order, innermost, open_at
 from kperf.trace.tables import NEVER, NONE, THREAD_BITS, Bools, Frame, Ints, Text, Trace, name_of
 from kperf.trace.vocabulary import EngineStep
 
-# Digits that touch a word are part of the name (`fp8`), unless the word is one that people count.
+# A trailing counter, as in `step 12`. Digits attached to a word belong to the name (`fp8`), except after these words.
 _COUNTER = re.compile(
     r"(?:[\s_#:=/\[(-]{1,4}|(?<=step)|(?<=iter)|(?<=iteration)|(?<=epoch)|(?<=layer))\d+[\])]?$", re.I
 )
+_MIN_NESTED_SHARE = 0.5  # a thread is a helper if this share of its ranges lies inside other threads' steps
 
 
 class Marks(NamedTuple):
-    """One entry per step."""
+    """The marked steps, with one entry per step in each field."""
 
     range: Ints
     regime: list[str]
     engine: list[EngineStep | None]
-    until: Ints  # the step owns what its thread launches before this
+    until: Ints  # the step owns what its thread launches before this time
 
 
 def without_counter(text: str) -> str:
@@ -34,7 +35,7 @@ def without_counter(text: str) -> str:
 
 
 def plain_name(text: Text) -> str:
-    """What a range is called as a regime or a phase. An op has no such name."""
+    """Returns the name of a range as a regime or a phase, or "" for an op, which cannot be either."""
     if not isinstance(text, str) or ("=" in text and not vocabulary.is_among("steps", text.strip())):
         return ""
     return without_counter(text)
@@ -64,99 +65,110 @@ def find(trace: Trace, issued: Moments, pattern: str | None) -> Marks:
 def _by_pattern(trace: Trace, pattern: re.Pattern[str]) -> Marks:
     def matched(text: Text) -> str:
         match = pattern.search(name_of(text))
-        return "" if not match else match[1] if pattern.groups and match[1] else without_counter(name_of(text))
+        if not match:
+            return ""
+        return match[1] if pattern.groups and match[1] else without_counter(name_of(text))
 
     names = [matched(text) for text in trace.texts]
     chosen = np.flatnonzero(roots(trace.ranges, trace.per_range([bool(name) for name in names])))
     texts = trace.ranges.text[chosen].tolist()
     engines = {index: vocabulary.engine_step(name_of(trace.texts[index])) for index in set(texts)}
     return Marks(
-        chosen, [names[index] for index in texts], [engines[index] for index in texts], trace.ranges.end[chosen]
+        range=chosen,
+        regime=[names[index] for index in texts],
+        engine=[engines[index] for index in texts],
+        until=trace.ranges.end[chosen],
     )
 
 
 def _by_engine(trace: Trace) -> Marks:
     ranges = trace.ranges
     parsed = [vocabulary.engine_step(text) if isinstance(text, str) else None for text in trace.texts]
-    is_engines = trace.per_range([step is not None for step in parsed])
-    is_step = roots(ranges, is_engines)
+    is_engine_range = trace.per_range([step is not None for step in parsed])
+    is_step = roots(ranges, is_engine_range)
     chosen = in_order(ranges, is_step)
-    inner = np.flatnonzero(is_engines & ~is_step)
+    inner = np.flatnonzero(is_engine_range & ~is_step)
     inside = split(open_at(outermost, ranges, is_step, Moments(ranges.thread[inner], ranges.start[inner])))
     steps = []
     for index in chosen.tolist():
-        # A lone range inside is another spelling of the same step. Several are its parts, such as draft passes.
-        same = [index, *inner[inside[index]]] if len(inside.get(index, ())) == 1 else [index]
-        spellings = [step for each in same if (step := parsed[ranges.text[each]])]
-        keys = {key: value for step in reversed(spellings) for key, value in step.keys.items()}
-        stage = next((step.stage for step in spellings if step.stage), "")
-        steps.append(EngineStep(stage, keys, spellings[0].stack))
+        # A single nested range describes the same step again. Several are parts of the step, such as draft passes.
+        step_ranges = [index, *inner[inside[index]]] if len(inside.get(index, ())) == 1 else [index]
+        descriptions = [step for range_index in step_ranges if (step := parsed[ranges.text[range_index]])]
+        keys = {key: value for step in reversed(descriptions) for key, value in step.keys.items()}
+        stage = next((step.stage for step in descriptions if step.stage), "")
+        steps.append(EngineStep(stage, keys, descriptions[0].stack))
     has_next = np.append(ranges.thread[chosen][1:] == ranges.thread[chosen][:-1], False)[: len(chosen)]
     until = np.where(has_next, np.roll(ranges.start[chosen], -1), NEVER)
     return Marks(chosen, [step.regime for step in steps], list(steps), until)
 
 
 def _by_nesting(trace: Trace, issued: Moments, allowed: Bools) -> Marks:
+    """Returns each thread's outermost named ranges as steps, looking inside ranges that wrap a whole loop."""
     ranges = trace.ranges
     names = [plain_name(text) for text in trace.texts]
     names = [
-        "" if name and vocabulary.is_librarys(str(text)) else name
+        "" if name and vocabulary.is_library_range(str(text)) else name
         for name, text in zip(names, trace.texts, strict=True)
     ]
     eligible = allowed & (ranges.domain == 0) & trace.per_range([not isinstance(text, Frame) for text in trace.texts])
-    counted = [
+    has_step_counter = [
         bool(name) and vocabulary.is_among("steps", str(text).strip())
         for name, text in zip(names, trace.texts, strict=True)
     ]
-    is_counted = eligible & trace.per_range(counted)
+    is_numbered = eligible & trace.per_range(has_step_counter)
 
     wrappers = np.zeros(len(ranges), bool)
     is_root = roots(ranges, eligible)
-    while (found := _wrappers(trace, names, is_root, is_counted)).any():
-        wrappers |= found
+    while (outer_wrappers := _wrappers(trace, names, is_root, is_numbered)).any():
+        wrappers |= outer_wrappers
         is_root = roots(ranges, eligible & ~wrappers)
     is_step = is_root & trace.per_range([bool(name) for name in names])
-    chosen = np.flatnonzero(is_step & ~_on_helper_threads(trace, names, issued, is_step, is_counted))
+    chosen = np.flatnonzero(is_step & ~_on_helper_threads(trace, names, issued, is_step, is_numbered))
 
     regimes = [names[index] for index in ranges.text[chosen].tolist()]
     # Loops under different names, such as `warmup` and `timed`, must not be mixed.
-    around = open_at(innermost, ranges, wrappers, Moments(ranges.thread[chosen], ranges.start[chosen]))
-    loops = ["" if index == NONE else names[index] for index in pick(ranges.text, around).tolist()]
+    enclosing = open_at(innermost, ranges, wrappers, Moments(ranges.thread[chosen], ranges.start[chosen]))
+    loops = ["" if index == NONE else names[index] for index in pick(ranges.text, enclosing).tolist()]
     if len(set(loops) - {""}) > 1:
         regimes = [f"{loop}/{regime}" if loop else regime for loop, regime in zip(loops, regimes, strict=True)]
     return Marks(chosen, regimes, [None] * len(chosen), ranges.end[chosen])
 
 
-def _wrappers(trace: Trace, names: list[str], is_root: Bools, is_counted: Bools) -> Bools:
-    """The outermost ranges that stand around a loop of counted steps, and are no steps themselves."""
+def _wrappers(trace: Trace, names: list[str], is_root: Bools, is_numbered: Bools) -> Bools:
+    """Returns a mask of the outermost ranges that enclose a loop of numbered steps, and so are not steps themselves."""
     ranges = trace.ranges
-    found = np.zeros(len(ranges), bool)
-    inner = np.flatnonzero(is_counted & ~is_root)
+    is_wrapper = np.zeros(len(ranges), bool)
+    inner = np.flatnonzero(is_numbered & ~is_root)
     if not len(inner):
-        return found
-    around = open_at(outermost, ranges, is_root, Moments(ranges.thread[inner], ranges.start[inner]))
+        return is_wrapper
+    enclosing = open_at(outermost, ranges, is_root, Moments(ranges.thread[inner], ranges.start[inner]))
     repeats = Counter(zip(ranges.thread[is_root].tolist(), (names[text] for text in ranges.text[is_root]), strict=True))
-    for index, rows in split(around).items():
+    for index, rows in split(enclosing).items():
         name = names[ranges.text[index]]
-        is_single = repeats[int(ranges.thread[index]), name] == 1 and not is_counted[index]
-        found[index] = index != NONE and len(rows) > 1 and (is_single or vocabulary.is_among("epochs", name))
-    return found
+        is_single = repeats[int(ranges.thread[index]), name] == 1 and not is_numbered[index]
+        is_wrapper[index] = index != NONE and len(rows) > 1 and (is_single or vocabulary.is_among("epochs", name))
+    return is_wrapper
 
 
-def _on_helper_threads(trace: Trace, names: list[str], issued: Moments, is_step: Bools, is_counted: Bools) -> Bools:
-    """The ranges of threads that work inside another thread's steps, as the backward pass does."""
+def _on_helper_threads(trace: Trace, names: list[str], issued: Moments, is_step: Bools, is_numbered: Bools) -> Bools:
+    """Returns a mask of the ranges on threads that work inside another thread's steps, as the backward pass does."""
     ranges = trace.ranges
     steps = np.flatnonzero(is_step)
     threads = split(ranges.thread[steps])
     if len(threads) < 2:
         return np.zeros(len(ranges), bool)
-    # Only a range that launches something, or is counted, can be the step of other threads' work.
-    is_host = is_step & is_counted
+    # Only a range that launches something, or is a numbered step, can be the step for other threads' work.
+    may_enclose = is_step & is_numbered
     launching = open_at(outermost, ranges, is_step, issued)
-    is_host[launching[launching != NONE]] = True
+    may_enclose[launching[launching != NONE]] = True
     by_process = Intervals(ranges.start, ranges.end, ranges.thread >> THREAD_BITS)
-    around = open_at(outermost, by_process, is_host, Moments(by_process.thread[steps], ranges.start[steps]))
+    enclosing = open_at(outermost, by_process, may_enclose, Moments(by_process.thread[steps], ranges.start[steps]))
     name = np.unique(names, return_inverse=True)[1][ranges.text]
-    within = (pick(ranges.end, around) >= ranges.end[steps]) & (pick(ranges.thread, around) != ranges.thread[steps])
-    within &= (around != NONE) & (pick(name, around) != name[steps]) & (is_counted[around] | ~is_counted[steps])
-    return np.isin(ranges.thread, [thread for thread, rows in threads.items() if within[rows].mean() >= 0.5])
+    is_nested = (pick(ranges.end, enclosing) >= ranges.end[steps]) & (
+        pick(ranges.thread, enclosing) != ranges.thread[steps]
+    )
+    is_nested &= (
+        (enclosing != NONE) & (pick(name, enclosing) != name[steps]) & (is_numbered[enclosing] | ~is_numbered[steps])
+    )
+    helpers = [thread for thread, rows in threads.items() if is_nested[rows].mean() >= _MIN_NESTED_SHARE]
+    return np.isin(ranges.thread, helpers)

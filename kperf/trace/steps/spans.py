@@ -1,4 +1,4 @@
-"""When each step began and ended on its GPU, as a stopwatch would have it."""
+"""Computes the wall-clock time at which each step began and ended on its GPU."""
 
 from dataclasses import dataclass
 
@@ -10,23 +10,24 @@ from kperf.trace.tables import NEVER, NONE, THREAD_BITS, Bools, Columns, Ints, T
 from kperf.trace.waits import host
 
 _LAUNCH_LATENCY_NS = 100_000  # a launch that takes longer to start on an idle GPU was waiting for something
-_LONGEST_SCHEDULING_NS = 50_000_000
+_MAX_SCHEDULING_NS = 50_000_000  # a serving engine that pauses for longer had no requests
+_MAX_PAUSE_RATIO = 5  # a pause of up to this many median pauses is still scheduling
 
 
 @dataclass(frozen=True)
 class Spans(Columns):
-    """A row per lane and step, by line and time. A line is one regime of one lane.
+    """One row per lane and step, sorted by timeline and time. A timeline is one regime of one lane.
 
     A lane's launches outside every regime form one span, from the first to the last, whose step is NONE.
     """
 
-    line: Ints
+    timeline: Ints
     step: Ints
-    first: Ints  # its first launch
+    first: Ints  # index of the span's first launch
     begin: Ints
     end: Ints
-    own: Ints  # of its launches
-    between: Ints  # since the end of the span before it; NONE unless that is the same regime's previous step
+    own: Ints  # the summed own time of its launches
+    between: Ints  # time since the previous span ended; NONE unless that span is the same regime's previous step
 
 
 def spans(trace: Trace, lane: Ints, placed: Placement, own: Ints) -> Spans:
@@ -42,79 +43,85 @@ def spans(trace: Trace, lane: Ints, placed: Placement, own: Ints) -> Spans:
 
     end = np.where(host_end == NEVER, -NEVER, host_end)  # a range that never ends closes with its last launch
     np.maximum.at(end, span, launches.end[rows])
-    earlier = _earlier_work_ends(trace, lane, placed, first, host_start)
-    # Work on other streams may go on beside the step; the step has begun once its own main stream has.
-    ready = np.minimum(earlier, _main_stream_starts(trace, rows, span, first))
+    earlier_work_end = _earlier_work_ends(trace, lane, placed, first, host_start)
+    # Earlier work may continue on other streams. The step has begun once its main stream has started.
+    ready = np.minimum(earlier_work_end, _main_stream_starts(trace, rows, span, first))
     begin = np.maximum(np.minimum(host_start, launches.start[first]), np.where(is_step, ready, -NEVER))
-    begin = np.where(is_step & _waited_unseen(trace, lane, placed, first, begin), launches.start[first], begin)
-    end = _through_scheduling(
-        begin, end, np.where(host_end == pick(steps.until, step), NEVER, pick(steps.until, step, NEVER))
+    begin = np.where(
+        is_step & _waited_for_untraced_work(trace, lane, placed, first, begin), launches.start[first], begin
     )
+    next_begins = np.where(host_end == pick(steps.until, step), NEVER, pick(steps.until, step, NEVER))
+    end = _extended_over_scheduling(begin, end, next_begins)
 
-    line, _ = group(lane[first], placed.regime[first])
-    order = np.lexsort((end, begin, line))
-    begin = uncovered_start(begin[order], end[order], line[order])
-    line = line[order]
+    timeline, _ = group(lane[first], placed.regime[first])
+    order = np.lexsort((end, begin, timeline))
+    begin = uncovered_start(begin[order], end[order], timeline[order])
+    timeline = timeline[order]
     step = step[order]
     first = first[order]
     end = end[order]
-    between = np.where(_follows(placed, lane[first], line, step, begin), begin - np.roll(end, 1), NONE)
-    return Spans(line, step, first, begin, end, totals(span, own[rows], len(first))[order], between)
+    between = np.where(
+        _follows_previous_span(placed, lane[first], timeline, step, begin), begin - np.roll(end, 1), NONE
+    )
+    own_ns = totals(span, own[rows], len(first))[order]
+    return Spans(timeline=timeline, step=step, first=first, begin=begin, end=end, own=own_ns, between=between)
 
 
-def _follows(placed: Placement, lane: Ints, line: Ints, step: Ints, begin: Ints) -> Bools:
-    """Whether each span is the next step of the span before it, with no other regime's step between the two.
+def _follows_previous_span(placed: Placement, lane: Ints, timeline: Ints, step: Ints, begin: Ints) -> Bools:
+    """Returns whether each span is the step after the previous span, with no other regime's step between them.
 
-    An engine's step lasts until its next one, unless it had no requests.
+    This is never true of a serving engine's step, which already lasts until the next one unless the engine was idle.
     """
     steps = placed.steps
-    number = np.empty(len(steps), np.int64)
-    number[np.lexsort((steps.start, steps.regime, steps.thread >> THREAD_BITS))] = np.arange(len(steps))
+    host_position = np.empty(len(steps), np.int64)
+    host_position[np.lexsort((steps.start, steps.regime, steps.thread >> THREAD_BITS))] = np.arange(len(steps))
     rows = np.flatnonzero(step != NONE)
-    place = np.full(len(step), NONE)
-    place[rows[np.lexsort((begin[rows], lane[rows]))]] = np.arange(len(rows))
-    is_next = (np.diff(place, prepend=NEVER) == 1) & (np.diff(pick(number, step), prepend=NEVER) == 1)
-    is_engines = np.array([each is not None for each in placed.engine] + [False])[step]
-    follows: Bools = is_next & ~changes(line) & ~is_engines
+    gpu_position = np.full(len(step), NONE)
+    gpu_position[rows[np.lexsort((begin[rows], lane[rows]))]] = np.arange(len(rows))
+    is_next = (np.diff(gpu_position, prepend=NEVER) == 1) & (np.diff(pick(host_position, step), prepend=NEVER) == 1)
+    is_engine_step = np.array([engine is not None for engine in placed.engine] + [False])[step]
+    follows: Bools = is_next & ~changes(timeline) & ~is_engine_step
     return follows
 
 
 def _earlier_work_ends(trace: Trace, lane: Ints, placed: Placement, first: Ints, time: Ints) -> Ints:
-    """When the GPU of each launch `first` had finished all that was issued before `time`."""
+    """Returns when the GPU of each launch in `first` had finished everything that was issued before `time`."""
     launches = trace.launches
     issued = np.where(placed.leftover, -NEVER, np.where(launches.thread == NONE, launches.start, launches.issued))
     ends = np.full(len(first), -NEVER)
-    asked = split(lane[first])
+    rows_by_lane = split(lane[first])
     for part in runs(lane):
-        if (rows := asked.get(int(lane[part.start]))) is not None:
+        if (rows := rows_by_lane.get(int(lane[part.start]))) is not None:
             order = np.argsort(issued[part], kind="stable")
-            reach = np.maximum.accumulate(launches.end[part][order])
-            ends[rows] = pick(reach, np.searchsorted(issued[part][order], time[rows]) - 1, -NEVER)
+            latest_end = np.maximum.accumulate(launches.end[part][order])
+            ends[rows] = pick(latest_end, np.searchsorted(issued[part][order], time[rows]) - 1, -NEVER)
     return ends
 
 
 def _main_stream_starts(trace: Trace, rows: Ints, span: Ints, first: Ints) -> Ints:
-    """When each span's first launch starts on the stream that has most of its launches."""
+    """Returns when each span's first launch starts on its main stream, the one with most of its launches."""
     launches = trace.launches
     if launches.stream.min() == launches.stream.max():
         return launches.start[first]
-    pair, heads = group(span, launches.stream[rows])
-    order = np.lexsort((-np.bincount(pair), span[heads]))
-    return launches.start[rows[heads[order][changes(span[heads][order])]]]
+    pair, pair_first = group(span, launches.stream[rows])
+    most_launches_first = pair_first[np.lexsort((-np.bincount(pair), span[pair_first]))]
+    main_stream_first = most_launches_first[changes(span[most_launches_first])]
+    return launches.start[rows[main_stream_first]]
 
 
-def _waited_unseen(trace: Trace, lane: Ints, placed: Placement, first: Ints, begin: Ints) -> Bools:
-    """Whether each launch `first` follows no step, and started late: the GPU was on work that the trace lacks."""
+def _waited_for_untraced_work(trace: Trace, lane: Ints, placed: Placement, first: Ints, begin: Ints) -> Bools:
+    """Returns whether each launch in `first` started late with no step before it, so waited for untraced work."""
     launches = trace.launches
     follows_a_step = (first > 0) & (lane[first - 1] == lane[first]) & (placed.step[first - 1] != NONE)
     delay = launches.start[first] - np.maximum(host.accepted(trace, first), begin)
     return np.asarray(~follows_a_step & (launches.thread[first] != NONE) & (delay > _LAUNCH_LATENCY_NS))
 
 
-def _through_scheduling(begin: Ints, end: Ints, next_begins: Ints) -> Ints:
-    """A serving engine's step lasts until its next one begins, unless the engine had nothing to do in between."""
+def _extended_over_scheduling(begin: Ints, end: Ints, next_begins: Ints) -> Ints:
+    """Returns each engine step's end, extended to the next step's start unless the engine was idle in between."""
     pause = np.where(next_begins == NEVER, 0, np.maximum(next_begins - end, 0))
     if not pause.any():
         return end
-    usual = min(5 * int(np.median(pause[next_begins != NEVER])), _LONGEST_SCHEDULING_NS)
-    return np.where(pause <= np.maximum(end - begin, usual), end + pause, end)
+    median_pause = int(np.median(pause[next_begins != NEVER]))
+    max_pause = min(_MAX_PAUSE_RATIO * median_pause, _MAX_SCHEDULING_NS)
+    return np.where(pause <= np.maximum(end - begin, max_pause), end + pause, end)

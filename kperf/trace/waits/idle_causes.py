@@ -1,4 +1,4 @@
-"""Why the GPU did not work on a step: the host, other work, the queue, or nothing that the trace shows."""
+"""Finds why the GPU was not running a step's work: the host, other work, launch latency, or nothing in the trace."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -21,27 +21,29 @@ from kperf.trace.waits import host
 
 _QUEUE_NS = 10_000  # queued launches follow each other within 1 to 5 µs, on NVIDIA and AMD
 _LONG_CALL_NS = 50_000  # an API call that takes longer is a site of its own
-_SAMPLES, _MOST_SAMPLES = 20_000, 200_000  # moments at which sites are looked up: per line, and per cause in all
-_SITES = 20  # per line and cause; the rest are added up
-_GOLDEN = (5**0.5 - 1) / 2
+# Sites are looked up at sampled moments.
+_SAMPLES_PER_TIMELINE = 20_000
+_MAX_SAMPLES = 200_000  # per cause, over all timelines
+_MAX_SITES = 20  # per timeline and cause; the rest are summed
+_GOLDEN_RATIO = (5**0.5 - 1) / 2
 
 
 class Gaps(NamedTuple):
-    """The times in which a lane's GPU ran nothing at all, in order. Up to `issued`, the host is the cause."""
+    """The intervals in which a lane's GPU ran nothing, in order. From `start` to `issued`, it waited for the host."""
 
     start: Ints
     issued: Ints
     end: Ints
     launch: Ints  # the lane's next launch, or NONE
-    unexplained_from: Ints  # `issued` if the launch then failed to start, else `end`
+    unexplained_from: Ints  # `issued` if the launch then took too long to start, and otherwise `end`
 
 
 @dataclass(frozen=True)
 class Idle:
-    """Columns beside the spans, and the gaps of each lane."""
+    """Each span's time by what the GPU was doing, and the gaps of each lane."""
 
     active: Ints  # the GPU ran something, for any regime or process
-    host: Ints
+    host: Ints  # it was idle, waiting for the host
     unexplained: Ints
     gaps: dict[int, Gaps]
 
@@ -62,58 +64,61 @@ def idle(trace: Trace, lane: Ints, spans: Spans) -> Idle:
 def _gaps(trace: Trace, lane: Ints) -> dict[int, Gaps]:
     launches = trace.launches
     parts = list(runs(lane))
-    places = [(int(launches.process[part.start]), int(launches.device[part.start])) for part in parts]
-    boards = [trace.boards.get(place, place[1]) for place in places]
-    blocks = np.append(host.blocking(trace), False)
+    lane_keys = [(int(launches.process[part.start]), int(launches.device[part.start])) for part in parts]
+    boards = [trace.boards.get(key, key[1]) for key in lane_keys]
+    is_blocking = np.append(host.blocking(trace), False)
     horizon = NEVER // 4  # far outside the trace, yet safe to subtract
     result = {}
     for part, board in zip(parts, boards, strict=True):
         start, end = launches.start[part], launches.end[part]
         if boards.count(board) > 1:
-            rows = np.r_[tuple(other for other, its in zip(parts, boards, strict=True) if its == board)]
+            rows = np.r_[tuple(other for other, other_board in zip(parts, boards, strict=True) if other_board == board)]
             rows = rows[np.argsort(launches.start[rows], kind="stable")]
             start, end = launches.start[rows], launches.end[rows]
-        before = np.append(start[0] - horizon, np.maximum.accumulate(end))
-        after = np.append(start, start[-1] + horizon)
-        is_gap = np.flatnonzero(before < after)
-        before = before[is_gap]
-        after = after[is_gap]
-        following = part.start + (is_gap if boards.count(board) == 1 else np.searchsorted(launches.start[part], after))
+        gap_start = np.append(start[0] - horizon, np.maximum.accumulate(end))
+        gap_end = np.append(start, start[-1] + horizon)
+        is_gap = np.flatnonzero(gap_start < gap_end)
+        gap_start = gap_start[is_gap]
+        gap_end = gap_end[is_gap]
+        following = part.start + (
+            is_gap if boards.count(board) == 1 else np.searchsorted(launches.start[part], gap_end)
+        )
         launch = np.where(following < part.stop, following, NONE)
 
-        # After the last launch, the host has issued nothing. A blocking copy's call ends only after the copy,
-        # so one that began before the gap is no sign of a late host.
+        # After the last launch, the host has issued nothing. A blocking copy's call returns only after the copy, so if
+        # it began before the gap, the host was not late.
         issued = host.accepted(trace, launch)
-        blocked = np.flatnonzero(blocks[launches.call[launch]])
-        issued[blocked[launches.issued[launch[blocked]] <= before[blocked]]] = -NEVER
+        blocked = np.flatnonzero(is_blocking[launches.call[launch]])
+        issued[blocked[launches.issued[launch[blocked]] <= gap_start[blocked]]] = -NEVER
         issued[launches.thread[launch] == NONE] = -NEVER
         issued[launch == NONE] = NEVER
-        issued = np.clip(issued, before, after)
+        issued = np.clip(issued, gap_start, gap_end)
+        unexplained_from = np.where(gap_end - issued > _QUEUE_NS, issued, gap_end)
         result[int(lane[part.start])] = Gaps(
-            before, issued, after, launch, np.where(after - issued > _QUEUE_NS, issued, after)
+            start=gap_start, issued=issued, end=gap_end, launch=launch, unexplained_from=unexplained_from
         )
     return result
 
 
 def idle_before(trace: Trace, lane: Ints, placed: Placement, spans: Spans) -> Ints:
-    """The gap that ends at each launch, counted from the beginning of its step at the earliest."""
+    """Returns the idle time just before each launch, counted from the beginning of its step at the earliest."""
     launches = trace.launches
-    since = np.empty(len(launches), np.int64)
-    of_lane = split(lane[spans.first])
+    idle_since = np.empty(len(launches), np.int64)
+    spans_by_lane = split(lane[spans.first])
     for part in runs(lane):
-        rows = of_lane.get(int(lane[part.start]), np.zeros(0, np.int64))
+        rows = spans_by_lane.get(int(lane[part.start]), np.zeros(0, np.int64))
         begins = np.full(len(placed.steps) + 1, NEVER)  # the last entry is for launches outside every step
         begins[spans.step[rows]] = spans.begin[rows]
         if (spans.step[rows] != NONE).any():
-            begins[NONE] = NEVER  # between steps, nothing was waited for
-        since[part] = begins[placed.step[part]]
-        np.maximum(since[part][1:], np.maximum.accumulate(launches.end[part])[:-1], out=since[part][1:])
-    gap: Ints = np.maximum(launches.start - since, 0)
+            begins[NONE] = NEVER  # idle time between steps is not a wait
+        idle_since[part] = begins[placed.step[part]]
+        np.maximum(idle_since[part][1:], np.maximum.accumulate(launches.end[part])[:-1], out=idle_since[part][1:])
+    gap: Ints = np.maximum(launches.start - idle_since, 0)
     return gap
 
 
 class _Moments(NamedTuple):
-    """Moments spread evenly over one cause's idle time. Each stands for `weight` nanoseconds."""
+    """Moments spread evenly over one cause's idle time. Each represents `weight` nanoseconds."""
 
     span: Ints
     time: Ints
@@ -123,67 +128,67 @@ class _Moments(NamedTuple):
 
 
 def sites(
-    trace: Trace, lane: Ints, placed: Placement, calls: Calls, spans: Spans, found: Idle
+    trace: Trace, lane: Ints, placed: Placement, calls: Calls, spans: Spans, idle_times: Idle
 ) -> dict[int, list[Wait]]:
-    """Per line, the host's and the unexplained waits by site, as totals."""
+    """Returns, for each timeline, the total host waits and unexplained waits by site."""
     waits: dict[int, list[Wait]] = defaultdict(list)
-    for cause, per_span in (("host", found.host), ("unexplained", found.unexplained)):
-        at = _sample(lane, spans, found, cause, per_span)
-        if not len(at.time):
+    for cause, per_span in (("host", idle_times.host), ("unexplained", idle_times.unexplained)):
+        sampled = _sample(lane, spans, idle_times, cause, per_span)
+        if not len(sampled.time):
             continue
         known = [("launch", f"before {site.label}") for site in calls.sites] + [("launch", "after the last launch")]
-        site = np.where(at.launch == NONE, len(calls.sites), calls.site[at.launch])
+        site = np.where(sampled.launch == NONE, len(calls.sites), calls.site[sampled.launch])
         if cause == "host":
-            threads = (pick(trace.launches.thread, at.launch), pick(placed.steps.thread, spans.step[at.span]))
-            activity, names = _activities(trace, placed.steps.range[placed.steps.range != NONE], threads, at.time)
+            threads = (pick(trace.launches.thread, sampled.launch), pick(placed.steps.thread, spans.step[sampled.span]))
+            activity, names = _activities(trace, placed.steps.range[placed.steps.range != NONE], threads, sampled.time)
             site = np.where(activity == NONE, site, len(known) + activity)
             known += names
-        same = {entry: index for index, entry in enumerate(known)}
-        site = np.array([same[entry] for entry in known])[site]
-        pair, first = group(spans.line[at.span], site)
-        total = np.bincount(pair, at.weight)
-        gap = np.bincount(pair, at.gap) / np.bincount(pair)
-        for line, rows in split(spans.line[at.span[first]]).items():
+        canonical = {entry: index for index, entry in enumerate(known)}
+        site = np.array([canonical[entry] for entry in known])[site]
+        pair, first = group(spans.timeline[sampled.span], site)
+        total = np.bincount(pair, sampled.weight)
+        gap = np.bincount(pair, sampled.gap) / np.bincount(pair)
+        for timeline, rows in split(spans.timeline[sampled.span[first]]).items():
             rows = rows[np.argsort(-total[rows], kind="stable")]
-            for row in rows[:_SITES].tolist():
+            for row in rows[:_MAX_SITES].tolist():
                 kind, name = known[site[first[row]]]
-                waits[line].append(Wait(cause, name, float(total[row]) / 1e3, kind, float(gap[row]) / 1e3))
-            if len(rest := rows[_SITES:]):
-                usual = float(np.average(gap[rest], weights=total[rest]))
-                waits[line].append(Wait(cause, "elsewhere", float(total[rest].sum()) / 1e3, "rest", usual / 1e3))
+                waits[timeline].append(Wait(cause, name, float(total[row]) / 1e3, kind, float(gap[row]) / 1e3))
+            if len(rest := rows[_MAX_SITES:]):
+                mean_gap = float(np.average(gap[rest], weights=total[rest]))
+                waits[timeline].append(Wait(cause, "elsewhere", float(total[rest].sum()) / 1e3, "rest", mean_gap / 1e3))
     return waits
 
 
-def _sample(lane: Ints, spans: Spans, found: Idle, cause: str, per_span: Ints) -> _Moments:
-    """Lays the spans' idle time end to end, chooses moments in it, and finds when each really was."""
-    per_line = totals(spans.line, per_span, int(spans.line.max()) + 1)
-    count = int(np.clip(_MOST_SAMPLES // len(per_line), 1, _SAMPLES))
-    line, number = spread(np.zeros(len(per_line), np.int64), np.where(per_line > 0, count, 0))
-    # Evenly spaced moments could fall in step with the program's own rhythm.
-    fraction = (number + (number + 1) * _GOLDEN % 1) / count
-    place = (np.cumsum(per_line) - per_line)[line] + (fraction * per_line[line]).astype(np.int64)
-    through = np.cumsum(per_span)
-    span = np.searchsorted(through, place, side="right")
-    into_span = place - (through - per_span)[span]
+def _sample(lane: Ints, spans: Spans, idle_times: Idle, cause: str, per_span: Ints) -> _Moments:
+    """Returns moments sampled evenly from the spans' idle time, laid end to end, and mapped back to trace time."""
+    per_timeline = totals(spans.timeline, per_span, int(spans.timeline.max()) + 1)
+    count = int(np.clip(_MAX_SAMPLES // len(per_timeline), 1, _SAMPLES_PER_TIMELINE))
+    timeline, number = spread(np.zeros(len(per_timeline), np.int64), np.where(per_timeline > 0, count, 0))
+    # Jitter the moments, since evenly spaced ones could alias with the program's own period.
+    fraction = (number + (number + 1) * _GOLDEN_RATIO % 1) / count
+    offset = (np.cumsum(per_timeline) - per_timeline)[timeline] + (fraction * per_timeline[timeline]).astype(np.int64)
+    cumulative = np.cumsum(per_span)
+    span = np.searchsorted(cumulative, offset, side="right")
+    into_span = offset - (cumulative - per_span)[span]
 
     time, launch, length = (np.zeros(len(span), np.int64) for _ in range(3))
     for index, rows in split(lane[spans.first[span]]).items():
-        gaps = found.gaps[index]
+        gaps = idle_times.gaps[index]
         begin = spans.begin[span[rows]]
         end = spans.end[span[rows]]
         low, high = (gaps.start, gaps.issued) if cause == "host" else (gaps.unexplained_from, gaps.end)
         time[rows], gap = Coverage(low, high).after(begin, into_span[rows])
         launch[rows] = gaps.launch[gap]
         length[rows] = np.minimum(high[gap], end) - np.maximum(low[gap], begin)
-    return _Moments(span, time, launch, length, per_line[line] / count)
+    return _Moments(span, time, launch, length, per_timeline[timeline] / count)
 
 
 def _activities(
     trace: Trace, step_ranges: Ints, threads: tuple[Ints, Ints], time: Ints
 ) -> tuple[Ints, list[tuple[str, str]]]:
-    """What the host was in, as an index into the kinds and names that are returned, or NONE.
+    """Returns what the host was doing at each time, as an index or NONE, and the (kind, name) pairs that it indexes.
 
-    The thread of the next launch is asked first, and then the step's.
+    The thread of the next launch takes precedence over the step's thread.
     """
     calls = trace.host_calls
     ranges = trace.ranges
@@ -192,23 +197,23 @@ def _activities(
     kinds = [kind for kind, _ in names]
 
     def in_range(kind: str) -> Ints:
-        chosen = trace.per_range([each == kind for each in kinds])
+        chosen = trace.per_range([text_kind == kind for text_kind in kinds])
         chosen[step_ranges] = False
         return pick(ranges.text, open_at(outermost if kind == "op" else innermost, ranges, chosen, moments))
 
     in_call = pick(calls.name, open_at(outermost, calls, calls.end - calls.start > _LONG_CALL_NS, moments))
     in_call = np.where(in_call == NONE, NONE, len(names) + in_call)
-    found = np.full(len(time), NONE)
+    activity = np.full(len(time), NONE)
     for candidates in (in_range("loader"), in_call, in_range("op"), in_range("frame"), in_range("range")):
         for on_thread in candidates.reshape(2, -1):
-            found = np.where(found == NONE, on_thread, found)
-    return found, names + [("call", name) for name in trace.call_names]
+            activity = np.where(activity == NONE, on_thread, activity)
+    return activity, names + [("call", name) for name in trace.call_names]
 
 
 def _activity(text: Text) -> tuple[str, str]:
-    """The kind of site that a range is, and its name."""
+    """Returns the kind of site that a range is, and its name."""
     if isinstance(text, Frame):
-        return ("frame", text.name) if vocabulary.is_users(text.name) else ("", "")
+        return ("frame", text.name) if vocabulary.is_user_frame(text.name) else ("", "")
     if isinstance(text, FrameworkOp):
         name = text.name.removeprefix("autograd::engine::evaluate_function: ")
         return "range" if vocabulary.is_among("plumbing", name) else "op", marks.without_counter(name)
