@@ -1,4 +1,4 @@
-"""Budget files for `kperf check`: for a label, the longest time or the lowest speed of light that is allowed."""
+"""Reads budget files for `kperf check`, which give a label's maximum time or minimum SOL."""
 
 from pathlib import Path
 
@@ -24,6 +24,6 @@ def read_budgets(path: Path) -> list[Budget]:
     if not (budgets := document.content.budget):
         problem = "holds no budgets; each is [[budget]] with a label, and max_time_us or min_sol_pct"
         raise InputError.at(path, None, problem)
-    if empty := [index for index, each in enumerate(budgets) if not (each.max_time_us or each.min_sol_pct)]:
+    if empty := [index for index, budget in enumerate(budgets) if not (budget.max_time_us or budget.min_sol_pct)]:
         raise document.faults([(("budget", index), "a budget needs max_time_us or min_sol_pct") for index in empty])
     return budgets

@@ -1,4 +1,4 @@
-"""The keys `correct` and `max_error`, which a record or a row of a table may have."""
+"""Interprets the optional keys `correct` and `max_error` of a record or a table row."""
 
 import math
 from dataclasses import replace
@@ -6,14 +6,17 @@ from dataclasses import replace
 from kperf.records import Measurement, Reading
 from kperf.wording import count
 
-_WORDS = dict.fromkeys(("true", "yes", "y", "1", "1.0", "ok", "pass", "passed", "correct"), True)
-_WORDS |= dict.fromkeys(("false", "no", "n", "0", "0.0", "fail", "failed", "wrong", "incorrect", "mismatch"), False)
+_BOOLEAN_WORDS = dict.fromkeys(("true", "yes", "y", "1", "1.0", "ok", "pass", "passed", "correct"), True)
+_BOOLEAN_WORDS |= dict.fromkeys(
+    ("false", "no", "n", "0", "0.0", "fail", "failed", "wrong", "incorrect", "mismatch"), False
+)
 
 
 def marked(reading: Reading) -> Reading:
+    """Returns the reading with each row's correctness set from its keys, and warnings about wrong results."""
     if not any("correct" in row.keys or "max_error" in row.keys for row in reading.measurements):
         return reading
-    rows = list(map(_marked, reading.measurements))
+    rows = list(map(_with_correctness, reading.measurements))
     warnings = list(reading.warnings)
     if wrong := sum(row.subject.correct is False for row in rows):
         warnings.append(f"The result is wrong in {count(wrong, 'row')}. Those are kept, but have no floor and no rank.")
@@ -22,10 +25,10 @@ def marked(reading: Reading) -> Reading:
     return replace(reading, measurements=rows, warnings=warnings)
 
 
-def _marked(row: Measurement) -> Measurement:
+def _with_correctness(row: Measurement) -> Measurement:
     try:
         error = float(str(row.keys.get("max_error")).replace(",", "."))
     except ValueError:
         error = math.nan
-    subject = row.subject._replace(correct=_WORDS.get(str(row.keys.get("correct")).strip().lower()))
+    subject = row.subject._replace(correct=_BOOLEAN_WORDS.get(str(row.keys.get("correct")).strip().lower()))
     return row._replace(subject=subject, stated=row.stated._replace(max_error=error if math.isfinite(error) else None))

@@ -1,4 +1,4 @@
-"""CSV as tools print it and spreadsheets save it: any separator, text above the header, either decimal mark."""
+"""Reads CSV as tools print it and spreadsheets save it: any separator, text above the header, either decimal mark."""
 
 import csv
 import io
@@ -30,6 +30,10 @@ _TOTAL = re.compile(r"(grand )?totals?:?", re.I)
 _SPACES = re.compile(r"[\s'\u2019]")
 _GROUPED = {mark: re.compile(rf"[-+]?[1-9]\d{{0,2}}(?:[{mark}]\d{{3}})+") for mark in ",."}
 _NUMBER = re.compile(r"[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d{1,3})?|nan|inf(?:inity)?)", re.I | re.A)
+_HEADER_SEARCH_LINES = 100  # a header with unknown column names must be this near the top
+_MAX_ROW_LINES = 10  # a quoted cell may span lines
+_MAX_LINES_LISTED = 10  # in a warning
+_FORMS_COMPARED = 100  # the last cell is compared with this many cells above it, to detect truncation
 
 csv.field_size_limit(limits.MIB * 16)  # C++ kernel names can pass the default of 128 KiB
 
@@ -42,7 +46,7 @@ class CsvRow(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def key(header: str) -> str:
-    """`Total Time (ns)` is `total_time_ns`."""
+    """Returns a column's normalised key: `Total Time (ns)` becomes `total_time_ns`."""
     return re.sub(r"[\s()\[\]-]+", "_", header.strip().lower()).strip("_")
 
 
@@ -59,10 +63,13 @@ class CsvTable:
         self.titles = [files.tidy(title) for title in _cells(lines[header], separator)]
         self.columns = [key(title) for title in self.titles]
         self._decimal_mark: str | None = None
-        self._doubts: dict[str, dict[int, None]] = defaultdict(dict)  # the lines that each is about
+        self._warning_lines: dict[str, dict[int, None]] = defaultdict(
+            dict
+        )  # each warning, with the lines that it is about
 
     @classmethod
     def find(cls, path: Path, text: str, is_header: Callable[[set[str]], bool]) -> "CsvTable | None":
+        """Returns the table under the first line whose column keys satisfy `is_header`, or None."""
         lines = io.StringIO(text, newline="\n").readlines()
         for index, line in enumerate(islice(lines, limits.LINES_ABOVE_HEADER)):
             for separator in (mark for mark in ",;\t|" if mark in line and len(line) < limits.MIB):
@@ -72,18 +79,25 @@ class CsvTable:
 
     @classmethod
     def guess(cls, path: Path, text: str) -> "CsvTable | None":
-        """For columns of any name. The header is the widest line near the top that stands above a row with figures."""
+        """Returns a table with unknown column names.
+
+        Its header is the widest early line that is above a row of numbers.
+        """
         lines = io.StringIO(text, newline="\n").readlines()
-        top = [(at, line) for at, line in enumerate(lines[:100]) if re.search(r"\w", line) and len(line) < limits.MIB]
+        top = [
+            (index, line)
+            for index, line in enumerate(lines[:_HEADER_SEARCH_LINES])
+            if re.search(r"\w", line) and len(line) < limits.MIB and not line.startswith("#")
+        ]
         best = None
         widest = 1
-        for (index, line), (at, _) in pairwise(each for each in top if not each[1].startswith("#")):
+        for (index, line), (next_index, _) in pairwise(top):
             for separator in (mark for mark in ",;\t|" if mark in line):
-                below = (line[: limits.MIB] for line in lines[at : at + 10])  # a quoted cell may span lines
+                below = (line[: limits.MIB] for line in lines[next_index : next_index + _MAX_ROW_LINES])
                 cells = _cells(line, separator)
                 row = next(csv.reader(below, delimiter=separator))
                 titles = [cell for cell in cells if cell.strip()]
-                width = len(cells) - next((back for back, cell in enumerate(reversed(cells)) if cell.strip()), 0)
+                width = len(cells) - next((count for count, cell in enumerate(reversed(cells)) if cell.strip()), 0)
                 is_header = len(titles) > 1 and not is_figure(titles[0]) and any(map(is_figure, row))
                 if is_header and widest < width <= len(row):
                     best = (index, separator)
@@ -92,13 +106,18 @@ class CsvTable:
 
     @property
     def warnings(self) -> list[str]:
-        """About the rows that were read so far."""
-        return [
-            f"line {', '.join(map(str, islice(lines, 10)))}{', …' if len(lines) > 10 else ''}: {doubt}."
-            for doubt, lines in self._doubts.items()
-        ]
+        """Returns the warnings about the rows that were read so far."""
+        warnings = []
+        for warning, lines in self._warning_lines.items():
+            numbers = ", ".join(map(str, islice(lines, _MAX_LINES_LISTED)))
+            warnings.append(f"line {numbers}{', …' if len(lines) > _MAX_LINES_LISTED else ''}: {warning}.")
+        return warnings
+
+    def _warn(self, line: int, warning: str) -> None:
+        self._warning_lines[warning][line] = None
 
     def limit_rows(self, limit: int) -> None:
+        """Raises an error if the table has more than `limit` rows that are not empty."""
         if (
             len(self.lines) > limit
             and sum(len(line) > len(self.columns) for line in self.lines[self.header_line :]) > limit
@@ -106,8 +125,8 @@ class CsvTable:
             raise InputError.too_many(self.path, limit)
 
     def _is_note(self, number: int, line: str, notes: tuple[str, ...]) -> bool:
-        """A line that begins with # may be a comment, a row that was commented out, or a row such as `#1 gemm,5`."""
-        if line.strip() == "```":  # it was pasted with Markdown's fence
+        """Returns whether to skip the line. One that begins with # may also be a row, such as `#1 gemm,5`."""
+        if line.strip() == "```":  # the table was pasted with its Markdown fence
             return True
         if not line.startswith(notes):
             return False
@@ -115,17 +134,17 @@ class CsvTable:
         if not line.startswith("#") or len(cells) != len(self.titles) or not any(map(is_figure, cells)):
             return True
         if re.match(r"#+\s", line):
-            self._doubts["it begins with # and a space, so it is left out as a comment"][number] = None
+            self._warn(number, "it begins with # and a space, so it is left out as a comment")
             return True
-        self._doubts["it begins with #, and is read as a row; put a space after the # to make it a comment"][number] = (
-            None
-        )
+        self._warn(number, "it begins with #, and is read as a row; put a space after the # to make it a comment")
         return False
 
     def rows(self, ragged: bool = False, notes: tuple[str, ...] = ("#",)) -> Iterator[CsvRow]:
-        """Data rows, without empty ones, totals, repeated headers, and lines that begin with one of `notes`."""
-        if twice := {column for column in self.columns if column and self.columns.count(column) > 1}:
-            raise self.fault(self.header_line, f"the column {min(twice)!r} appears twice; remove one")
+        """Yields the data rows, skipping empty ones, totals, repeated headers, and lines that begin with one of
+        `notes`.
+        """
+        if duplicates := {column for column in self.columns if column and self.columns.count(column) > 1}:
+            raise self.fault(self.header_line, f"the column {min(duplicates)!r} appears twice; remove one")
         width = max(index for index, column in enumerate(self.columns) if column) + 1
         numbered = enumerate(islice(self.lines, self.header_line, None), self.header_line + 1)
         source = ("\n" if self._is_note(number, line, notes) else line for number, line in numbered)
@@ -140,24 +159,25 @@ class CsvTable:
                 continue
             if _TOTAL.fullmatch(next(filter(None, cells))):
                 if "" not in cells:
-                    self._doubts["it is taken for a row of totals, and left out"][first] = None
+                    self._warn(first, "it is taken for a row of totals, and left out")
                 continue
             if last == len(self.lines) and self.text(first, last).count('"') % 2:
                 raise self.fault(first, "a quote is never closed; the file may be truncated")
             if any(cells[width:]) or (len(cells) < width and not ragged):
                 advice = "quote values that hold the separator" if len(cells) > width else "is the file truncated?"
                 raise self.fault(first, f"has {count(len(cells), 'field')}, but the header has {width}; {advice}")
-            if not self.lines[last - 1].endswith("\n") and not self._is_whole(cells[-1], forms):
+            if not self.lines[last - 1].endswith("\n") and not self._is_complete(cells[-1], forms):
                 problem = f"the file ends in {cells[-1][-30:]!r} with no line end, so it may be cut short"
-                raise self.fault(last, f"{problem}; if it is whole, add a line end")
-            forms += [_form(cells[-1])] if len(forms) < 100 else []
+                raise self.fault(last, f"{problem}; if it is complete, add a line end")
+            if len(forms) < _FORMS_COMPARED:
+                forms.append(_digit_counts(cells[-1]))
             yield CsvRow(first, last, dict(zip(self.columns, cells + [""] * width, strict=False)))
 
-    def _is_whole(self, cell: str, forms: list[tuple[int, int] | None]) -> bool:
-        """Whether the file's last cell is no figure, or has as many last digits as each that stands above it."""
+    def _is_complete(self, cell: str, forms: list[tuple[int, int] | None]) -> bool:
+        """Returns whether the file's last cell is not a number, or has as many digits as every cell above it."""
         if not cell or not re.search(r"[\d.,]$", self.lines[-1]):
             return True
-        return len(forms) > 1 and set(forms) == {_form(cell)} != {None}
+        return len(forms) > 1 and set(forms) == {_digit_counts(cell)} != {None}
 
     def _guarded(self, reader: Iterator[list[str]]) -> Iterator[list[str]]:
         try:
@@ -175,7 +195,7 @@ class CsvTable:
         return InputError.at(self.path, line, problem)
 
     def timed(self, *stems: str) -> tuple[str, int] | None:
-        """The first column named by a stem and a unit of time, and the nanoseconds in that unit."""
+        """Returns the first column named by a stem and a time unit, and the nanoseconds in that unit."""
         for stem in stems:
             for column in self.columns:
                 if column.startswith(f"{stem}_") and (scale := ns_per(column[len(stem) + 1 :])):
@@ -183,19 +203,22 @@ class CsvTable:
         return None
 
     def learn_decimal_mark(self, values: Iterable[str], default: str | None = None) -> None:
-        """Looks for a value that can be read in only one way. Without one, `1,234` is refused."""
+        """Sets the decimal mark from the values that are unambiguous. If there are none, `1,234` is refused."""
         marks = {mark for value in values if ("," in value or "." in value) and (mark := _decimal_mark(value))}
-        self._decimal_mark = marks.pop() if len(marks) == 1 else None if marks else default
+        if not marks:
+            self._decimal_mark = default
+        else:
+            self._decimal_mark = marks.pop() if len(marks) == 1 else None
 
     def number(self, row: CsvRow, column: str | None) -> Decimal | None:
-        """None for an empty cell or a missing column."""
+        """Returns the cell as a number, or None for an empty cell or a missing column."""
         written = row.cells.get(column or "", "")
         if written.isascii() and written.isdigit():
             return Decimal(written)
         if written.lower() in _ABSENT:
             return None
         if _SPREADSHEET_ERROR.fullmatch(written):
-            self._doubts[f"{column} is {written}, which counts as empty"][row.line] = None
+            self._warn(row.line, f"{column} is {written}, which counts as empty")
             return None
         text = _SPACES.sub("", written).replace("−", "-").removesuffix("%")
         if "," in text or "." in text:
@@ -212,7 +235,7 @@ class CsvTable:
         return Decimal(text)
 
     def plain(self, text: str) -> str:
-        """A number in its shortest form, such as 1024 for `1024.000000`. Other text stays as it is."""
+        """Returns a number in its shortest form, such as 1024 for `1024.000000`, and any other text unchanged."""
         if text.isdigit() or not re.fullmatch(r"-?\d[\d.,\s']*(e[-+]?\d\d?)?", text, re.I):
             return text
         try:
@@ -221,7 +244,10 @@ class CsvTable:
             return text
 
     def count(self, row: CsvRow, column: str | None) -> int | None:
-        """A whole number, so a mark before three digits is for thousands unless the file shows otherwise."""
+        """Returns the cell as an integer.
+
+        A mark before three digits separates thousands, unless the file shows otherwise.
+        """
         written = row.cells.get(column or "", "")
         grouped = any(mark != self._decimal_mark and form.fullmatch(written) for mark, form in _GROUPED.items())
         value = Decimal(re.sub("[,.]", "", written)) if grouped else self.number(row, column)
@@ -230,14 +256,16 @@ class CsvTable:
         return None if value is None else int(value)
 
     def column(self, name: str) -> str:
-        """The key of a column whose name may be written in one word or several: `GrdX` or `Grd X`."""
+        """Returns the key of a column whose name may be written as one word or several: `GrdX` or `Grd X`."""
         return next((column for column in self.columns if column.replace("_", "") == name), name)
 
     def microseconds(self, row: CsvRow, timed: tuple[str, int] | None) -> float | None:
+        """Returns the row's time in microseconds. `timed` is a result of the method `timed`."""
         value = self.number(row, timed[0]) if timed else None
         return None if value is None or timed is None else float(value * timed[1] / 1000)
 
     def others(self, row: CsvRow, used: Iterable[str | None]) -> Mapping[str, str]:
+        """Returns the row's non-empty cells, except those in the `used` columns."""
         skip = {"", *used}
         return {column: cell for column, cell in row.cells.items() if column not in skip and cell}
 
@@ -246,8 +274,8 @@ def _cells(line: str, separator: str) -> list[str]:
     return next(csv.reader([line.rstrip("\n")], delimiter=separator, skipinitialspace=True), [])
 
 
-def _form(cell: str) -> tuple[int, int] | None:
-    """The numbers of digits of a whole number, and of decimals."""
+def _digit_counts(cell: str) -> tuple[int, int] | None:
+    """Returns (digits, 0) for an integer, (0, decimals) for a decimal number, and None for other text."""
     match = re.fullmatch(r"-?(\d+)(?:[.,](\d+))?", cell)
     return match and ((0, len(match[2])) if match[2] else (len(match[1]), 0))
 
@@ -257,7 +285,7 @@ def is_figure(cell: str) -> bool:
 
 
 def _decimal_mark(text: str) -> str | None:
-    """The decimal mark that this number alone proves."""
+    """Returns the decimal mark if this number alone determines it, and otherwise None."""
     text = _SPACES.sub("", text)
     last = max(",.", key=text.rfind)
     other = "," if last == "." else "."

@@ -1,6 +1,6 @@
-"""Tells a file's format from its content, and calls its reader.
+"""Detects a file's format from its content, and calls its reader.
 
-The readers that a PyTorch trace does not need are loaded on first use, which saves it a tenth of a second.
+The readers that a PyTorch trace does not need are imported on first use, which saves a tenth of a second.
 """
 
 import tempfile
@@ -21,7 +21,7 @@ from kperf.trace.tables import Trace
 _SQLITE = b"SQLite format 3\0"
 _REPORTS = (*rep_file.SUFFIXES, *ncu_report.SUFFIXES)
 SUFFIXES = (".sqlite", ".sqlite3", ".db", ".toml", ".json", ".jsonl", ".gz", ".csv", ".tsv", ".xml", *_REPORTS)
-_KNOWN = (
+_UNKNOWN_FORMAT = (
     "is in no format that kperf reads: an nsys SQLite export, measurements.toml, a PyTorch or JAX trace, CSV from ncu, "
     "nsys stats or rocprofv3, rocprofv3's JSON or database, a timing table (columns op, impl, time_ms), "
     "Triton's perf_report, JSON from NVBench, Google Benchmark or pytest-benchmark, an experiment, JUnit XML, "
@@ -30,7 +30,7 @@ _KNOWN = (
 
 
 def companions(path: Path) -> list[Path]:
-    """The other files of its capture."""
+    """Returns the other files of the same capture."""
     if path.suffix != ".csv":
         return []
     from kperf.ingest.traces import rocprof
@@ -39,16 +39,16 @@ def companions(path: Path) -> list[Path]:
 
 
 def is_exported(path: Path) -> bool:
-    """Whether the same capture lies beside it in a form that is read without another program."""
+    """Returns whether the same capture lies beside the file in a form that kperf can read without another program."""
     if path.suffix in _REPORTS:
         return path.with_suffix(".sqlite" if path.suffix in rep_file.SUFFIXES else ".csv").exists()
-    prefix, is_rocprofs, suffix = path.name.partition("_results.")
+    prefix, rocprof_infix, suffix = path.name.partition("_results.")
     others = ["_kernel_trace.csv", *(["_results.json"] if suffix == "db" else [])]
-    return bool(is_rocprofs) and any(path.with_name(prefix + each).exists() for each in others)
+    return bool(rocprof_infix) and any(path.with_name(prefix + other).exists() for other in others)
 
 
 def is_wanted(path: Path) -> bool:
-    """Whether a file in a folder is worth reading. Most logs are about something else."""
+    """Returns whether a file in a folder is worth reading. Most logs are about something else."""
     if path.suffix.lower() in nccl_tests.SUFFIXES:
         with suppress(InputError):
             return nccl_tests.recognises(files.read_text(path))
@@ -56,7 +56,7 @@ def is_wanted(path: Path) -> bool:
 
 
 def refuse_oversized(path: Path) -> None:
-    """Before a file is hashed, which takes minutes at these sizes."""
+    """Raises an error if the file is past a size limit. Call it before hashing, which takes minutes at these sizes."""
     if path.stat().st_size > limits.DOCUMENT_BYTES:
         with files.reading(path), path.open("rb") as file:
             is_export = file.read(len(_SQLITE)) == _SQLITE
@@ -72,7 +72,7 @@ def refuse_oversized(path: Path) -> None:
 
 @contextmanager
 def naming(path: Path) -> Iterator[None]:
-    """Makes an error say which file it is about."""
+    """Adds the file's path to any error that lacks one."""
     try:
         yield
     except KperfError as error:
@@ -82,7 +82,7 @@ def naming(path: Path) -> Iterator[None]:
 
 
 def parse(path: Path, options: ReadOptions | None = None) -> Reading | Trace:
-    """A trace where the file holds single launches, else finished rows."""
+    """Returns a trace if the file holds individual launches, and otherwise a reading with finished measurements."""
     head = next(files.blocks(path, limits.MIB, limits.COUNT), b"")
     start = head.removeprefix(b"\xef\xbb\xbf").lstrip()
     if start.startswith(b"{") and b'"traceEvents"' in head:
@@ -109,7 +109,7 @@ def parse(path: Path, options: ReadOptions | None = None) -> Reading | Trace:
     if path.name.endswith(xla.XPLANE):
         raise xla.refusal(path)
     if b"\0" in head and not head.startswith((b"\xff\xfe", b"\xfe\xff")):
-        raise NotForIngest.at(path, None, f"is binary, and {_KNOWN}")
-    if (found := text_formats.parse(path, files.read_text(path), options)) is None:
-        raise NotForIngest.at(path, None, _KNOWN)
-    return found
+        raise NotForIngest.at(path, None, f"is binary, and {_UNKNOWN_FORMAT}")
+    if (parsed := text_formats.parse(path, files.read_text(path), options)) is None:
+        raise NotForIngest.at(path, None, _UNKNOWN_FORMAT)
+    return parsed

@@ -1,4 +1,4 @@
-"""`measurements.toml`: one `[[m]]` table per record."""
+"""Reads `measurements.toml`, which has one `[[m]]` table per record."""
 
 import re
 from collections.abc import Callable
@@ -32,14 +32,14 @@ from kperf.records import (
 from kperf.records.steps import Timeline
 
 SHAPE_MARK = " · "
-Check = tuple[Callable[[Any], bool], str]
+Check = tuple[Callable[[Any], bool], str]  # a test of a value, and what the error message says it must be
 
 
 def _within(low: float, high: float) -> Callable[[Any], bool]:
     return lambda value: files.is_number(value) and low <= value <= high
 
 
-def _whole(low: int, high: int) -> Check:
+def _integer(low: int, high: int) -> Check:
     return lambda value: _within(low, high)(value) and value == int(value), f"a whole number from {low}, without quotes"
 
 
@@ -49,13 +49,16 @@ def _is_kernel(item: Any) -> bool:
 
 
 _TEXT: Check = (lambda value: isinstance(value, str), "text in quotes")
-_TIME: Check = (lambda v: files.is_number(v) and is_time(v), "a positive, finite number of µs, without quotes")
-_SPAN: Check = (_within(0, 1e15), "a number of µs from 0, without quotes")
+_TIME: Check = (
+    lambda value: files.is_number(value) and is_time(value),
+    "a positive, finite number of µs, without quotes",
+)
+_DURATION: Check = (_within(0, 1e15), "a number of µs from 0, without quotes")
 _AMOUNT: Check = (_within(0, limits.COUNT), "a number from 0 to 2^63, without quotes")
 _FLAG: Check = (lambda value: isinstance(value, bool), "true or false")
-_COUNT = _whole(1, limits.COUNT)
-_INDEX = _whole(0, 2**31 - 1)
-_KERNEL = {"name": _TEXT, "launches": _COUNT, "total_us": _SPAN}
+_COUNT = _integer(1, limits.COUNT)
+_INDEX = _integer(0, 2**31 - 1)
+_KERNEL = {"name": _TEXT, "launches": _COUNT, "total_us": _DURATION}
 
 
 def _decodes(value: object, kind: type) -> bool:
@@ -66,22 +69,21 @@ def _decodes(value: object, kind: type) -> bool:
 
 
 REGIME = {"name": _TEXT, "process": _INDEX, "device": _INDEX, "steps": _COUNT}
-REGIME |= dict.fromkeys(("busy_us", "span_us", "other_us", "host_us", "p50_us", "p99_us", "untraced_step_us"), _SPAN)
 REGIME |= dict.fromkeys(
-    ("between_us", "counted_bytes", "clock_mhz", "model_bytes", "model_tokens", "peak_memory_bytes"), _AMOUNT
+    ("busy_us", "span_us", "other_us", "host_us", "p50_us", "p99_us", "untraced_step_us"), _DURATION
 )
-REGIME |= dict.fromkeys(("stack", "model_note"), _TEXT) | {
-    "model_flops": (lambda value: _decodes(value, dict[str, float]), "JSON of FLOPs by peak class")
-}
+REGIME |= dict.fromkeys(("between_us", "counted_bytes", "clock_mhz", "model_bytes", "model_tokens"), _AMOUNT)
+REGIME |= {"peak_memory_bytes": _AMOUNT, "stack": _TEXT, "model_note": _TEXT}
+REGIME["model_flops"] = (lambda value: _decodes(value, dict[str, float]), "JSON of FLOPs by peak class")
 REGIME |= dict.fromkeys(("requests", "tokens_per_s", "graph_pct"), _AMOUNT) | {"inferred": _FLAG}
 _GPU = {"name": _TEXT, "bandwidth_gbs": _AMOUNT, "l2_bytes": _COUNT}
 _GPU |= {"sms": _COUNT, "memory_bytes": _COUNT, "capability": _TEXT}
-# Keys that are a measurement's fields of the same name.
+# Keys that map to the measurement's field of the same name.
 FIELDS: dict[str, Check] = {
     **dict.fromkeys(("label", "shape", "phase", "model", "impl", "workload", "peak_class", "no_floor"), _TEXT),
     "assumption": _TEXT,
     **dict.fromkeys(("time_us", "p10_us", "p90_us", "trimmed_us"), _TIME),
-    **dict.fromkeys(("own_us", "total_own_us", "total_us", "comm_us", "idle_before_us", "uncounted_us"), _SPAN),
+    **dict.fromkeys(("own_us", "total_own_us", "total_us", "comm_us", "idle_before_us", "uncounted_us"), _DURATION),
     **dict.fromkeys(("bytes", "flops", "counted_bytes", "counted_flops"), _AMOUNT),
     **{"calls": _COUNT, "launches": _COUNT, "process": _INDEX, "device": _INDEX},
     "traced_share_pct": (_within(0, 100.001), "a percentage from 0 to 100"),
@@ -110,7 +112,9 @@ _PARTS: list[tuple[Any, list[Any]]] = [
 ]
 _CONSUMED = {*FIELDS, "hardware", "regime", "regime_name", "kernels", "kind", "timing"}
 
-_OF_THE_FILE = ("subject", "exported_from_sha256", "warnings")
+_TYPO_SIMILARITY = 0.85  # an unused key that is this close to a known one is probably a typo
+
+_FILE_LEVEL_KEYS = ("subject", "exported_from_sha256", "warnings")
 _RECORD = re.compile(r"^[ \t]*\[\[[ \t]*m[ \t]*\]\]", re.M | re.I)
 _CALLS = re.compile(
     r"n ?= ?(\d+|\d{1,3}(?:[,_ ]\d{3})+) calls?\b(?:.*?(?<![\d.,])(\d+(?:[.,]\d+)?) ?% of regime)?", re.I
@@ -126,10 +130,11 @@ def read(path: Path, text: str) -> Reading:
     tables = {name: iter(value) for name, value in document.items() if isinstance(value, list)}
     lines = text.split("\n")
     reading = Reading("records", subject=str(document["subject"]) if "subject" in document else None)
-    reading.warnings += map(str, own if isinstance(own := document.get("warnings", []), list) else [own])
+    stored_warnings = document.get("warnings", [])
+    reading.warnings += map(str, stored_warnings if isinstance(stored_warnings, list) else [stored_warnings])
     spans = array_tables(text)
     defaults, faults = _defaults(document, spans, lines, reading.warnings)
-    spare: dict[str, int] = {}
+    unused_keys: dict[str, int] = {}
     for span in spans:
         checks = {"m": KEYS, "regime": REGIME, "gpu": _GPU}.get(span.name.lower())
         if checks is None:
@@ -139,15 +144,19 @@ def read(path: Path, text: str) -> Reading:
         fields = entry
         if not entry.keys() <= checks.keys():
             fields = {key.lower() if key.lower() in checks else key: value for key, value in entry.items()}
-        found = _faults(fields, checks)
-        found += [("", "gives a key twice, in different letter case")] if len(fields) < len(entry) else []
-        fields = defaults | fields if defaults and checks is KEYS else fields
-        found += _missing(fields, span.name.lower())
-        faults += [(line_of(key, lines, span), problem) for key, problem in found]
-        if found:
+        problems = _faults(fields, checks)
+        if len(fields) < len(entry):
+            problems.append(("", "gives a key twice, in different letter case"))
+        if defaults and checks is KEYS:
+            fields = defaults | fields
+        problems += _missing(fields, span.name.lower())
+        faults += [(line_of(key, lines, span), problem) for key, problem in problems]
+        if problems:
             continue
         if checks is REGIME:
-            reading.timelines.append(Timeline(fields.pop("name"), **{k: fields[k] for k in checks if k in fields}))
+            reading.timelines.append(
+                Timeline(fields.pop("name"), **{key: fields[key] for key in checks if key in fields})
+            )
         elif checks is _GPU:
             reading.gpus.append(ReportedGpu(**{key: fields[key] for key in checks if key in fields}))
         else:
@@ -155,13 +164,13 @@ def read(path: Path, text: str) -> Reading:
             row = _measurement(fields, origin, lambda note: reading.warnings.append(f"line {span.first}: {note}"))  # noqa: B023
             reading.measurements.append(row)
             for key in row.keys:
-                spare.setdefault(key, span.first)
+                unused_keys.setdefault(key, span.first)
     if faults:
         raise InputError.listing(path, faults)
     if not reading.measurements:
         raise NotForIngest.at(path, None, f"holds no records; each starts with a line [[m]]{_other_use(document)}")
-    for key, line in spare.items():
-        if key not in KEYS and (match := near(key, KEYS, cutoff=0.85)):
+    for key, line in unused_keys.items():
+        if key not in KEYS and (match := near(key, KEYS, cutoff=_TYPO_SIMILARITY)):
             reading.warnings.append(f"line {line}: the key {key!r} is kept but not used (did you mean {match!r}?).")
     return reading
 
@@ -169,17 +178,17 @@ def read(path: Path, text: str) -> Reading:
 def _defaults(
     document: dict[str, Any], spans: list[TableLines], lines: list[str], warnings: list[str]
 ) -> tuple[dict[str, Any], list[tuple[int, str]]]:
-    """The keys above the first table, which hold for every record that lacks them; and their faults."""
+    """Returns the keys above the first table, which are defaults for every record, and the faults in them."""
     arrays = {span.name for span in spans}
-    found = {}
+    defaults = {}
     for key, value in document.items():
         if isinstance(value, dict):
             warnings.append(f"[{key}] is not read; keys for all records go above the first table.")
-        elif key not in arrays and key not in _OF_THE_FILE:
-            found[key.lower() if key.lower() in KEYS else key] = value
-    faults = _faults(found, KEYS)
-    sound = {key: value for key, value in found.items() if key not in dict(faults)}
-    return sound, [(line_of(key, lines, TableLines("", 1, len(lines))), problem) for key, problem in faults]
+        elif key not in arrays and key not in _FILE_LEVEL_KEYS:
+            defaults[key.lower() if key.lower() in KEYS else key] = value
+    faults = _faults(defaults, KEYS)
+    valid = {key: value for key, value in defaults.items() if key not in dict(faults)}
+    return valid, [(line_of(key, lines, TableLines("", 1, len(lines))), problem) for key, problem in faults]
 
 
 def _other_use(document: dict[str, Any]) -> str:
@@ -188,6 +197,7 @@ def _other_use(document: dict[str, Any]) -> str:
 
 
 def _faults(fields: dict[str, Any], checks: dict[str, Check], strict: bool = False) -> list[tuple[str, str]]:
+    """Returns each invalid key with its problem. With `strict`, an unknown key is also invalid."""
     return [
         (key, f"{key} must be {checks[key][1]}, not {value!r:.60}" if key in checks else f"unknown key {key!r}")
         for key, value in fields.items()
@@ -199,8 +209,8 @@ def _missing(fields: dict[str, Any], table: str) -> list[tuple[str, str]]:
     problems = []
     for key in {"m": ("time_us",), "regime": ("name", "busy_us"), "gpu": ("name",)}[table]:
         if key not in fields:
-            slip = near(key, fields.keys() - KEYS.keys())
-            problems.append(f"[[{table}]] has no {key}; add it" + (f" (it has {slip!r})" if slip else ""))
+            misspelt = near(key, fields.keys() - KEYS.keys())
+            problems.append(f"[[{table}]] has no {key}; add it" + (f" (it has {misspelt!r})" if misspelt else ""))
     if table == "m" and not (str(fields.get("kernel", "")).strip() or str(fields.get("label", "")).strip()):
         problems.append('[[m]] has no name; add kernel = "…" or label = "…"')
     return [("", problem) for problem in problems]
@@ -221,20 +231,22 @@ def _measurement(fields: dict[str, Any], origin: Origin, warn: Callable[[str], N
         elif key not in _CONSUMED:
             keys[key] = value
     values["label"] = values["label"] if values["label"].strip() else label
-    values["regime"], values["gpu"] = fields.get("regime_name", regime.strip()), fields.get("hardware") or None
-    values["stated_floor_us"], values["stated_pct"] = fields.get("floor_us"), fields.get("pct_of_floor")
+    values["regime"] = fields.get("regime_name", regime.strip())
+    values["gpu"] = fields.get("hardware") or None
+    values["stated_floor_us"] = fields.get("floor_us")
+    values["stated_pct"] = fields.get("pct_of_floor")
     for key, choices in (("kind", KINDS), ("timing", TIMINGS)):  # common words, which may mean something else
         if key in fields:
             (values if fields[key] in choices else keys)[key] = fields[key]
     if values.get("impl") and isinstance(fields.get("dtype"), str):
         values["dtype"] = fields["dtype"]
-    of_shape = shapes.parse(values["shape"]) if "op" in values["shape"] else {}
+    shape_keys = shapes.parse(values["shape"]) if "op" in values["shape"] else {}
     if "op" in fields:
         values["declaration"] = shapes.parse(f"op={fields['op']}")
     elif "bytes" in values:
-        values |= {"flops": values.get("flops", 0), "op": of_shape.get("op")}
-    elif "no_floor" not in values and "op" in of_shape:
-        values["declaration"] = of_shape
+        values |= {"flops": values.get("flops", 0), "op": shape_keys.get("op")}
+    elif "no_floor" not in values and "op" in shape_keys:
+        values["declaration"] = shape_keys
 
     listed = fields.get("kernels", [kernel] if kernel else [])
     kernels = [KernelUse(item) if isinstance(item, str) else KernelUse(**item) for item in listed]
@@ -250,27 +262,27 @@ def _stem(file: str) -> str:
 
 @lru_cache(maxsize=1024)
 def _clauses(notes: str) -> tuple[dict[str, Any], list[str]]:
-    """Only clauses that begin with the agreed words: elsewhere, the same words quote other kernels.
+    """Returns the values that the clauses of `notes` give, and the clauses that could not be read.
 
-    Returns their values, and the clauses that could not be read.
+    A clause counts only if it begins with the agreed words. Elsewhere, the same words quote other kernels.
     """
     unread = []
     values: dict[str, Any] = {}
     for clause in (files.tidy(part) for part in notes.split(";")):
         if match := _CALLS.match(clause):
-            found = {"calls": float(re.sub(r"\D", "", match[1]))}
-            found |= {"traced_share_pct": float(match[2].replace(",", "."))} if match[2] else {}
+            parsed = {"calls": float(re.sub(r"\D", "", match[1]))}
+            parsed |= {"traced_share_pct": float(match[2].replace(",", "."))} if match[2] else {}
         elif match := _PEAK.match(clause):
             values.setdefault("peak_class", match[1])
             continue
         elif match := _SOLO.match(clause):
-            found = {"own_us": float(match[1].replace(",", ".")) * {"ns": 1e-3, "ms": 1e3}.get(match[2].lower(), 1)}
+            parsed = {"own_us": float(match[1].replace(",", ".")) * {"ns": 1e-3, "ms": 1e3}.get(match[2].lower(), 1)}
         elif clause.lower().startswith(("median solo", "peak class")):
-            found = {"own_us": -1}
+            parsed = {"own_us": -1}  # invalid on purpose, so that the clause is reported as unreadable
         else:
             continue
-        if _faults(found, FIELDS):
+        if _faults(parsed, FIELDS):
             unread.append(clause)
         else:
-            values = {key: round(value) if key in _INTEGERS else value for key, value in found.items()} | values
+            values = {key: round(value) if key in _INTEGERS else value for key, value in parsed.items()} | values
     return values, unread

@@ -1,4 +1,4 @@
-"""Plan files: a list of kernel names, a text plan of numbered groups, or JSON with `groups[].kernels[]`."""
+"""Reads plan files: a list of kernel names, a text plan of numbered groups, or JSON with `groups[].kernels[]`."""
 
 import re
 from pathlib import Path
@@ -14,6 +14,7 @@ _JOINED = re.compile(r"(?:^|\+)\s*([^\s+(][^\s+]*)")
 _TITLES = ("kernel", "kernels", "kernel_name", "name")
 _BULLET = re.compile(r"^(?:[-*•]|\d+[.)])\s+")
 _NAME = re.compile(r"[\w$.:/@*?-]+")
+_MAX_TITLE_LINES = 3  # a list may begin with a title
 
 
 def read_plan(path: Path) -> Plan:
@@ -32,12 +33,12 @@ def read_plan(path: Path) -> Plan:
 
 
 def _from_groups(lines: list[tuple[int, str]], warnings: list[str]) -> list[str]:
-    """A group's kernels are joined by `+`; one such as `(copy)` has none."""
+    """Returns the kernels of numbered groups. They are joined by `+`, and a group such as `(copy)` has none."""
     groups = [match[1] for _, line in lines if (match := _GROUP.match(line))]
     if groups:
-        odd = (number for number, line in lines if re.match(r"(?i)g\d+\s", line) and not _GROUP.match(line))
+        malformed = (number for number, line in lines if re.match(r"(?i)g\d+\s", line) and not _GROUP.match(line))
         warnings += [
-            f"line {number} is left out: a group reads `g0001 block [node] kernel + kernel`." for number in odd
+            f"line {number} is left out: a group reads `g0001 block [node] kernel + kernel`." for number in malformed
         ]
     return [name for rest in groups for name in _JOINED.findall(re.split(r"\s\w+=", rest)[0])]
 
@@ -64,12 +65,12 @@ def _from_list(path: Path, lines: list[tuple[int, str]], warnings: list[str]) ->
             name = item.strip(" \"'`,;\xa0")
             if _NAME.fullmatch(name) or (re.search(r"\w[<(]", name) and _NAME.fullmatch(names.short_name(name))):
                 kernels.append(name)
-            elif name and (kernels or faults or number > 3):  # the first lines may be a title
+            elif name and (kernels or faults or number > _MAX_TITLE_LINES):
                 faults.append(
                     (number, f"{name[:60]!r} is not a kernel name; list one per line, and start notes with #")
                 )
             elif name:
-                warnings.append(f"line {number}: {name[:60]!r} is no kernel's name, so it is taken for a title.")
+                warnings.append(f"line {number}: {name[:60]!r} is not a kernel name, so it is read as a title.")
     if faults:
         raise InputError.listing(path, faults)
     return kernels

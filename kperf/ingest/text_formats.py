@@ -1,4 +1,4 @@
-"""Tells the format of a text file that is read whole, and calls its reader."""
+"""Detects the format of a text file that is read whole, and calls its reader."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -39,7 +39,7 @@ _TOML_TABLE = re.compile(r"""^[ \t]*\[\[?[ \t]*["']?(m|hardware|site|op|budget)[
 
 
 def parse(path: Path, text: str, options: ReadOptions | None = None) -> Reading | Trace | None:
-    """None if no reader knows it."""
+    """Returns the file's content, or None if no reader recognises it."""
     first = text.lstrip()[:1]
     options = options or ReadOptions()
     if first == "{":
@@ -64,10 +64,10 @@ def parse(path: Path, text: str, options: ReadOptions | None = None) -> Reading 
     elif _TOML_TABLE.search(text) or path.suffix.lower() == ".toml":
         return measurements_toml.read(path, text)
     elif table := CsvTable.find(path, text, _is_header) or CsvTable.guess(path, text):
-        found = _read_csv(table, options)
-        if isinstance(found, Trace):
-            return found.warning(*table.warnings)
-        return replace(found, warnings=[*found.warnings, *table.warnings])
+        parsed = _read_csv(table, options)
+        if isinstance(parsed, Trace):
+            return parsed.warning(*table.warnings)
+        return replace(parsed, warnings=[*parsed.warnings, *table.warnings])
     return None
 
 
@@ -90,7 +90,7 @@ def _read_csv(table: CsvTable, options: ReadOptions) -> Reading | Trace:
 
 @contextmanager
 def _skippable(is_unclaimed: bool) -> Iterator[None]:
-    """A table that nobody said holds times may be about anything, so its faults do not fail its folder."""
+    """Turns errors into `NotForIngest` for a table not known to hold times, so that they do not fail its folder."""
     try:
         yield
     except InputError as error:

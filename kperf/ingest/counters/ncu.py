@@ -1,4 +1,4 @@
-"""Nsight Compute CSV: the details page (a row per metric) and the raw page (a column per metric)."""
+"""Reads Nsight Compute CSV: the details page (a row per metric) and the raw page (a column per metric)."""
 
 import math
 import re
@@ -21,6 +21,9 @@ _GPU_NAME = "device__attribute_display_name"
 _ID = re.compile(r"[0-9]+(\.0+)?")  # pandas saves a column with gaps as floats
 _LABELLED = re.compile(r".* \((\S+__\S+)\)")  # as --print-metric-name label-name writes it
 _RANGE = re.compile(r'"(<default domain>|[^:"]*):(.*?)(?::[^:"]*){6}"')
+_VALUE_LIMIT = 2**60  # a larger counter is corrupt
+_MAX_ADVANCE_NS = 2**42  # so that one corrupt duration cannot overflow the times of later launches
+_CALL_GAP_NS = 1 << 16  # between calls, which leaves room for the margins of their nested ranges
 
 
 @dataclass
@@ -35,7 +38,7 @@ class _Launch:
 
 
 def is_header(columns: set[str]) -> bool:
-    return {"id", "kernel_name"} <= columns and ("metric_name" in columns or any("__" in c for c in columns))
+    return {"id", "kernel_name"} <= columns and ("metric_name" in columns or any("__" in column for column in columns))
 
 
 def read(table: CsvTable) -> Trace:
@@ -43,7 +46,7 @@ def read(table: CsvTable) -> Trace:
     if all(launch.time_ns is None for launch in launches):
         problem = "holds no times; profile again with --metrics gpu__time_duration.sum, or with --set basic"
         raise InputError.at(table.path, None, problem)
-    trace = _sequence(table, launches).warning(
+    trace = _as_trace(table, launches).warning(
         "These times are from ncu, which runs each kernel alone, by default with flushed caches and fixed clocks: "
         "they differ from traced times."
     )
@@ -56,14 +59,14 @@ def read(table: CsvTable) -> Trace:
         trace = trace.warning("It lacks DRAM traffic; add --metrics dram__bytes_read.sum,dram__bytes_write.sum.")
     if lacking := ncu_metrics.lacking(set(counters)):
         trace = trace.warning(
-            f"To tell every cause of a slow kernel, it lacks {', '.join(lacking)}. "
+            f"To diagnose every cause of a slow kernel, it lacks {', '.join(lacking)}. "
             "Profile with --set full, and export with --page raw."
         )
     return replace(trace, counters=dict(counters))
 
 
 def _scale(metric: str, unit: str) -> float | None:
-    """To nanoseconds, bytes and plain counts. None for an unknown unit where one is needed."""
+    """Returns the factor that converts a value to nanoseconds, bytes or a count, or None for an unknown unit."""
     if metric in ncu_metrics.TIMES:
         return ns_per(unit)
     return _BYTES.get(unit.lower().partition("/")[0], None if metric.startswith("dram__bytes") else 1)
@@ -72,16 +75,16 @@ def _scale(metric: str, unit: str) -> float | None:
 def _metric(row: CsvRow) -> str:
     written = row.cells["metric_name"]
     if (match := _LABELLED.fullmatch(written)) is None and "/s" in row.cells.get("metric_unit", ""):
-        written += " per second"  # the details page has one label for a rate and a share
+        written += " per second"  # the details page uses one label for both a rate and a percentage
     return key(match[1] if match else written)
 
 
 def _launches(table: CsvTable) -> list[_Launch]:
-    details = "metric_name" in table.columns
+    is_details = "metric_name" in table.columns
     # ncu and the profiled program print to the same stream.
-    rows = list(table.rows(ragged=details, notes=("==", "#")))
-    if details:
-        # Some sections print tables of their own among the rows. Those are too narrow to reach the metric's name.
+    rows = list(table.rows(ragged=is_details, notes=("==", "#")))
+    if is_details:
+        # Some sections print their own tables among the rows. Those have too few columns to include a metric name.
         rules = [row for row in rows if _ID.fullmatch(row.cells["id"]) and row.cells.get("rule_description")]
         rows = [row for row in rows if _ID.fullmatch(row.cells["id"]) and row.cells["kernel_name"] and _metric(row)]
         cells = [(row, _metric(row), row.cells.get("metric_unit", ""), "metric_value") for row in rows]
@@ -91,7 +94,9 @@ def _launches(table: CsvTable) -> list[_Launch]:
         metrics = [column for column in table.columns if column != "block_size" and ncu_metrics.is_used(column)]
         wanted = [*metrics, *({"id", _GPU_NAME} & set(table.columns))]
         cells = [(row, column, units.get(column, ""), column) for row in rows for column in wanted]
-    values = (row.cells.get(column, "") for row, metric, _, column in cells if details or ncu_metrics.is_used(metric))
+    values = (
+        row.cells.get(column, "") for row, metric, _, column in cells if is_details or ncu_metrics.is_used(metric)
+    )
     table.learn_decimal_mark((value for value in values if re.fullmatch(r"[\d.,]+", value)), default=".")
     launches: dict[tuple[str, str], _Launch] = {}
     for row, metric, unit, column in cells:
@@ -101,16 +106,19 @@ def _launches(table: CsvTable) -> list[_Launch]:
         elif ncu_metrics.is_used(metric) and (value := table.number(row, column)) is not None:
             if (scale := _scale(metric, unit)) is None:
                 raise table.fault(row.line, f"{metric} has the unknown unit {unit!r}; export with --print-units base")
-            if metric in ncu_metrics.TIMES or 0 <= float(value) * scale < 2**60:
+            if metric in ncu_metrics.TIMES or 0 <= float(value) * scale < _VALUE_LIMIT:
                 launch.metrics[metric] = float(value) * scale
     for row in rules:
-        if ruled := launches.get((row.cells.get("process_id", ""), row.cells["id"])):
-            ruled.metrics |= ncu_metrics.stated_in(row.cells["rule_description"])
+        if with_rule := launches.get((row.cells.get("process_id", ""), row.cells["id"])):
+            with_rule.metrics |= ncu_metrics.stated_in(row.cells["rule_description"])
     return list(launches.values())
 
 
-def _sequence(table: CsvTable, launches: list[_Launch]) -> Trace:
-    """ncu has no timeline. Laid end to end inside their ranges, its launches share the attribution of traces."""
+def _as_trace(table: CsvTable, launches: list[_Launch]) -> Trace:
+    """Returns a trace with the launches laid end to end inside their NVTX ranges.
+
+    ncu records no timeline, and this lets its launches be attributed in the same way as a trace's.
+    """
     stack_column = next((column for column in table.columns if "push/pop_range" in column), "")
     builder = TraceBuilder()
     now = 0
@@ -118,7 +126,7 @@ def _sequence(table: CsvTable, launches: list[_Launch]) -> Trace:
     pids = sorted({table.count(launch.row, "process_id") or 0 for launch in launches})
     devices = Interned()
 
-    def place(launch: _Launch) -> tuple[int, str, str]:
+    def context(launch: _Launch) -> tuple[int, str, str]:
         cells = launch.row.cells
         return (
             pids.index(table.count(launch.row, "process_id") or 0),
@@ -126,9 +134,11 @@ def _sequence(table: CsvTable, launches: list[_Launch]) -> Trace:
             cells.get(stack_column, ""),
         )
 
-    for (process, device_name, stack), same in groupby(sorted(launches, key=lambda each: place(each)[:2]), place):
+    for (process, device_name, stack), consecutive in groupby(
+        sorted(launches, key=lambda launch: context(launch)[:2]), context
+    ):
         device = int(device_name) if re.fullmatch(r"[0-9]{1,6}", device_name) else devices[device_name]
-        for call, is_whole in _calls(list(same)):
+        for call, is_complete in _calls(list(consecutive)):
             began = now
             for launch in call:
                 duration = round(launch.time_ns) if launch.time_ns and math.isfinite(launch.time_ns) else 0
@@ -144,21 +154,22 @@ def _sequence(table: CsvTable, launches: list[_Launch]) -> Trace:
                     thread=thread,
                     issued=now,
                 )
-                now += min(max(duration, 1), 2**42)
+                now += min(max(duration, 1), _MAX_ADVANCE_NS)
                 if (gpu := _gpu(launch)).name or gpu.capability:
                     gpus[process, device] = gpu
-            ranges = [each for each in _RANGE.findall(stack) if is_whole or "=" not in each[1]]
+            ranges = [pair for pair in _RANGE.findall(stack) if is_complete or "=" not in pair[1]]
             for depth, (domain, text) in enumerate(ranges):
                 margin = len(ranges) - depth
                 builder.range(text, began - margin, now + margin, process << THREAD_BITS, domain != "<default domain>")
-            now += 1 << 16
+            now += _CALL_GAP_NS
     return replace(builder.build("ncu"), timing="ncu", gpus=gpus)
 
 
 def _calls(launches: list[_Launch]) -> list[tuple[list[_Launch], bool]]:
-    """ncu does not say where one range ends and an equal one begins; a repeating sequence is taken for a loop.
+    """Splits the launches into calls, and returns each call with whether it is complete.
 
-    A limit to the number of launches may cut the last call, which then is not whole.
+    ncu does not show where one range ends and an identical one begins, so a repeating sequence is treated as a loop. A
+    limit on the number of launches may truncate the last call.
     """
     symbols = [_symbol(launch) for launch in launches]
     sizes = (n for n in range(1, len(symbols) // 2 + 1) if symbols[n] == symbols[0])
@@ -168,14 +179,15 @@ def _calls(launches: list[_Launch]) -> list[tuple[list[_Launch], bool]]:
 
 def _symbol(launch: _Launch) -> Symbol:
     grid, block = (re.findall(r"\d{1,18}", launch.row.cells.get(name, ""))[:3] for name in ("grid_size", "block_size"))
-    block_of = ncu_metrics.block(launch.metrics, list(map(int, block)))
-    return Symbol("kernel", launch.row.cells["kernel_name"], "x".join(grid), table="line", block=block_of)
+    resources = ncu_metrics.block(launch.metrics, list(map(int, block)))
+    return Symbol("kernel", launch.row.cells["kernel_name"], "x".join(grid), table="line", block=resources)
 
 
 def _gpu(launch: _Launch) -> ReportedGpu:
-    known = ncu_metrics.parts(launch.metrics)
+    attributes = ncu_metrics.input_values(launch.metrics)
     capability = re.findall(r"\d+", launch.row.cells.get("cc", ""))
-    bandwidth_gbs = 2 * known.get("memory_khz", 0) * known.get("memory_bits", 0) / 8e6
-    found = ReportedGpu(launch.gpu, bandwidth_gbs, int(known.get("l2_bytes", 0)) or None)
-    sms = int(known["sms"]) if 0 < known.get("sms", 0) < 2**20 else None
-    return found._replace(sms=sms, capability=".".join([*capability, "0"][:2]) if capability else None)
+    # The memory is double data rate, and the clock is in kHz.
+    bandwidth_gbs = 2 * attributes.get("memory_khz", 0) * attributes.get("memory_bits", 0) / 8e6
+    gpu = ReportedGpu(launch.gpu, bandwidth_gbs, int(attributes.get("l2_bytes", 0)) or None)
+    sms = int(attributes["sms"]) if 0 < attributes.get("sms", 0) < 2**20 else None
+    return gpu._replace(sms=sms, capability=".".join([*capability, "0"][:2]) if capability else None)

@@ -1,4 +1,7 @@
-"""Nsight Compute's metrics as kperf's counters. The details page has labels for some, and states others in rules."""
+"""Converts Nsight Compute's metrics to kperf's counters.
+
+The details page shows some metrics under display labels, and others only in the text of its rules.
+"""
 
 import re
 from collections import defaultdict
@@ -13,8 +16,8 @@ _ACTIVE = "pct_of_peak_sustained_active"
 _DRAM = re.compile(r"dram__bytes(?:_op)?(_read|_write)?\.sum")
 _FLOP = re.compile(r"sm(?:sp)?__sass_thread_inst_executed_op_(fadd|fmul|ffma)_pred_on\.sum(\.per_cycle_elapsed)?")
 _ACCESS = re.compile(r"l1tex__t_(sectors|requests)_pipe_lsu_mem_(global|local)_op_(ld|st|atom|red)\.sum")
-# Each figure's metrics, of which the first that the file has counts.
-_PLAIN = {
+# The metrics that each counter is read from. The first one that the file has is used.
+_DIRECT = {
     "dram_pct": (f"gpu__dram_throughput.avg.{_ELAPSED}", f"dram__throughput.avg.{_ELAPSED}", "DRAM Throughput"),
     "l2_pct": (f"lts__throughput.avg.{_ELAPSED}", "L2 Cache Throughput"),
     "l1_pct": (f"l1tex__throughput.avg.{_ELAPSED}",),
@@ -33,8 +36,8 @@ _PLAIN = {
     "atomic_pct": (f"lts__d_atomic_input_cycles_active.max.{_ELAPSED}",),
     "shared_atomic_pct": (f"l1tex__data_pipe_lsu_wavefronts_mem_shared_op_atom.sum.{_ELAPSED}",),
 }
-# What the other figures are worked out from.
-_PARTS = {
+# The inputs from which the other counters are computed.
+_INPUTS = {
     "cycles": ("sm__cycles_elapsed.avg", "smsp__cycles_elapsed.avg", "gpc__cycles_elapsed.max", "Elapsed Cycles"),
     "active_cycles": ("sm__cycles_active.avg", "SM Active Cycles"),
     "active_l1_pct": (f"l1tex__throughput.avg.{_ACTIVE}", "L1/TEX Cache Throughput"),
@@ -62,40 +65,48 @@ _LIMITS = {
     "blocks": ("launch__occupancy_limit_blocks", "Block Limit SM"),
     "barriers": ("launch__occupancy_limit_barriers", "Block Limit Barriers"),
 }
-_KNOWN = {key(name) for table in (_PLAIN, _PARTS, _LIMITS) for names in table.values() for name in names}
+_KNOWN = {key(name) for table in (_DIRECT, _INPUTS, _LIMITS) for names in table.values() for name in names}
 _RULES = {
     r"total of (\d+) excessive sectors \(\d+% of the total (\d+) sectors": ("rule_excess_sectors", "rule_sectors"),
     r"total of (\d+) excessive wavefronts \(\d+% of the total (\d+) ": ("rule_excess_wavefronts", "rule_wavefronts"),
     r"(\d+)% of its (?i:fp64) peak": ("rule_fp64",),
 }
-# What each cause needs.
+# The metrics to ask for when a counter that the diagnosis needs is missing.
 _NEEDED = {
     "ideal_sectors": "memory_l2_theoretical_sectors_global[_ideal]",
     "requests": "l1tex__t_requests_pipe_lsu_mem_global_op_{ld,st,atom,red}.sum",
     "local_sectors": "l1tex__t_sectors_pipe_lsu_mem_local_op_{ld,st}.sum",
     "conflict_pct": "memory_l1_wavefronts_shared[_ideal]",
-    "fp64_pct": _PLAIN["fp64_pct"][0],
-    "sm_pct": _PLAIN["sm_pct"][0],
+    "fp64_pct": _DIRECT["fp64_pct"][0],
+    "sm_pct": _DIRECT["sm_pct"][0],
 }
 
 
 def is_used(metric: str) -> bool:
-    return metric in TIMES or metric in _KNOWN or any(each.fullmatch(metric) for each in (_DRAM, _FLOP, _ACCESS))
+    return metric in TIMES or metric in _KNOWN or any(pattern.fullmatch(metric) for pattern in (_DRAM, _FLOP, _ACCESS))
 
 
 def stated_in(rule: str) -> dict[str, float]:
-    found = ((names, re.search(pattern, rule)) for pattern, names in _RULES.items())
+    """Returns the values that appear in the text of one of ncu's rules."""
+    values: dict[str, float] = {}
+    for pattern, names in _RULES.items():
+        if match := re.search(pattern, rule):
+            values.update(zip(names, map(float, match.groups()), strict=True))
+    return values
+
+
+def _first_present(metrics: Mapping[str, float], table: Mapping[str, tuple[str, ...]]) -> dict[str, float]:
+    """Returns, for each key of `table`, the value of the first of its metrics that is present."""
     return {
-        name: float(value) for names, match in found if match for name, value in zip(names, match.groups(), strict=True)
+        figure: metrics[key(name)]
+        for figure, names in table.items()
+        for name in reversed(names)
+        if key(name) in metrics
     }
 
 
-def _first(metrics: Mapping[str, float], table: Mapping[str, tuple[str, ...]]) -> dict[str, float]:
-    return {figure: metrics[key(n)] for figure, names in table.items() for n in reversed(names) if key(n) in metrics}
-
-
-def parts(metrics: Mapping[str, float]) -> dict[str, float]:
-    return _first(metrics, _PARTS)
+def input_values(metrics: Mapping[str, float]) -> dict[str, float]:
+    return _first_present(metrics, _INPUTS)
 
 
 def time_ns(metrics: Mapping[str, float]) -> float | None:
@@ -103,62 +114,65 @@ def time_ns(metrics: Mapping[str, float]) -> float | None:
 
 
 def block(metrics: Mapping[str, float], sizes: list[int]) -> Block:
-    known = {name: round(value) for name, value in parts(metrics).items()}
-    limits = _first(metrics, _LIMITS)
+    known = {name: round(value) for name, value in input_values(metrics).items()}
+    limits = _first_present(metrics, _LIMITS)
     smem_bytes = known["static_smem"] + known.get("dynamic_smem", 0) if "static_smem" in known else None
-    found = Block.of(sizes or [known.get("threads")], known.get("registers"), smem_bytes)
+    resources = Block.of(sizes or [known.get("threads")], known.get("registers"), smem_bytes)
     limit = min(limits, key=limits.__getitem__, default=None)
-    return found._replace(occupancy_pct=parts(metrics).get("occupancy_pct"), occupancy_limit=limit)
+    return resources._replace(occupancy_pct=input_values(metrics).get("occupancy_pct"), occupancy_limit=limit)
 
 
 def counters(metrics: Mapping[str, float]) -> dict[str, float]:
-    """Named as in kperf.records.counters. Those that add up over a call keep ncu's names, or begin with `counted`."""
-    known = parts(metrics)
-    found = _first(metrics, _PLAIN) | _accesses(metrics)
+    """Returns the counters, named as in kperf.records.counters.
+
+    Those that add up over a call keep ncu's names, or begin with `counted`.
+    """
+    inputs = input_values(metrics)
+    result = _first_present(metrics, _DIRECT) | _accesses(metrics)
     dram = {match[1]: value for name, value in metrics.items() if (match := _DRAM.fullmatch(name))}
     if None in dram or len(dram) == 2:
-        found["dram_bytes"] = found["counted_bytes"] = dram.get(None, sum(dram.values()))
-    elif "dram_rate" in known:
-        found["dram_bytes"] = found["counted_bytes"] = known["dram_rate"] * (time_ns(metrics) or 0) / 1e9
-    cycles = known.get("cycles", 0)
+        result["dram_bytes"] = result["counted_bytes"] = dram.get(None, sum(dram.values()))
+    elif "dram_rate" in inputs:
+        result["dram_bytes"] = result["counted_bytes"] = inputs["dram_rate"] * (time_ns(metrics) or 0) / 1e9
+    cycles = inputs.get("cycles", 0)
     flop = dict[str, float]()
     for match in filter(None, map(_FLOP.fullmatch, metrics)):
-        flop |= {match[1]: metrics[match[0]] * (cycles if match[2] else 1)} if cycles or not match[2] else {}
+        op, is_per_cycle = match.groups()
+        if not is_per_cycle:
+            flop[op] = metrics[match[0]]
+        elif cycles:
+            flop[op] = metrics[match[0]] * cycles
     if "ffma" in flop:
-        found["counted_flops"] = sum(flop.values()) + flop["ffma"]
-    if cycles and "active_cycles" in known:
-        found["active_pct"] = min(100 * known["active_cycles"] / cycles, 100)
-        if "active_l1_pct" in known:
-            found.setdefault("l1_pct", known["active_l1_pct"] * found["active_pct"] / 100)
-    if "excess_sectors" in known:
-        found.setdefault("ideal_sectors", found["sectors"] - known["excess_sectors"])
-    if (
-        cycles
-        and known.get("sms")
-        and "wavefronts" in known
-        and known.keys() & {"ideal_wavefronts", "excess_wavefronts"}
-    ):
-        ideal = known.get("ideal_wavefronts", known["wavefronts"] - known.get("excess_wavefronts", 0))
-        found["conflict_pct"] = min(100 * (known["wavefronts"] - ideal) / (cycles * known["sms"]), 100)
-        found["conflict_ways"] = known["wavefronts"] / ideal if ideal > 0 else 1
-    if known.get("latency") and "stalled" in known:
-        found["memory_stall_pct"] = min(100 * known["stalled"] / known["latency"], 100)
-    added = (name for name in metrics if _DRAM.fullmatch(name) or (_FLOP.fullmatch(name) and name.endswith(".sum")))
-    return found | {name: metrics[name] for name in added}
+        result["counted_flops"] = sum(flop.values()) + flop["ffma"]  # an FMA is two FLOPs
+    if cycles and "active_cycles" in inputs:
+        result["active_pct"] = min(100 * inputs["active_cycles"] / cycles, 100)
+        if "active_l1_pct" in inputs:
+            result.setdefault("l1_pct", inputs["active_l1_pct"] * result["active_pct"] / 100)
+    if "excess_sectors" in inputs:
+        result.setdefault("ideal_sectors", result["sectors"] - inputs["excess_sectors"])
+    has_wavefronts = "wavefronts" in inputs and inputs.keys() & {"ideal_wavefronts", "excess_wavefronts"}
+    if cycles and inputs.get("sms") and has_wavefronts:
+        ideal = inputs.get("ideal_wavefronts", inputs["wavefronts"] - inputs.get("excess_wavefronts", 0))
+        result["conflict_pct"] = min(100 * (inputs["wavefronts"] - ideal) / (cycles * inputs["sms"]), 100)
+        result["conflict_ways"] = inputs["wavefronts"] / ideal if ideal > 0 else 1
+    if inputs.get("latency") and "stalled" in inputs:
+        result["memory_stall_pct"] = min(100 * inputs["stalled"] / inputs["latency"], 100)
+    additive = (name for name in metrics if _DRAM.fullmatch(name) or (_FLOP.fullmatch(name) and name.endswith(".sum")))
+    return result | {name: metrics[name] for name in additive}
 
 
 def _accesses(metrics: Mapping[str, float]) -> dict[str, float]:
-    found: dict[str, float] = defaultdict(float)
+    totals: dict[str, float] = defaultdict(float)
     for match in filter(None, map(_ACCESS.fullmatch, metrics)):
         unit, space, op = match.groups()
         if (unit, space) == ("requests", "global"):
-            found["requests"] += metrics[match[0]]
-            found["atomics"] += metrics[match[0]] if op in ("atom", "red") else 0
+            totals["requests"] += metrics[match[0]]
+            totals["atomics"] += metrics[match[0]] if op in ("atom", "red") else 0
         elif (unit, space) == ("sectors", "local"):
-            found["local_sectors"] += metrics[match[0]]
-    return dict(found)
+            totals["local_sectors"] += metrics[match[0]]
+    return dict(totals)
 
 
 def lacking(figures: set[str]) -> list[str]:
-    """The metrics that would tell more of why a kernel is slow."""
+    """Returns the missing metrics that would help to diagnose a slow kernel."""
     return [metric for figure, metric in _NEEDED.items() if figure not in figures]

@@ -1,4 +1,4 @@
-"""`.ncu-rep` files, which only ncu itself can read."""
+"""Exports `.ncu-rep` files, which only ncu itself can read."""
 
 import os
 import shlex
@@ -16,16 +16,16 @@ _RAW_PAGE = ("--csv", "--page", "raw", "--print-units", "base")
 
 
 def raw_page(report: Path) -> CsvTable:
-    """Of ncu's two pages, only this one names the GPU."""
+    """Returns the report's raw page, which is the only one of ncu's two pages that names the GPU."""
     program = shutil.which("ncu")
     if program is None:
         export = shlex.join(["ncu", "--import", str(report), *_RAW_PAGE])
         command = f"{export} > {shlex.quote(str(report.with_suffix('.csv')))}"
-        # As an unknown format it is only skipped in a folder, which may well hold that export.
+        # NotForIngest only skips the file in a folder, which may already hold that export.
         raise NotForIngest.at(
             report, None, f"needs ncu, which is not on the PATH. Run this, and ingest the result: {command}"
         )
-    done = subprocess.run(
+    process = subprocess.run(
         [program, "--import", str(report.absolute()), *_RAW_PAGE],
         capture_output=True,
         encoding="utf-8",
@@ -33,8 +33,8 @@ def raw_page(report: Path) -> CsvTable:
         env=os.environ | {"LC_ALL": "C"},  # ncu writes numbers in the user's locale
         check=False,
     )
-    if not done.returncode and (table := CsvTable.find(report, done.stdout, ncu.is_header)):
+    if not process.returncode and (table := CsvTable.find(report, process.stdout, ncu.is_header)):
         return table
-    said = (done.stderr + done.stdout).strip()[-600:] or "it printed nothing."
-    problem = f"`ncu --import` gave no kernels: {said} Check that the file is whole, and no newer than this ncu."
+    output = (process.stderr + process.stdout).strip()[-600:] or "it printed nothing."
+    problem = f"`ncu --import` gave no kernels: {output} Check that the file is complete, and no newer than this ncu."
     raise InputError.at(report, None, problem)

@@ -1,4 +1,4 @@
-"""What an nsys export says about its collectives, and about its place in a job.
+"""Reads the collectives of an nsys export, and its rank in a job.
 
 NCCL's NVTX ranges carry their communicator and size in a payload, which `nsys export --include-blobs=true` keeps.
 """
@@ -16,13 +16,16 @@ from kperf.records.messages import Message
 from kperf.trace.builder import Interned
 from kperf.trace.tables import NEVER, NONE, THREAD_BITS, Notes, World
 
-_HEADER = struct.Struct("<4Q")  # of a payload: its domain, its schema, its size and its offset
-_COMMUNICATOR, _SIZE, _PEER, _RANKS, _RANK = (
-    *("NCCL communicator ID", "Message size [bytes]", "Peer rank", "No. of ranks", "Rank"),
-)
+_HEADER = struct.Struct("<4Q")  # a payload's domain, schema, size and offset
+_COMMUNICATOR = "NCCL communicator ID"
+_SIZE = "Message size [bytes]"
+_PEER = "Peer rank"
+_RANKS = "No. of ranks"
+_RANK = "Rank"
 _PARENT = "Parent NCCL communicator ID"
 _KEY = "Key"
 _FORMATS = dict.fromkeys((_COMMUNICATOR, _PARENT, _SIZE), "<Q") | dict.fromkeys((_PEER, _RANKS, _RANK, _KEY), "<i")
+_MESSAGE_BYTES_LIMIT = NEVER >> 24  # a larger size is corrupt, and could overflow when multiplied by the group size
 
 
 class _Call(NamedTuple):
@@ -55,48 +58,53 @@ def _payload(blob: object, schemas: dict[int, dict[str, int]]) -> dict[str, int]
         return {}
     try:
         _, schema, _, start = _HEADER.unpack_from(blob)
-        return {name: struct.unpack_from(_FORMATS[name], blob, start + at)[0] for name, at in schemas[schema].items()}
+        return {
+            name: struct.unpack_from(_FORMATS[name], blob, start + offset)[0]
+            for name, offset in schemas[schema].items()
+        }
     except (struct.error, OverflowError):
         return {}
 
 
 def _communicators(calls: list[_Call]) -> dict[tuple[int, int], tuple[int, int | None]]:
-    """By communicator and process: its size, and that process's place in it.
+    """Returns, by communicator and process, the communicator's size and the process's rank in it.
 
-    The calls that create and destroy a communicator state those. A split states its parent's, so its own are known
-    only if the file has all of the parent's ranks.
+    The calls that create and destroy a communicator record both. A split records only its parent's, so its own are
+    known only if the file has all of the parent's ranks.
     """
-    found: dict[tuple[int, int], tuple[int, int | None]] = {}
-    stating = [call for call in calls if call.payload.get(_COMMUNICATOR) and _RANKS in call.payload]
+    groups: dict[tuple[int, int], tuple[int, int | None]] = {}
+    with_size = [call for call in calls if call.payload.get(_COMMUNICATOR) and _RANKS in call.payload]
     children = defaultdict(list)
     parents = defaultdict(set)
-    for call in (call for call in stating if {_PARENT, _KEY, _RANK} <= call.payload.keys()):
+    for call in (call for call in with_size if {_PARENT, _KEY, _RANK} <= call.payload.keys()):
         children[call.payload[_COMMUNICATOR]].append(call)
         parents[call.payload[_PARENT]].add(call.payload[_RANK])
     for communicator, members in children.items():
         if len(parents[members[0].payload[_PARENT]]) == members[0].payload[_RANKS]:
-            for place, call in enumerate(sorted(members, key=lambda call: (call.payload[_KEY], call.payload[_RANK]))):
-                found[communicator, call.thread >> THREAD_BITS] = len(members), place
-    for call in (call for call in stating if not re.search("Split|Shrink|Grow", call.name)):
-        found[call.payload[_COMMUNICATOR], call.thread >> THREAD_BITS] = call.payload[_RANKS], call.payload.get(_RANK)
-    return found
+            for rank, call in enumerate(sorted(members, key=lambda call: (call.payload[_KEY], call.payload[_RANK]))):
+                groups[communicator, call.thread >> THREAD_BITS] = len(members), rank
+    for call in (call for call in with_size if not re.search("Split|Shrink|Grow", call.name)):
+        groups[call.payload[_COMMUNICATOR], call.thread >> THREAD_BITS] = call.payload[_RANKS], call.payload.get(_RANK)
+    return groups
 
 
 def notes(export: Export) -> tuple[Notes, list[Message]]:
+    """Returns NCCL's ranges as notes, and the messages that they index."""
     calls = _calls(export)
-    made = _communicators(calls)
-    found = Interned()
+    communicators = _communicators(calls)
+    distinct = Interned()
     rows = []
     for call, kind in ((call, kind) for call in calls if (kind := messages.kind_of(call.name))):
         communicator = call.payload.get(_COMMUNICATOR)
         size = call.payload.get(_SIZE)
-        group = made.get((communicator or 0, call.thread >> THREAD_BITS), (None, None))
-        size = size if size is not None and size < NEVER >> 24 else None
-        message = Message(kind, group_size=group[0], group=f"{communicator:x}" if communicator else "")
-        message = message._replace(place=group[1], peer=call.payload.get(_PEER))
+        group_size, group_rank = communicators.get((communicator or 0, call.thread >> THREAD_BITS), (None, None))
+        if size is not None and size >= _MESSAGE_BYTES_LIMIT:
+            size = None
+        group = f"{communicator:x}" if communicator else ""
+        message = Message(kind, group_size=group_size, group=group, place=group_rank, peer=call.payload.get(_PEER))
         message = message._replace(share=size) if kind in messages.IN_SHARES else message._replace(bytes=size)
-        rows.append((call.start, call.end, call.thread, found[message.sized()], NONE, 0))
-    return Notes(*np.array(rows, np.int64).reshape(-1, 6).T), list(found)
+        rows.append((call.start, call.end, call.thread, distinct[message.sized()], NONE, 0))
+    return Notes(*np.array(rows, np.int64).reshape(-1, 6).T), list(distinct)
 
 
 def world(export: Export) -> World:
@@ -106,8 +114,9 @@ def world(export: Export) -> World:
 
     # Only the variables that hold a rank are read: the environment may hold secrets.
     wanted = " or ".join(f"value glob '{name}=*'" for pair in launcher.VARIABLES for name in pair)
-    settings = [str(each).partition("=") for each in column("META_DATA_CAPTURE", "value", wanted)]
+    settings = [str(setting).partition("=") for setting in column("META_DATA_CAPTURE", "value", wanted)]
     rank, size = launcher.rank_in({name: value.strip('"') for name, _, value in settings}) or (None, None)
     hosts = column("TARGET_INFO_SYSTEM_ENV", "value", "name = 'Hostname'")
-    starts = [each for each in column("TARGET_INFO_SESSION_START_TIME", "utcEpochNs") if isinstance(each, int)]
-    return World(rank, size, str(hosts[0]) if hosts else None, starts[0] if starts and 0 < starts[0] < NEVER else 0)
+    starts = [start for start in column("TARGET_INFO_SESSION_START_TIME", "utcEpochNs") if isinstance(start, int)]
+    origin = starts[0] if starts and 0 < starts[0] < NEVER else 0
+    return World(rank=rank, size=size, host=str(hosts[0]) if hosts else None, origin=origin)

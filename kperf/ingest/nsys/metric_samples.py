@@ -1,4 +1,4 @@
-"""The samples of `nsys profile --gpu-metrics-devices`."""
+"""Reads the samples of `nsys profile --gpu-metrics-devices`."""
 
 import re
 from collections import defaultdict
@@ -9,7 +9,7 @@ import numpy as np
 from kperf.ingest.nsys.sqlite_tables import Export
 from kperf.trace.tables import GpuMetrics
 
-# Versions spell these a little differently. Metrics of one figure are added up.
+# nsys versions spell these slightly differently. Metrics that match the same pattern are summed.
 _METRICS = {
     "dram_pct": r"DRAM (Read|Write) (Bandwidth|Throughput)( \[Throughput %\])?",
     "active_pct": r"SMs? Active( \[Throughput %\])?",
@@ -20,14 +20,14 @@ _METRICS = {
 
 
 def read(export: Export, peaks_gbs: Mapping[int, float | None]) -> dict[int, GpuMetrics]:
-    """For the boards of which the peaks are given."""
+    """Returns the samples of each GPU that is a key of `peaks_gbs`."""
     if not {"GPU_METRICS", "TARGET_INFO_GPU_METRICS"} <= export.tables:
         return {}
     sources: dict[int, dict[int, str]] = defaultdict(dict)
     for source, metric, name in export.rows("select typeId, metricId, metricName from TARGET_INFO_GPU_METRICS"):
         if figure := next((figure for figure, pattern in _METRICS.items() if re.fullmatch(pattern, str(name))), None):
             sources[int(source)][int(metric)] = figure
-    found = {}
+    by_board = {}
     for source, metrics in sources.items():
         if (board := source & 0xFF) not in peaks_gbs:
             continue
@@ -36,9 +36,9 @@ def read(export: Export, peaks_gbs: Mapping[int, float | None]) -> dict[int, Gpu
         time, sample = np.unique(stamp, return_inverse=True)
         figures = {figure: np.zeros(len(time)) for figure in metrics.values()}
         for number, figure in metrics.items():
-            own = value[metric == number]
-            # The clock is in Hz whatever its name says, and past 2.1 GHz it wraps around.
-            figures[figure][sample[metric == number]] += own % 2**32 / 1e6 if figure == "clock_mhz" else own
+            values = value[metric == number]
+            # The clock is in Hz despite its name, and as a signed 32-bit value it wraps around past 2.1 GHz.
+            figures[figure][sample[metric == number]] += values % 2**32 / 1e6 if figure == "clock_mhz" else values
         if len(time) > 1:
-            found[board] = GpuMetrics(time, figures, peaks_gbs[board] or None)
-    return found
+            by_board[board] = GpuMetrics(time, figures, peaks_gbs[board] or None)
+    return by_board

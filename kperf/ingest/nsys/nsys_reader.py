@@ -1,9 +1,8 @@
-"""Nsight Systems SQLite exports, schema 2.9 (2022) and later."""
+"""Reads Nsight Systems SQLite exports, schema 2.9 (2022) and later."""
 
 import re
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from dataclasses import replace
 from pathlib import Path
 
 import apsw
@@ -39,22 +38,25 @@ _COPIES = ["?", "HtoD", "DtoH", "HtoA", "AtoH", "AtoA", "AtoD", "DtoA", "DtoD", 
 _RANGE_TYPES = "59, 60, 70, 71"  # push/pop and start/end, live and imported; the rest are marks and names
 # Half of a typical trace's API calls are such queries, which neither launch nor wait.
 _QUERY = r"cu(da)?(Kernel|Func|Get|Peek|Occupancy|Pointer|Event(?!Sync)|StreamIsCapturing|StreamGet|DeviceGet)"
-# emit_nvtx numbers every range; without the numbers, equal calls have equal texts.
+# emit_nvtx numbers every range. With the numbers removed, equal calls have equal texts.
 _EMIT_COUNTERS = re.compile(r", (?:stashed )?seq = \d+|(?<=, op_id) = \d+|, input_op_ids = \[[^\]\x1f]*\]")
 _EMIT = re.compile(r"(.*?)(?:, op_id(?:, sizes = (\[.*\]))?|, sizes = (\[.*\]))", re.S)
+# Threads, registers and shared memory, packed into one integer.
 _BLOCK = """ifnull(
     (blockX * blockY * blockZ << 48) | (registersPerThread << 32) | (staticSharedMemory + dynamicSharedMemory), 0)"""
-_PID = (1 << 24) - 1
-_Place = tuple[int, int]
+_PID_MASK = (1 << 24) - 1
+_MAX_EXCLUDED_IDS = 40  # more comparisons would cost more than reading the queries does
+_LaneKey = tuple[int, int]  # a process and a device
 
 
 def read(path: Path) -> Trace:
-    with _sound(path), closing(opened(path)) as export:
+    with _reporting_damage(path), closing(opened(path)) as export:
         return _trace(export)
 
 
 def opened(path: Path) -> Export:
-    with _sound(path):
+    """Returns the opened export, or raises an error if it is not from nsys or has too many launches."""
+    with _reporting_damage(path):
         export = Export(path)
         if "StringIds" not in export.tables:
             raise NotForIngest.at(path, None, "is an SQLite file, but not an export of Nsight Systems")
@@ -64,7 +66,7 @@ def opened(path: Path) -> Export:
 
 
 @contextmanager
-def _sound(path: Path) -> Iterator[None]:
+def _reporting_damage(path: Path) -> Iterator[None]:
     try:
         yield
     except (apsw.Error, ValueError) as error:
@@ -82,7 +84,7 @@ def _trace(export: Export) -> Trace:
     columns = {name: np.concatenate([part.pop(name) for part in parts]) for name in list(parts[0])}
     correlation = columns.pop("correlation")
     node_ids = columns.pop("node_id")
-    host_calls, call_names, call = _joined(*_host_calls(export, wait_for_calls()), columns["process"], correlation)
+    host_calls, call_names, call = _join_calls(*_host_calls(export, wait_for_calls()), columns["process"], correlation)
     captures, node = _captures(export, columns["process"], node_ids)
     launches = Launches(
         **columns,
@@ -92,51 +94,65 @@ def _trace(export: Export) -> Trace:
         replay=np.where(node_ids == 0, NONE, correlation),
         node=node,
     )
-    ranges, meanings = _ranges(wait_for_ranges())
+    ranges, range_texts = _ranges(wait_for_ranges())
     gpus, boards = _gpus(export, launches)
-    trace = Trace("nsys", launches, list(symbols), ranges, meanings, host_calls, call_names, captures, gpus, boards)
     notes, messages = collectives.notes(export)
-    peaks = {board: gpus[place].bandwidth_gbs for place, board in boards.items()}
-    trace = replace(trace, metrics=metric_samples.read(export, peaks))
-    return replace(trace, notes=notes, messages=messages, world=collectives.world(export))
+    peaks = {board: gpus[key].bandwidth_gbs for key, board in boards.items()}
+    return Trace(
+        format="nsys",
+        launches=launches,
+        symbols=list(symbols),
+        ranges=ranges,
+        texts=range_texts,
+        host_calls=host_calls,
+        call_names=call_names,
+        captures=captures,
+        gpus=gpus,
+        boards=boards,
+        metrics=metric_samples.read(export, peaks),
+        notes=notes,
+        messages=messages,
+        world=collectives.world(export),
+    )
 
 
 def _select_launches(export: Export, name: str, has_graphs: bool) -> Selection:
+    """Starts reading one table of launches. Three integers identify what was launched; `_symbol` decodes them."""
     table = _PREFIX + name
     kind = _KINDS[name]
     present = export.columns(table)
     pageable = "ifnull(srcKind = 0 or dstKind = 0, 0)" if "srcKind" in present else "0"  # ENUM_CUDA_MEM_KIND
     block = _BLOCK if {"blockX", "registersPerThread", "dynamicSharedMemory"} <= present else "0"
-    what = {
+    identity = {
         "kernel": ("demangledName", "(gridX << 32) | (gridY << 16) | gridZ", block),
         "memcpy": (f"copyKind + 256 * {pageable}", "bytes", "0"),
         "memset": ("0", "bytes", "0"),
         "graph": ("0", "graphId", "0"),
     }[kind]
     node = ["ifnull(graphNodeId, 0)"] if "graphNodeId" in present and has_graphs else []
-    # Every column costs a tenth of a second per million rows, so small ones share one.
+    # Every column costs a tenth of a second per million rows, so small values are packed together.
     queue = "(ifnull(streamId, 0) << 16) | deviceId"
-    launched = tuples(*what, "ifnull(globalPid, 0) >> 24", queue)
+    launched = tuples(*identity, "ifnull(globalPid, 0) >> 24", queue)
     return export.select(table, "start", '"end" - start', "ifnull(correlationId, 0)", *node, coded=launched)
 
 
 def _launches(export: Export, name: str, selected: Selected, symbols: Interned) -> dict[str, Ints]:
-    """The columns of one table."""
+    """Returns the launch columns of one table."""
     table = _PREFIX + name
     kind = _KINDS[name]
     (start, duration, correlation, *node_id, codes), launched = selected
-    figures = [each[:3] for each in launched]
-    names = export.strings(figure[0] for figure in figures) if kind == "kernel" else {}
+    identities = [values[:3] for values in launched]
+    names = export.strings(identity[0] for identity in identities) if kind == "kernel" else {}
     # Sorted, so that their order does not depend on the order of the rows.
-    numbers = {figure: symbols[_symbol(kind, table, names, *figure)] for figure in sorted(set(figures))}
-    process, queue = np.array([each[3:] for each in launched], np.int64).reshape(-1, 2).T
+    numbers = {identity: symbols[_symbol(kind, table, names, *identity)] for identity in sorted(set(identities))}
+    process, queue = np.array([values[3:] for values in launched], np.int64).reshape(-1, 2).T
     return {
         "start": start,
         "end": np.add(start, duration, out=duration),
         "process": process[codes],
         "device": (queue & 0xFFFF).astype(np.int32)[codes],
         "stream": (queue >> 16).astype(np.int32)[codes],
-        "symbol": np.array([numbers[figure] for figure in figures], np.int32)[codes],
+        "symbol": np.array([numbers[identity] for identity in identities], np.int32)[codes],
         "row": export.row_ids(table, len(start)),
         "correlation": correlation,
         "node_id": node_id[0] if node_id else np.full(len(start), kind == "graph", np.int8),
@@ -164,36 +180,44 @@ def _select_calls(export: Export) -> Selection:
     known = export.strings_where("value glob 'cu*' and length(value) < 64")
     queries = [int(id_) for id_, name in known.items() if re.match(_QUERY, name)]
     # For a few ids, a chain of comparisons is faster than NOT IN.
-    where = " and ".join([*(f"nameId <> {id_}" for id_ in queries[:40]), "correlationId > 0", "globalTid is not null"])
+    where = " and ".join(
+        [*(f"nameId <> {id_}" for id_ in queries[:_MAX_EXCLUDED_IDS]), "correlationId > 0", "globalTid is not null"]
+    )
     length = 'ifnull("end" - start, 0)' if "end" in export.columns(table) else "0"
     return export.select(table, "start", length, "globalTid", "ifnull(nameId, 0) << 32 | correlationId", where=where)
 
 
 def _host_calls(export: Export, selected: Selected) -> tuple[HostCalls, list[str], Ints]:
-    """The API calls, their names, and their correlation ids."""
+    """Returns the API calls, their names, and their correlation ids."""
     start, duration, thread, packed = selected.columns
     name, name_ids = factorize(packed >> 32)
-    spelt = export.strings(name_ids.tolist())
-    names = [re.sub(r"_v\d+$", "", str(spelt.get(id_, ""))) for id_ in name_ids.tolist()]
+    raw_names = export.strings(name_ids.tolist())
+    names = [re.sub(r"_v\d+$", "", str(raw_names.get(id_, ""))) for id_ in name_ids.tolist()]
     return HostCalls(start, start + np.maximum(duration, 0), thread, name), names, packed & 0xFFFFFFFF
 
 
-def _joined(
+def _join_calls(
     calls: HostCalls, names: list[str], call_ids: Ints, process: Ints, correlation: Ints
 ) -> tuple[HostCalls, list[str], Ints]:
-    """The calls, their names, and each launch's call. Correlation ids are unique only within a process."""
+    """Returns the calls without duplicates, their names, and each launch's call.
+
+    Correlation ids are unique only within a process, so the join uses both.
+    """
     number, processes = factorize(process)
-    places = len(processes) + 1  # the calls of a process that launched nothing are at NONE
-    keys = call_ids * places + lookup(processes, calls.thread >> THREAD_BITS)
+    stride = len(processes) + 1  # one extra slot, NONE, for the calls of a process that launched nothing
+    keys = call_ids * stride + lookup(processes, calls.thread >> THREAD_BITS)
     if len(set(names)) < len(names):  # nsys 2022 lists each call twice, with and without its version
-        once = np.sort(np.unique(keys, return_index=True)[1])
-        calls = calls.take(once)
-        keys = keys[once]
-    return calls, names, lookup(keys, correlation * places + number).astype(np.int32)
+        unique_rows = np.sort(np.unique(keys, return_index=True)[1])
+        calls = calls.take(unique_rows)
+        keys = keys[unique_rows]
+    return calls, names, lookup(keys, correlation * stride + number).astype(np.int32)
 
 
 def _captures(export: Export, process: Ints, node_ids: Ints) -> tuple[Captures | None, Ints]:
-    """Follows each launched node back through its clones to the event that created it."""
+    """Returns where each graph node was captured, and each launch's index into that.
+
+    A launched node is followed back through its clones to the event that created it.
+    """
     table = "CUDA_GRAPH_NODE_EVENTS"
     capture = np.full(len(node_ids), NONE, np.int32)
     if table not in export.tables:
@@ -201,7 +225,9 @@ def _captures(export: Export, process: Ints, node_ids: Ints) -> tuple[Captures |
     created: dict[tuple[int, int], tuple[int, int]] = {}
     original: dict[tuple[int, int], tuple[int, int]] = {}
     columns = ("start", "ifnull(globalTid, 0)", "graphNodeId", "ifnull(originalGraphNodeId, 0)")
-    for time, thread, node, source in sorted(zip(*(c.tolist() for c in export.fetch(table, *columns)), strict=True)):
+    for time, thread, node, source in sorted(
+        zip(*(column.tolist() for column in export.fetch(table, *columns)), strict=True)
+    ):
         created.setdefault((thread >> THREAD_BITS, node), (thread, time))
         if source:
             original[thread >> THREAD_BITS, node] = (thread >> THREAD_BITS, source)
@@ -232,21 +258,22 @@ def _select_ranges(export: Export) -> Selection:
 def _ranges(selected: Selected) -> tuple[Ranges, list[Text]]:
     start, duration, thread, domains, text = selected.columns
     end = np.where(duration < 0, NEVER, start + duration)
-    return Ranges(start, end, thread, text, domains), [_meaning(each) for each in selected.distinct]
+    return Ranges(start, end, thread, text, domains), [_parse_text(raw) for raw in selected.distinct]
 
 
 def _without_counters(joined: str) -> str:
     return _EMIT_COUNTERS.sub("", joined) if ", op_id = " in joined or ", seq = " in joined else joined
 
 
-def _meaning(text: str) -> Text:
+def _parse_text(text: str) -> Text:
+    """Returns a framework op for a range from `emit_nvtx` or ATen, and otherwise the text."""
     if match := _EMIT.fullmatch(text):
         return FrameworkOp(match[1], (match[2] or match[3] or "").encode())
     return FrameworkOp(text) if text.startswith("aten::") and "=" not in text else text
 
 
-def _gpus(export: Export, launches: Launches) -> tuple[dict[_Place, ReportedGpu], dict[_Place, int]]:
-    """The GPU and the board of each process and device.
+def _gpus(export: Export, launches: Launches) -> tuple[dict[_LaneKey, ReportedGpu], dict[_LaneKey, int]]:
+    """Returns the GPU and the board of each process and device.
 
     A launch's device is a CUDA ordinal, which need not be the `id` of TARGET_INFO_GPU.
     """
@@ -262,12 +289,13 @@ def _gpus(export: Export, launches: Launches) -> tuple[dict[_Place, ReportedGpu]
     by_ordinal = {id_ if ordinal is None else ordinal: id_ for id_, ordinal, *_ in rows}
     by_process = {}
     if {"pid", "cudaId", "gpuId"} <= export.columns("TARGET_INFO_CUDA_DEVICE"):
-        by_process = {(p, c): g for p, c, g in export.rows("select pid, cudaId, gpuId from TARGET_INFO_CUDA_DEVICE")}
+        mapping = export.rows("select pid, cudaId, gpuId from TARGET_INFO_CUDA_DEVICE")
+        by_process = {(pid, cuda_id): gpu_id for pid, cuda_id, gpu_id in mapping}
     named = {}
     boards = {}
     _, first = group(launches.process, launches.device)
     for process, device in zip(launches.process[first].tolist(), launches.device[first].tolist(), strict=True):
-        board = by_process.get((process & _PID, device))
+        board = by_process.get((process & _PID_MASK, device))
         board = by_ordinal.get(device, NONE) if board is None else board
         if board in gpus:
             boards[process, device] = board

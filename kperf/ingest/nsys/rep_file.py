@@ -1,4 +1,4 @@
-"""`.nsys-rep` files, which only nsys itself can read."""
+"""Exports `.nsys-rep` files, which only nsys itself can read."""
 
 import shlex
 import shutil
@@ -21,10 +21,10 @@ def export(report: Path, target: Path, nsys: str | None = None) -> Path:
         )
     # Blobs hold the sizes of NCCL's messages. Older versions of nsys lack that flag.
     for flags in (["--type=sqlite", "--include-blobs=true"], ["--type", "sqlite"]):
-        line = [program, "export", *flags, "--output", str(target.absolute()), str(report.absolute())]
-        done = subprocess.run(line, capture_output=True, text=True, errors="replace", check=False)
-        if "include-blobs" not in done.stderr + done.stdout:
+        argv = [program, "export", *flags, "--output", str(target.absolute()), str(report.absolute())]
+        process = subprocess.run(argv, capture_output=True, text=True, errors="replace", check=False)
+        if "include-blobs" not in process.stderr + process.stdout:
             break
-    if done.returncode or not target.exists():
-        raise InputError.at(report, None, f"`nsys export` failed: {(done.stderr + done.stdout).strip()[-600:]}")
+    if process.returncode or not target.exists():
+        raise InputError.at(report, None, f"`nsys export` failed: {(process.stderr + process.stdout).strip()[-600:]}")
     return target

@@ -1,4 +1,4 @@
-"""CSV from `nsys stats`: kernel summaries, and the per-launch `cuda_gpu_trace`."""
+"""Reads CSV from `nsys stats`: kernel summaries, and the per-launch `cuda_gpu_trace`."""
 
 import re
 from dataclasses import replace
@@ -16,7 +16,7 @@ from kperf.trace.tables import Symbol, Trace
 
 _MEMORY_OP = re.compile(r"\[CUDA (?:Unified Memory )?(memcpy|memset)\s*(.*)\]")
 _BYTES = {"b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "kib": 2**10, "mib": 2**20, "gib": 2**30}
-_NOT_OF_THE_GPU = {"num_calls", "range", "nvtx_range", "style", "source"}
+_HOST_REPORT_COLUMNS = {"num_calls", "range", "nvtx_range", "style", "source"}
 _HOST_TIMES = "this report holds times of API calls or ranges, not of kernels; use `nsys stats -r {}`"
 
 
@@ -45,16 +45,16 @@ def _rows(table: CsvTable) -> list[CsvRow]:
 
 def read_summary(table: CsvTable) -> Reading:
     columns = set(table.columns)
-    name_column = next((c for c in ("name", "operation", "kernel_name") if c in columns), None)
+    name_column = next((column for column in ("name", "operation", "kernel_name") if column in columns), None)
     total = table.timed("total_time")
-    middle = table.timed("med", "median", "avg", "average")
-    if columns & _NOT_OF_THE_GPU or not name_column:
+    typical = table.timed("med", "median", "avg", "average")
+    if columns & _HOST_REPORT_COLUMNS or not name_column:
         raise table.fault(table.header_line, _HOST_TIMES.format("cuda_gpu_kern_sum"))
-    if not total or not middle:
+    if not total or not typical:
         raise table.fault(
             table.header_line, "the time columns name no unit; write them as `Total Time (ns)`, `Avg (ns)`"
         )
-    count_column = next((c for c in ("instances", "count", "operations") if c in columns), None)
+    count_column = next((column for column in ("instances", "count", "operations") if column in columns), None)
     listed = _rows(table)
     rows = [row for row in listed if row.cells.get("category", "").upper() != "CUDA_API"]
     if listed and not rows:
@@ -64,8 +64,8 @@ def read_summary(table: CsvTable) -> Reading:
     reading = Reading("nsys-stats")
     rejects = Rejects()
     for row in rows:
-        time_us = rejects.sound(table.microseconds(row, middle), f"line {row.line}")
-        total_us = time_us and rejects.sound(table.microseconds(row, total), f"line {row.line}")
+        time_us = rejects.check_time(table.microseconds(row, typical), f"line {row.line}")
+        total_us = time_us and rejects.check_time(table.microseconds(row, total), f"line {row.line}")
         if not time_us or not total_us:
             continue
         symbol = _symbol(row.cells[name_column], re.findall(r"\d+", row.cells.get(grid_column, "")))
@@ -82,7 +82,7 @@ def read_summary(table: CsvTable) -> Reading:
                 Stated(no_floor=site.no_floor),
                 table.origin(row),
                 [KernelUse(symbol.name, calls, total_us)] if is_kernel else [],
-                dict(table.others(row, (name_column, count_column, total[0], middle[0], "time_%", grid_column))),
+                dict(table.others(row, (name_column, count_column, total[0], typical[0], "time_%", grid_column))),
             )
         )
     rejects.close(table.path, reading)
@@ -97,8 +97,8 @@ def read_summary(table: CsvTable) -> Reading:
 
 
 def _share_without_api_calls(reading: Reading) -> None:
-    """The report's own percentages are of a total that includes the host's time."""
-    gpu_us = sum(row.times.total_own_us or 0 for row in reading.measurements)
+    """Recomputes the shares, since the report's own are of a total that includes the host's time."""
+    gpu_us = _listed_us(reading)
     reading.measurements = [
         row._replace(times=row.times._replace(traced_share_pct=100 * (row.times.total_own_us or 0) / gpu_us))
         for row in reading.measurements
@@ -106,12 +106,16 @@ def _share_without_api_calls(reading: Reading) -> None:
     reading.warnings.append("Its rows of API calls are left out; shares are of the GPU's rows that it lists.")
 
 
+def _listed_us(reading: Reading) -> float:
+    return sum(row.times.total_own_us for row in reading.measurements if row.times.total_own_us)
+
+
 def _allow_for_missing_rows(reading: Reading) -> None:
+    """Adds the total GPU time as a timeline, if the shares show that rows were left out of the report."""
     shares = [row.times.traced_share_pct for row in reading.measurements if row.times.traced_share_pct is not None]
-    # Each share is rounded to a tenth.
+    # Each share is rounded to a tenth of a percent.
     if len(shares) == len(reading.measurements) and 0 < sum(shares) < 99.9 - 0.05 * len(shares):
-        listed_us = sum(row.times.total_own_us or 0 for row in reading.measurements)
-        reading.timelines.append(Timeline("", 100 * listed_us / sum(shares)))
+        reading.timelines.append(Timeline("", 100 * _listed_us(reading) / sum(shares)))
         reading.warnings.append(f"Its rows cover {sum(shares):.1f} % of the time; shares are of the whole.")
 
 
@@ -123,19 +127,21 @@ def read_launch_list(table: CsvTable) -> Trace:
     duration = table.timed("duration")
     if not start or not duration:
         raise InputError.at(table.path, table.header_line, "needs the columns `Start (ns)` and `Duration (ns)`")
-    size_column = next((c for c in table.columns if c.startswith("bytes_") and c[6:] in _BYTES), None)
+    size_column = next(
+        (column for column in table.columns if column.startswith("bytes_") and column[6:] in _BYTES), None
+    )
     axes = [table.column(f"grd{axis}") for axis in "xyz"]
     builder = TraceBuilder()
     streams = Interned()
     gpus = {}
     for row in _rows(table):
-        begin, length = (_ns(table.number(row, column), scale) for column, scale in (start, duration))
+        begin, length = (_scaled(table.number(row, column), scale) for column, scale in (start, duration))
         grid = [str(axis) for column in axes if (axis := table.count(row, column)) is not None]
         size = table.number(row, size_column)
-        # Sizes are printed to three decimals of the unit; below 100 of those, the rounding would show in the floor.
+        # Sizes are printed with three decimals, so below 0.1 of the unit the rounding would show in the floor.
         known = size is not None and size.is_finite() and (size >= Decimal("0.1") or size_column == "bytes_b")
-        size_bytes = _ns(size, _BYTES[size_column[6:]]) if known and size_column else None
-        if not 0 <= (size_bytes or 0) <= limits.COUNT:
+        size_bytes = _scaled(size, _BYTES[size_column[6:]]) if known and size_column else None
+        if size_bytes is not None and not 0 <= size_bytes <= limits.COUNT:
             raise table.fault(row.line, f"{size_column} is {size}; a size must be from 0 to 2^63 bytes")
         symbol = _symbol(row.cells["name"], grid, size_bytes)
         named = re.fullmatch(r"(.*?)\s*\(([0-9]{1,6})\)", row.cells.get("device", ""))
@@ -146,5 +152,5 @@ def read_launch_list(table: CsvTable) -> Trace:
     return replace(builder.build("nsys-stats"), gpus=gpus)
 
 
-def _ns(value: Decimal | None, scale: int) -> int:
+def _scaled(value: Decimal | None, scale: int) -> int:
     return round(value * scale) if value is not None and value.is_finite() else 0

@@ -1,4 +1,7 @@
-"""A/B experiment records in JSON. They share no schema, so screens are found by what they hold."""
+"""Reads A/B experiment records in JSON.
+
+They share no schema, so a screen (one comparison of arms over some settings) is recognised by its keys.
+"""
 
 import json
 import re
@@ -16,7 +19,7 @@ from kperf.records import Cell, EvidenceHash, Experiment, Reading, is_time, shap
 _SHA256 = re.compile(r"\b[0-9a-f]{64}\b", re.I)
 _FIGURES = ("median_us", "geomean_change_pct", "repeats_faster", "paired_change_pct")
 _SCREEN_KEYS = ("processes", "table", "repeats", "cells", "columns")
-_ABOUT = ("change", "purpose", "question", "method")
+_DESCRIPTION_KEYS = ("change", "purpose", "question", "method")
 _CHANGE_TEXTS = ("arm", "remedy", "outcome")
 _CHANGE_FIGURES = (
     *("predicted_us", "predicted_low_us", "predicted_high_us", "measured_us", "low_us", "high_us", "step_us"),
@@ -32,6 +35,7 @@ def recognises(document: Any) -> bool:
 
 
 def _walk(node: Any, trail: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
+    """Yields every value in the document, with the path of keys that leads to it."""
     yield trail, node
     children = node.items() if isinstance(node, dict) else enumerate(node, 1) if isinstance(node, list) else ()
     for key, child in children:
@@ -46,39 +50,43 @@ def _screens(document: Node) -> Iterator[tuple[tuple[str, ...], Node]]:
                 yield trail, screen
 
 
-def _prose(value: Any) -> str | None:
+def _as_text(value: Any) -> str | None:
+    """Returns a value of any type as readable text."""
     if isinstance(value, dict):
-        return "; ".join(f"{key}: {text}" for key, item in value.items() if "log" not in key and (text := _prose(item)))
+        return "; ".join(
+            f"{key}: {text}" for key, item in value.items() if "log" not in key and (text := _as_text(item))
+        )
     if isinstance(value, list):
-        return ", ".join(filter(None, map(_prose, value)))
-    return None if value is None else value if isinstance(value, str) else json.dumps(value)
+        return ", ".join(filter(None, map(_as_text, value)))
+    if value is None or isinstance(value, str):
+        return value
+    return json.dumps(value)
 
 
 def read(path: Path, text: str, document: Node) -> Reading:
     top = files.folded(document)
     experiment = Experiment(
         text,
-        change=next((_prose(top[key]) for key in _ABOUT if key in top), None),
-        decision=_prose(top.get("decision")) or ("kept" if top.get("commit") or top.get("commits") else None),
-        date=_prose(top.get("date")),
-        commit_sha=_prose(top.get("commit") or top.get("commits")),
-        conclusion=_prose(top.get("conclusion")),
-        correctness=_prose(top.get("correctness")),
+        change=next((_as_text(top[key]) for key in _DESCRIPTION_KEYS if key in top), None),
+        decision=_as_text(top.get("decision")) or ("kept" if top.get("commit") or top.get("commits") else None),
+        date=_as_text(top.get("date")),
+        commit_sha=_as_text(top.get("commit") or top.get("commits")),
+        conclusion=_as_text(top.get("conclusion")),
+        correctness=_as_text(top.get("correctness")),
         hashes=list(_hashes(document)),
     )
     reading = Reading("experiment", experiment=experiment, warnings=remarks(document))
     for trail, node in _walk(document):
         if trail and trail[-1].lower() == "arms" and isinstance(node, dict) and "processes" not in trail:
-            experiment.arms = {arm: _prose(about) or "" for arm, about in node.items()} | experiment.arms
+            experiment.arms = {arm: _as_text(about) or "" for arm, about in node.items()} | experiment.arms
     used: set[str] = set()
     for trail, screen in _screens(document):
         name = _screen_name(trail, screen)
         name = f"{name} ({'/'.join(trail)})" if name in used else name
         used.add(name)
         try:
-            cells = _cells(
-                name, screen, _axis(screen) or next(filter(None, (_axis(each) for _, each in _screens(document))), None)
-            )
+            axes = (_axis(other) for _, other in _screens(document))
+            cells = _cells(name, screen, _axis(screen) or next(filter(None, axes), None))
         except KperfError as error:
             raise InputError.at(path, None, f"screen {name!r}: {error}") from error
         if not cells:
@@ -90,28 +98,28 @@ def read(path: Path, text: str, document: Node) -> Reading:
 
 
 def remarks(document: Node) -> list[str]:
-    """What a record says went wrong, or was left out."""
-    lists = (each for key in ("failures", "notes") if isinstance(each := document.get(key), list))
-    return [line for each in lists for line in each if isinstance(line, str)]
+    """Returns the record's notes on what went wrong or was left out."""
+    lists = (value for key in ("failures", "notes") if isinstance(value := document.get(key), list))
+    return [line for lines in lists for line in lines if isinstance(line, str)]
 
 
 def passages(document: Node) -> Iterator[tuple[str, str]]:
-    """Each value as text, after the keys that lead to it. A fraction gives none: its digits would match any number."""
+    """Yields each value as text, with the keys that lead to it. A float gives "", since its digits match any search."""
     for trail, node in _walk(document):
         if node is not None and not isinstance(node, dict | list):
             keys = " / ".join(key for key in trail if not key.isdigit())
-            yield keys, "" if isinstance(node, float) else _prose(node) or ""
+            yield keys, "" if isinstance(node, float) else _as_text(node) or ""
 
 
 def texts(document: Node) -> dict[str, str]:
-    """The record's own words, such as `motivation` and `scope`, and the lines that `kperf try` printed."""
-    found = {key: text for key, text in document.items() if isinstance(text, str) and "sha256" not in key.lower()}
+    """Returns the record's free text, such as `motivation` and `scope`, and the lines that `kperf try` printed."""
+    fields = {key: text for key, text in document.items() if isinstance(text, str) and "sha256" not in key.lower()}
     lines = document["lines"] if changes(document) and isinstance(document.get("lines"), list) else []
-    return found | {f"line {number} to write": str(line) for number, line in enumerate(lines, 1)}
+    return fields | {f"line {number} to write": str(line) for number, line in enumerate(lines, 1)}
 
 
 def changes(document: Node) -> list[Node]:
-    """Each arm's predicted and measured gain. A key `changes` of any other shape is someone's own, and gives none."""
+    """Returns each arm's predicted and measured gain, or [] if `changes` is not in the form that kperf writes."""
     rows = document.get("changes")
     if not isinstance(rows, list) or not all(map(_is_change, rows)):
         return []
@@ -136,27 +144,30 @@ def _screen_name(trail: tuple[str, ...], screen: Node) -> str:
         return str(screen["name"])
     keyed = [part for part in trail if part.lower() not in ("screen", "screens") and not part.isdigit()]
     settings = shapes.render({key: value for key, value in screen.items() if files.is_number(value)})
-    return (
-        "/".join(keyed) or (settings if trail else "") or f"screen {trail[-1] if trail and trail[-1].isdigit() else 1}"
-    )
+    number = trail[-1] if trail and trail[-1].isdigit() else 1
+    return "/".join(keyed) or (settings if trail else "") or f"screen {number}"
 
 
 def _hashes(document: Node) -> Iterator[EvidenceHash]:
     for trail, node in _walk(document):
-        place = "/".join(trail).lower()
+        key_path = "/".join(trail).lower()
         if isinstance(node, dict) and _SHA256.fullmatch(str(digest := files.folded(node).get("log_sha256"))):
-            name = "/".join(str(node[key]) for key in ("pod", "log") if key in node) or place
+            name = "/".join(str(node[key]) for key in ("pod", "log") if key in node) or key_path
             yield EvidenceHash("log", name, str(digest).lower())
-        elif isinstance(node, str) and not place.endswith("log_sha256") and ("log" in place or "sha256" in place):
+        elif (
+            isinstance(node, str)
+            and not key_path.endswith("log_sha256")
+            and ("log" in key_path or "sha256" in key_path)
+        ):
             for line in node.splitlines():
                 if match := _SHA256.match(line.strip()):
                     name = line.strip()[match.end() :].strip(" *") or "/".join(trail)
-                    is_log = "log" in place or name.endswith(".log")
+                    is_log = "log" in key_path or name.endswith(".log")
                     yield EvidenceHash("log" if is_log else "source", name, match[0].lower())
 
 
 def _time(value: Any, where: str) -> float:
-    """A time, or the median of a process's blocks."""
+    """Returns a time, or the median of a process's blocks."""
     if isinstance(value, dict):
         value = value.get("median_us", value.get("blocks_us"))
     if isinstance(value, list) and value:
@@ -172,7 +183,7 @@ def _tables(screen: Node, key: str) -> list[Node]:
 
 
 def _axis(screen: Node) -> str | None:
-    """What the settings are, such as `tokens`, if a table says so."""
+    """Returns the name of the setting that a screen varies, such as `tokens`, if its table gives one."""
     rows = _tables(screen, "table")
     return next((key for row in rows for key, value in row.items() if not isinstance(value, dict | list)), None)
 
@@ -208,18 +219,18 @@ def _cells(name: str, screen: Node, axis: str | None) -> list[Cell]:
     # A table may name more of the setting than the processes do.
     short = {(setting.split(" ")[0], arm): (setting, arm) for setting, arm in stated}
     if len(short) == len(stated):
-        times = {short.get(key, key): found for key, found in times.items()}
+        times = {short.get(key, key): by_process for key, by_process in times.items()}
 
-    reference = _prose(screen.get("reference")) if screen.get("reference") in [arm for _, arm in times] else None
+    reference = _as_text(screen.get("reference")) if screen.get("reference") in [arm for _, arm in times] else None
     reference = reference or _reference(processes, stated, [arm for _, arm in (*times, *stated)])
     tolerance = _tolerances(stated)
     cells = []
     for setting, arm in dict.fromkeys([*stated, *times]):
-        own = times.get((setting, arm), {})
-        theirs = times.get((setting, reference or ""), {})
-        paired = [theirs[number] for number in own] if own.keys() <= theirs.keys() else []
+        arm_times = times.get((setting, arm), {})
+        reference_times = times.get((setting, reference or ""), {})
+        paired = [reference_times[number] for number in arm_times] if arm_times.keys() <= reference_times.keys() else []
         figures = stated.get((setting, arm), {})
-        cells.append(Cell(name, arm, reference, setting, list(own.values()), paired, figures, tolerance))
+        cells.append(Cell(name, arm, reference, setting, list(arm_times.values()), paired, figures, tolerance))
     return cells
 
 
@@ -228,17 +239,21 @@ def _setting(row: Node) -> str:
 
 
 def _reference(processes: list[Node], stated: dict[tuple[str, str], Node], arms: list[str]) -> str | None:
-    """The first arm of the first process; failing that, the arm whose stated change is always 0, or the control."""
+    """Returns the first arm of the first process, or else the arm whose stated change is always 0, or the control."""
     order = processes[0].get("order") if processes else None
     if isinstance(order, list) and order:
         return str(order[0])
     changed = {arm for (_, arm), figures in stated.items() if figures.get("geomean_change_pct") != 0}
     unchanged = [arm for _, arm in stated if arm not in changed]
-    return next(iter(unchanged or [arm for arm in arms if arm == "control"] or (arms if processes else [])), None)
+    controls = [arm for arm in arms if arm == "control"]
+    return next(iter(unchanged or controls or (arms if processes else [])), None)
 
 
 def _tolerances(stated: dict[tuple[str, str], Node]) -> dict[str, float]:
-    """Half the last digit. JSON drops trailing zeros, so the longest value of a column shows its rounding."""
+    """Returns the rounding error of each stated column, which is half of its last digit.
+
+    JSON drops trailing zeros, so the value with the most digits shows how a column was rounded.
+    """
     digits: dict[str, int] = {}
     for (setting, arm), figures in stated.items():
         _time(figures["median_us"], f"the stated median of {arm} at {setting}")

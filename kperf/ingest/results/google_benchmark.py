@@ -1,4 +1,4 @@
-"""Google Benchmark's JSON and CSV. A benchmark's repetitions become one row, and its arguments are the axes."""
+"""Reads Google Benchmark's JSON and CSV. A benchmark's repetitions become one row, and its arguments are the axes."""
 
 import json
 import re
@@ -17,7 +17,8 @@ from kperf.records import Origin, Reading, ReadOptions
 _Entry = dict[str, Any]
 _TIMES = ("real_time", "cpu_time")
 _AGGREGATE = re.compile(r"(.+)_(mean|median|stddev|cv|BigO|RMS)")
-_SETTINGS = ("min_time", "min_warmup_time", "iterations", "repeats")  # in a name, they say nothing of the workload
+# parts of a name that do not describe the workload
+_SETTINGS = ("min_time", "min_warmup_time", "iterations", "repeats")
 _TIMERS = ("real_time", "manual_time", "process_time")
 _TEXTS = ("name", "time_unit", "label", "error_occurred", "error_message")
 _BOOKKEEPING = ("family_index", "per_family_instance_index", "repetitions", "repetition_index", "threads", "iterations")
@@ -33,8 +34,8 @@ def is_header(columns: set[str]) -> bool:
 
 def read(path: Path, document: dict[str, Any], options: ReadOptions) -> Reading:
     with result_rows.expecting(path, "Google Benchmark's JSON"):
-        found = _results(path, [(entry, None) for entry in document["benchmarks"]])
-    return result_rows.read(found, options)
+        results = _results(path, [(entry, None) for entry in document["benchmarks"]])
+    return result_rows.read(results, options)
 
 
 def read_csv(table: CsvTable, options: ReadOptions) -> Reading:
@@ -51,8 +52,8 @@ def read_csv(table: CsvTable, options: ReadOptions) -> Reading:
                 entry[name] = float(value)
         entries.append((entry, table.origin(row)))
     with result_rows.expecting(table.path, "Google Benchmark's CSV"):
-        found = _results(table.path, entries)
-    return result_rows.read(found, options)
+        results = _results(table.path, entries)
+    return result_rows.read(results, options)
 
 
 def _results(path: Path, entries: list[tuple[_Entry, Origin | None]]) -> Results:
@@ -71,15 +72,13 @@ def _results(path: Path, entries: list[tuple[_Entry, Origin | None]]) -> Results
     rows = []
     untimed = []
     for (name, _), kinds in runs.items():
-        if own := kinds.get("") or kinds.get("median") or kinds.get("mean"):
-            texts = "".join(
-                origin.raw_text if (origin := entries[at][1]) else json.dumps(entries[at][0]) + "\n" for at in own
-            )
-            first = entries[own[0]][1]
-            last = entries[own[-1]][1]
+        if indices := kinds.get("") or kinds.get("median") or kinds.get("mean"):
+            texts = "".join(_raw_text(*entries[index]) for index in indices)
+            first = entries[indices[0]][1]
+            last = entries[indices[-1]][1]
             origin = Origin(texts, first.line_start, last.line_end) if first and last else None
-            origin = origin or Origin(texts, source_rows=f"benchmarks[{own[0]}], {name}")
-            rows.append(_result(name, [entries[at][0] for at in own], origin))
+            origin = origin or Origin(texts, source_rows=f"benchmarks[{indices[0]}], {name}")
+            rows.append(_result(name, [entries[index][0] for index in indices], origin))
         else:
             untimed.append(name)
     notes = (
@@ -92,8 +91,15 @@ def _results(path: Path, entries: list[tuple[_Entry, Origin | None]]) -> Results
     return Results(path, "google-benchmark", rows, roles, warnings=warnings)
 
 
+def _raw_text(entry: _Entry, origin: Origin | None) -> str:
+    return origin.raw_text if origin else json.dumps(entry) + "\n"
+
+
 def _aggregate(entry: _Entry, names: set[str]) -> tuple[str, str]:
-    """The benchmark's name, and the statistic that the entry holds. CSV and old JSON tell it only in the name."""
+    """Returns the benchmark's name and the statistic that the entry holds.
+
+    CSV and old JSON have it only as a suffix.
+    """
     match = _AGGREGATE.fullmatch(entry["name"])
     if entry.get("run_type") == "aggregate":
         aggregate = entry.get("aggregate_name") or entry["name"].rpartition("_")[2]
@@ -104,7 +110,7 @@ def _aggregate(entry: _Entry, names: set[str]) -> tuple[str, str]:
 
 
 def _axes(parts: list[str]) -> dict[str, str]:
-    """`BM_copy/fast/8/cols:64/manual_time` has case=fast arg0=8 cols=64 timer=manual_time."""
+    """Returns a name's axes: `BM_copy/fast/8/cols:64/manual_time` has case=fast arg0=8 cols=64 timer=manual_time."""
     axes: dict[str, str] = {}
     position = 0
     for part in parts:
@@ -129,16 +135,16 @@ def _result(name: str, repeats: list[_Entry], origin: Origin) -> Result:
         raise ValueError(f"{name} has the time_unit {unit}")
     if len({ns_per(repeat.get("time_unit") or "") for repeat in repeats}) > 1:
         raise ValueError(f"the repetitions of {name} differ in time_unit")
-    counted = (field for field in first if field not in _BOOKKEEPING and field not in _TEXTS)
-    figures = {
-        f: median(repeat[f] for repeat in repeats) for f in counted if all(files.is_number(e.get(f)) for e in repeats)
-    }
+    counters = (field for field in first if field not in _BOOKKEEPING and field not in _TEXTS)
+    numeric = (field for field in counters if all(files.is_number(repeat.get(field)) for repeat in repeats))
+    figures = {field: median(repeat[field] for repeat in repeats) for field in numeric}
     keys = {field: value for field, value in figures.items() if field != "bytes"}
     cells = {field: str(value) for field, value in keys.items()} | {"name": label, "label": str(first.get("label", ""))}
-    cells |= {f"arg{at}": value for at, value in enumerate(v for k, v in axes.items() if k not in ("case", "timer"))}
+    arguments = (value for axis, value in axes.items() if axis not in ("case", "timer"))
+    cells |= {f"arg{position}": value for position, value in enumerate(arguments)}
     if template := re.search(r"<(.*)>$", label):
         cells["template"] = template[1]
-    # A rate is per second of the CPU's time, unless the name says otherwise. With threads, it depends on the version.
+    # A rate is per second of CPU time, unless the name says otherwise. With threads, it depends on the version.
     basis = "real_time" if re.search("real|manual", axes.get("timer", "")) else "cpu_time"
     is_exact = first.get("threads", 1) == 1 and axes.get("threads", "1") == "1" and not first["name"].endswith("_mean")
     if is_exact and unit and {"bytes_per_second", basis} <= figures.keys():
@@ -147,5 +153,6 @@ def _result(name: str, repeats: list[_Entry], origin: Origin) -> Result:
     # An aggregate's `iterations` counts the repetitions.
     calls = sum(repeat.get("iterations", 0) for repeat in repeats) if first["name"] == name else 0
     keys |= {"benchmark_label": cells["label"]} if cells["label"] else {}
-    found = Result(name, origin, axes, cells, dict.fromkeys(_TIMES, unit), keys)
-    return found._replace(calls=int(calls) if 1 <= calls <= limits.COUNT else None)
+    valid_calls = int(calls) if 1 <= calls <= limits.COUNT else None
+    units = dict.fromkeys(_TIMES, unit)
+    return Result(place=name, origin=origin, axes=axes, cells=cells, units=units, keys=keys, calls=valid_calls)

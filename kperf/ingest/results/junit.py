@@ -1,4 +1,4 @@
-"""JUnit XML whose test cases carry timings as properties named `<impl>_<metric>`."""
+"""Reads JUnit XML whose test cases carry timings as properties named `<impl>_<metric>`."""
 
 import io
 import re
@@ -16,7 +16,7 @@ from kperf.errors import InputError, KperfError, NotForIngest
 from kperf.ingest.rejects import Rejects
 from kperf.records import Measurement, Origin, Reading, Stated, Subject, Times, dtypes, is_time, shapes
 
-_TIMES = ("_device_busy_ms", "_latency_ms")  # the span with its gaps serves only where the busy time is missing
+_TIMES = ("_device_busy_ms", "_latency_ms")  # latency includes gaps, so it is used only if the busy time is missing
 
 
 @dataclass
@@ -74,7 +74,7 @@ def read(path: Path, text: str) -> Reading:
     rejects = Rejects()
     for case in (case for case in handler.cases if case.is_result):
         impls = dict.fromkeys(key.removesuffix(end) for key in case.properties for end in _TIMES if key.endswith(end))
-        # `baseline` repeats the rival that baseline_tag names, unless that one has no properties of its own.
+        # `baseline` duplicates the implementation that baseline_tag names, unless that one has no properties.
         if case.properties.get("baseline_tag") in impls:
             impls.pop("baseline", None)
         reading.first_impl = reading.first_impl or next(iter(impls), None)
@@ -88,12 +88,12 @@ def read(path: Path, text: str) -> Reading:
 
 
 def _source(case: _Case, lines: list[str]) -> str:
-    """The element alone: pytest writes a whole file on one line."""
-    own = lines[case.first[0] - 1 : case.last[0]]
-    end = own[-1].find(">", case.last[1]) + 1 or len(own[-1])
-    if len(own) == 1:
-        return own[0][case.first[1] : end] + "\n"
-    return "\n".join([own[0][case.first[1] :], *own[1:-1], own[-1][:end]]) + "\n"
+    """Returns the text of the test case's element alone, since pytest writes the whole file on one line."""
+    case_lines = lines[case.first[0] - 1 : case.last[0]]
+    end = case_lines[-1].find(">", case.last[1]) + 1 or len(case_lines[-1])
+    if len(case_lines) == 1:
+        return case_lines[0][case.first[1] : end] + "\n"
+    return "\n".join([case_lines[0][case.first[1] :], *case_lines[1:-1], case_lines[-1][:end]]) + "\n"
 
 
 def _measurement(path: Path, case: _Case, impl: str, rejects: Rejects) -> Measurement | None:
@@ -114,7 +114,7 @@ def _measurement(path: Path, case: _Case, impl: str, rejects: Rejects) -> Measur
         return value if (value := number(metric, 1e3)) and is_time(value) else None
 
     metric = "device_busy_ms" if text("device_busy_ms") else "latency_ms"
-    if not (time_us := rejects.sound(number(metric, 1e3), f"line {case.first[0]}, {impl}")):
+    if not (time_us := rejects.check_time(number(metric, 1e3), f"line {case.first[0]}, {impl}")):
         return None
     test, _, parameters = case.name.removesuffix("]").partition("[")
     label, _, suffix = parameters.rpartition("-")
@@ -131,8 +131,13 @@ def _measurement(path: Path, case: _Case, impl: str, rejects: Rejects) -> Measur
         dtype=dtype,
         comparable=(text("no_ratio") or "false").lower() in ("false", "0"),
     )
-    spread = time("device_busy_p10_ms"), time("device_busy_p90_ms")
-    times = Times(time_us, calls, None, *spread, uncounted_us=time("uncounted_copy_ms"))
+    times = Times(
+        time_us,
+        calls,
+        p10_us=time("device_busy_p10_ms"),
+        p90_us=time("device_busy_p90_ms"),
+        uncounted_us=time("uncounted_copy_ms"),
+    )
     stated = Stated(
         bytes=count("bytes"), flops=count("flops") or 0, peak_class=roof.rpartition(".")[2] if roof else None
     )

@@ -1,4 +1,4 @@
-"""The output of nccl-tests and rccl-tests: a measurement per message size."""
+"""Reads the output of nccl-tests and rccl-tests, as one measurement per message size."""
 
 import re
 from dataclasses import dataclass, field
@@ -27,11 +27,12 @@ _DEVICE = re.compile(
 )
 _PROGRAM = re.compile(r"\b([a-z_]+)_perf(?![a-z])", re.I)
 _ROW = re.compile(r"\s*\d+\s+\d+\s+[a-z]\w*\s", re.I)
+_BUSBW_TOLERANCE_GBS = 0.02  # bandwidths are printed with two decimals
 
 
 @dataclass
 class _Test:
-    """One table, with what stands above it. A file may hold several."""
+    """One results table, with the lines above it. A file may hold several."""
 
     program: str = ""
     devices: dict[int, tuple[str, str, str]] = field(default_factory=dict)  # by rank: its group, host and GPU
@@ -82,27 +83,29 @@ def _number(cell: str) -> float | None:
 
 
 def _words(test: _Test, line: str) -> list[tuple[str, str]]:
-    """Each cell under its column. Some tests leave the reduction or the root blank."""
+    """Returns each cell with its column name. Some tests leave the reduction or the root blank."""
     cells = line.split()
     for name, form in (("redop", "[a-z].*"), ("root", r"-?\d+")):
-        place = test.columns.index(name) if name in test.columns else len(cells)
-        if place < len(cells) and not re.fullmatch(form, cells[place], re.I):
-            cells.insert(place, "none" if name == "redop" else "-1")
+        position = test.columns.index(name) if name in test.columns else len(cells)
+        if position < len(cells) and not re.fullmatch(form, cells[position], re.I):
+            cells.insert(position, "none" if name == "redop" else "-1")
     return list(zip(test.columns, cells, strict=False))
 
 
 def _cells(test: _Test, line: str) -> dict[str, float | None]:
-    """The out-of-place figures, which come first."""
+    """Returns the row's out-of-place results, which come before the in-place ones."""
     return {name: _number(cell) for name, cell in reversed(_words(test, line))}
 
 
 def _time_us(cells: dict[str, float | None]) -> float | None:
-    """None unless the row's own bandwidth confirms it: the line may be cut, or its cells shifted."""
+    """Returns the row's time, or None if its bandwidth does not confirm it: the line may be truncated or shifted."""
     time_us = cells.get("time") or cells.get("cputime")
     algbw = cells.get("algbw")
     if not time_us or algbw is None or cells.get("busbw") is None:
         return None
-    slack = 0.01 + algbw * (0.02 + (0.5 if time_us % 1 == 0 else 0.05) / time_us)  # for their rounding
+    # Allow for the rounding of both values. A time without decimals may be off by half a microsecond.
+    time_error_us = 0.5 if time_us % 1 == 0 else 0.05
+    slack = 0.01 + algbw * (0.02 + time_error_us / time_us)
     return time_us if abs((cells["size"] or 0) / time_us / 1e3 - algbw) <= slack else None
 
 
@@ -112,17 +115,21 @@ def _is_wrong(test: _Test, line: str) -> bool:
 
 
 def _kind(path: Path, test: _Test, ranks: int) -> str:
-    """Versions before 2.16 do not name the test. Their columns and bandwidths narrow it down, and the file's name."""
+    """Returns the kind of collective that the table measures.
+
+    Versions before 2.16 do not name the test, so it is inferred from the columns, the bandwidths and the file's name.
+    """
     if test.program:
         if kind := messages.kind_of(test.program):
             return kind
-        raise InputError.at(path, test.line, f"{test.program}_perf is no test that kperf knows; remove its table")
+        raise InputError.at(path, test.line, f"{test.program}_perf is not a test that kperf knows; remove its table")
     rows = [_cells(test, line) for _, line in test.rows]
     algbw, busbw = max(((row.get("algbw") or 0, row.get("busbw") or 0) for row in rows), default=(0, 0))
     fitting = [
         kind
         for kind in messages.KINDS
-        if kind not in ("send", "recv") and abs(algbw * (messages.bus_factor(kind, ranks) or 0) - busbw) <= 0.02
+        if kind not in ("send", "recv")
+        and abs(algbw * (messages.bus_factor(kind, ranks) or 0) - busbw) <= _BUSBW_TOLERANCE_GBS
     ]
     if (named := messages.kind_of(path.stem) or messages.kind_of(path.parent.name)) in fitting:
         return named
@@ -153,7 +160,7 @@ def read(path: Path, text: str) -> Reading:
             size = int(cells["size"] or 0)
             if not 0 < size <= limits.COUNT:
                 continue  # a size below one element, for which nothing is sent
-            if time_us := rejects.sound(_time_us(cells), f"line {number}"):
+            if time_us := rejects.check_time(_time_us(cells), f"line {number}"):
                 keys = {"collective": kind, "bytes": size, "group_size": len(group), "machines": machines}
                 subject = Subject(
                     kind, shapes.render(keys), kind="collective", timing="benchmark", gpu=group[0][2] or None
@@ -168,11 +175,11 @@ def read(path: Path, text: str) -> Reading:
                 reading.measurements.append(Measurement(subject, Times(time_us), stated, origin, keys=figures))
         if not test.footer:
             reading.warnings.append(
-                f"The table at line {test.line} lacks the test's closing lines, so it may be cut short, without its "
+                f"The table at line {test.line} lacks the test's closing lines, so it may be cut short and lack its "
                 "largest sizes."
             )
     if wrong := sum(row.subject.correct is False for row in reading.measurements):
         reading.warnings.append(
-            f"The test FAILED: it reports wrong results in {count(wrong, 'row')}, which are no ceilings."
+            f"The test FAILED: it reports wrong results in {count(wrong, 'row')}, which are not used as ceilings."
         )
     return rejects.close(path, reading)

@@ -1,4 +1,7 @@
-"""NVBench JSON, in the layout of 1.0.0 and the one before it. A state is a measurement; its axes are the shape."""
+"""Reads NVBench JSON, in the layout of 1.0.0 and the one before it.
+
+A state is a measurement; its axes are the shape.
+"""
 
 import json
 from pathlib import Path
@@ -9,7 +12,7 @@ from kperf.ingest.results import result_rows
 from kperf.ingest.results.result_rows import Result, Results, word
 from kperf.records import Origin, Reading, ReadOptions, ReportedGpu, Subject
 
-# By tag, then by the display name that the old layout has in its place.
+# Each summary's tag, and the display name that the old layout uses instead.
 _SUMMARIES = {
     "seconds": ("nv/cold/time/gpu/mean", "Average GPU Time (Cold)"),
     "samples": ("nv/cold/sample_size", "Number of Samples (Cold)"),
@@ -25,7 +28,7 @@ def recognises(document: Any) -> bool:
 
 
 def _named(items: Any, key: str) -> dict[str, Any]:
-    """Version 1.0.0 has lists of named items where the old layout has objects."""
+    """Returns the items by name. Version 1.0.0 has lists of named items where the old layout has objects."""
     return items if isinstance(items, dict) else {item.get(key) or item["name"]: item for item in items or []}
 
 
@@ -41,44 +44,52 @@ def _summaries(state: dict[str, Any]) -> dict[str, float]:
 
 def read(path: Path, document: dict[str, Any], options: ReadOptions) -> Reading:
     with result_rows.expecting(path, "NVBench JSON"):
-        found = _results(path, document)
-    return result_rows.read(found, options)
+        results = _results(path, document)
+    return result_rows.read(results, options)
 
 
 def _results(path: Path, document: dict[str, Any]) -> Results:
     gpus = {
-        int(d["id"]): ReportedGpu(
-            str(d["name"]), d.get("global_memory_bus_bandwidth", 0) / 1e9, int(d.get("l2_cache_size", 0))
+        int(device["id"]): ReportedGpu(
+            str(device["name"]), device.get("global_memory_bus_bandwidth", 0) / 1e9, int(device.get("l2_cache_size", 0))
         )
-        for d in document["devices"] or []
+        for device in document["devices"] or []
     }
     rows = []
     skipped = 0
     for index, benchmark in enumerate(document["benchmarks"] or []):
         states = benchmark.get("states") or []
         label = str(benchmark["name"])
-        for name, state in states.items() if isinstance(states, dict) else ((s["name"], s) for s in states):
+        for name, state in states.items() if isinstance(states, dict) else ((state["name"], state) for state in states):
             if state.get("is_skipped"):
                 skipped += 1
                 continue
             values = _summaries(state)
-            axes = {word(axis): word(each["value"]) for axis, each in _named(state.get("axis_values"), "name").items()}
+            axes = {
+                word(axis): word(setting["value"]) for axis, setting in _named(state.get("axis_values"), "name").items()
+            }
             device = state.get("device")
             subject = Subject("", device=device, gpu=gpus[device].name) if device in gpus else Subject("")
-            cells = {key: str(values[key]) for key in _SECONDS if key in values} | {
-                "name": label,
-                "gpu": subject.gpu or "",
-            }
-            if (
-                0 <= (moved := values.get("rate", -1) * abs(values.get("seconds", 1))) <= limits.COUNT
-                and "rate" in values
-            ):
+            cells = {key: str(values[key]) for key in _SECONDS if key in values}
+            cells |= {"name": label, "gpu": subject.gpu or ""}
+            if "rate" in values and 0 <= (moved := values["rate"] * abs(values.get("seconds", 1))) <= limits.COUNT:
                 cells["bytes"] = str(round(moved))
             calls = int(values["samples"]) if 1 <= values.get("samples", 0) <= limits.COUNT else None
             raw_text = json.dumps({"benchmark": label, "state": name, "gpu": subject.gpu, **values}) + "\n"
             origin = Origin(raw_text, source_rows=f"benchmarks[{index}], state {name}")
             keys: dict[str, float] = {key: values[key] for key in ("batch_seconds", "noise") if key in values}
-            rows.append(Result(f"{label} {name}", origin, axes, cells, _SECONDS, keys, subject, calls))
+            rows.append(
+                Result(
+                    place=f"{label} {name}",
+                    origin=origin,
+                    axes=axes,
+                    cells=cells,
+                    units=_SECONDS,
+                    keys=keys,
+                    subject=subject,
+                    calls=calls,
+                )
+            )
     warnings = [f"{skipped} states were skipped by the benchmark and have no time."] if skipped else []
     roles = {"name": "name", "time": "seconds", "bytes": "bytes"}
     return Results(path, "nvbench", rows, roles, warnings=warnings, gpus=list(gpus.values()))

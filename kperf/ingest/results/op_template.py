@@ -1,4 +1,4 @@
-"""The value of --op: an op and its keys, with `{N}` or `{B * T}` for what each row states."""
+"""Parses the value of --op: an op and its keys, where `{N}` or `{B * T}` is filled in from each row."""
 
 import re
 from collections.abc import Callable
@@ -16,7 +16,7 @@ class OpTemplate:
     def __init__(self, text: str) -> None:
         text = re.sub(r"\{(\d+)\}", r"{arg\1}", re.sub(r"\s*=\s*", "=", text))
         if re.search("[{}]", _FIELD.sub("", text)):
-            raise KperfError(f"--op has a brace without its partner; {_EXAMPLE}")
+            raise KperfError(f"--op has an unmatched brace; {_EXAMPLE}")
         name, *words = [word.rstrip(",;") for word in _WORD.findall(text)] or [""]
         self.keys = {"op": name.removeprefix("op=")}
         if not name or "=" in self.keys["op"]:
@@ -24,11 +24,13 @@ class OpTemplate:
         for word in words:
             key, _, value = word.partition("=")
             if not (key.isidentifier() and value) or key in self.keys:
-                raise KperfError(f"--op has {word!r}, which is no key=value or repeats a key; {_EXAMPLE}")
+                raise KperfError(f"--op has {word!r}, which is not key=value or repeats a key; {_EXAMPLE}")
             self.keys[key] = value
         inside = _FIELD.findall(text)
-        self._formulas = {each: _formula(each) for each in inside if re.search(r"[-+*/%(]", each)}
-        self.copied = [each.strip() for each in inside if each not in self._formulas]
+        self._formulas = {
+            placeholder: _formula(placeholder) for placeholder in inside if re.search(r"[-+*/%(]", placeholder)
+        }
+        self.copied = [placeholder.strip() for placeholder in inside if placeholder not in self._formulas]
         self.fields = [*self.copied, *(name for formula in self._formulas.values() for name in sorted(formula.names))]
 
     def is_fixed(self, key: str) -> bool:
@@ -39,7 +41,7 @@ class OpTemplate:
             try:
                 return float(field(name))
             except ValueError:
-                raise KperfError(f"--op computes with {name}, which is {field(name)!r:.40} and no number") from None
+                raise KperfError(f"--op computes with {name}, which is {field(name)!r:.40} and not a number") from None
 
         def value(match: re.Match[str]) -> str:
             if formula := self._formulas.get(match[1]):

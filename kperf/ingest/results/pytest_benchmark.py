@@ -1,4 +1,4 @@
-"""The JSON of pytest-benchmark. A test's time is its median, and its params are the axes."""
+"""Reads the JSON of pytest-benchmark. A test's time is its median, and its params are the axes."""
 
 import json
 import re
@@ -24,19 +24,21 @@ def recognises(document: Any) -> bool:
 def read(path: Path, document: dict[str, Any], options: ReadOptions) -> Reading:
     with result_rows.expecting(path, "pytest-benchmark's JSON"):
         rows = [_result(index, entry) for index, entry in enumerate(document["benchmarks"])]
-    homes: dict[str, set[str]] = defaultdict(set)
+    files_by_name: dict[str, set[str]] = defaultdict(set)
     for row in rows:
-        homes[row.cells["name"]].add(row.cells["file"])
+        files_by_name[row.cells["name"]].add(row.cells["file"])
     # Tests of one name in two files or classes are two benchmarks.
     rows = [
-        r._replace(axes={**r.axes, "file": word(r.cells["file"])}) if len(homes[r.cells["name"]]) > 1 else r
-        for r in rows
+        row._replace(axes={**row.axes, "file": word(row.cells["file"])})
+        if len(files_by_name[row.cells["name"]]) > 1
+        else row
+        for row in rows
     ]
     return result_rows.read(Results(path, "pytest-benchmark", rows, {"name": "name", "time": "median"}), options)
 
 
 def _param(value: Any) -> str | None:
-    """None for an object that has only its address to show, which differs in every run."""
+    """Returns the param as a word, or None for an object that shows only its address, which differs in every run."""
     if isinstance(value, str) and (match := _UNSERIALIZABLE.fullmatch(value)):
         value = named[1] if (named := _NAMED.fullmatch(match[1])) else match[1]
     return None if " at 0x" in str(value) or len(str(value)) > 100 else word(value)
@@ -52,11 +54,19 @@ def _result(index: int, entry: dict[str, Any]) -> Result:
     extra = {key: value for key, value in (entry.get("extra_info") or {}).items() if value is not None}
     keys = {key: shapes.spell(value) for key, value in extra.items()}
     cells = keys | {key: str(stats[key]) for key in _SECONDS if stats.get(key) is not None}
-    home = str(entry.get("fullname") or "").partition("[")[0].rpartition("::")[0]
-    cells |= {"name": name, "group": str(entry.get("group") or ""), "file": home, "param": case}
+    file = str(entry.get("fullname") or "").partition("[")[0].rpartition("::")[0]
+    cells |= {"name": name, "group": str(entry.get("group") or ""), "file": file, "param": case}
     keys |= {"group": cells["group"]} if cells["group"] else {}
     spread = {f"{key}_seconds": stats[key] for key in ("min", "q1", "q3") if files.is_number(stats.get(key))}
     calls = stats.get("rounds", 0) * stats.get("iterations", 1)
     origin = Origin(json.dumps(entry | {"stats": stats}) + "\n", source_rows=f"benchmarks[{index}], {entry['name']}")
-    found = Result(entry["name"], origin, axes, cells, _SECONDS, keys | spread)
-    return found._replace(calls=int(calls) if 1 <= calls <= limits.COUNT else None)
+    valid_calls = int(calls) if 1 <= calls <= limits.COUNT else None
+    return Result(
+        place=entry["name"],
+        origin=origin,
+        axes=axes,
+        cells=cells,
+        units=_SECONDS,
+        keys=keys | spread,
+        calls=valid_calls,
+    )

@@ -1,4 +1,7 @@
-"""Benchmark results as rows of named fields. --where, --column, --unit and --op apply here, to every such format."""
+"""Turns benchmark results, as rows of named fields, into measurements.
+
+--where, --column, --unit and --op are applied here, to every results format.
+"""
 
 import re
 import shlex
@@ -40,24 +43,24 @@ ROLES = (*FIGURES, "unit", "name", "op", "impl", "shape", "workload", "dtype", "
 
 
 class Result(NamedTuple):
-    place: str  # such as "line 3"
+    place: str  # where the row is, for messages, such as "line 3"
     origin: Origin
-    axes: Mapping[str, str]  # the fields that tell its workload from others
+    axes: Mapping[str, str]  # the fields that distinguish its workload from others
     cells: Mapping[str, str]  # its other fields
-    units: Mapping[str, str] = {}  # of the cells whose unit the format states
-    keys: Mapping[str, Any] = {}  # kept with the measurement, unless they have a role
+    units: Mapping[str, str] = {}  # for the cells whose unit the format states
+    keys: Mapping[str, Any] = {}  # stored with the measurement, unless they have a role
     subject: Subject = Subject("")
     calls: int | None = None
 
     def spelling(self, name: str) -> str | None:
-        """The row's own spelling of a field's name. Letter case counts only where two fields differ by it."""
+        """Returns the row's own spelling of a field's name. Letter case matters only if two fields differ by it."""
         if name in self.axes or name in self.cells:
             return name
-        return next((each for each in (*self.axes, *self.cells) if key(each) == key(name)), None)
+        return next((spelling for spelling in (*self.axes, *self.cells) if key(spelling) == key(name)), None)
 
     def field(self, name: str) -> str:
-        own = self.spelling(name) or ""
-        return self.axes.get(own) or self.cells.get(own, "")
+        spelling = self.spelling(name) or ""
+        return self.axes.get(spelling) or self.cells.get(spelling, "")
 
 
 @dataclass
@@ -66,11 +69,11 @@ class Results:
     format: str
     rows: list[Result]
     roles: dict[str, str]  # the cell that has each role, unless --column names another
-    table: CsvTable | None = None  # which knows how its numbers are written
+    table: CsvTable | None = None  # for CSV: parses numbers as the file writes them
     warnings: list[str] = field(default_factory=list)
     gpus: list[ReportedGpu] = field(default_factory=list)
-    # Set where kperf chose the axes: the other columns, in which two rows of one workload may not differ.
-    doubtful: Sequence[str] | None = None
+    # Set if kperf chose the axes: the remaining columns. Two rows of one workload must not differ in these.
+    other_columns: Sequence[str] | None = None
 
     def fault(self, row: Result, problem: str) -> InputError:
         line = row.origin.line_start
@@ -78,6 +81,7 @@ class Results:
 
 
 def check(options: ReadOptions) -> None:
+    """Raises an error if --column, --unit or --op is malformed."""
     for role, _ in pairs(options.column):
         if role.lower() not in ROLES:
             raise KperfError(f"--column has no role {role!r}{suggest(role, ROLES)}; there are {', '.join(ROLES)}")
@@ -99,13 +103,13 @@ def named_axes(options: ReadOptions) -> list[str]:
 
 
 def word(value: Any) -> str:
-    """A name or a value as it can stand in a shape."""
+    """Returns a name or a value in the form that it takes in a shape, without spaces."""
     return re.sub(r"\s+", "_", shapes.spell(value))
 
 
-def listed(items: Iterable[str], most: int = 8) -> str:
+def listed(items: Iterable[str], limit: int = 8) -> str:
     distinct = [item[:60] for item in dict.fromkeys(items)]
-    return ", ".join(distinct[:most]) + (", …" if len(distinct) > most else "")
+    return ", ".join(distinct[:limit]) + (", …" if len(distinct) > limit else "")
 
 
 def flag(option: str, name: str, value: str) -> str:
@@ -114,12 +118,14 @@ def flag(option: str, name: str, value: str) -> str:
 
 @contextmanager
 def expecting(path: Path, what: str) -> Iterator[None]:
-    """For a reader that takes a JSON document's layout for granted."""
+    """Turns the errors of a reader that assumes a JSON document's layout into an `InputError`."""
     try:
         yield
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
         why = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
-        raise InputError.at(path, None, f"is not {what} as kperf knows it ({why:.150}); export it again") from error
+        raise InputError.at(
+            path, None, f"is not {what} in a layout that kperf knows ({why:.150}); export it again"
+        ) from error
 
 
 def read(results: Results, options: ReadOptions) -> Reading:
@@ -140,14 +146,14 @@ class _Reader:
         taken = {key(name) for name in self.named.values()} | ({"op"} if "name" in self.named else set())
         self.roles = {role: name for role, name in results.roles.items() if key(name) not in taken} | self.named
         self.unranked: list[str] = []
-        # By field and by work: the values of the rows that --op gives that work.
-        self.sharing: dict[str, dict[str, dict[str, None]]] = defaultdict(lambda: defaultdict(dict))
+        # By field, then by the work that --op gives: the field's values in the rows that get that work.
+        self.values_by_work: dict[str, dict[str, dict[str, None]]] = defaultdict(lambda: defaultdict(dict))
 
     def read(self) -> Reading:
         results = self.results
         rejects = Rejects()
         self._require("--where", (name for name, _ in pairs(self.options.where)), results.rows)
-        rows = self._chosen()
+        rows = self._selected_rows()
         self._require("--column", (*self.named.values(), *self.axes), rows)
         self._require("--op", self.op.fields if self.op else (), rows)
         if results.table:
@@ -156,11 +162,11 @@ class _Reader:
         reading.first_impl = next((impl for row in rows if (impl := self._text(row, "impl"))), None)
         seen: dict[Subject, Result] = {}
         for row in rows:
-            if time_us := rejects.sound(self._microseconds(row, "time"), row.place):
-                found = self._measurement(row, time_us)
-                if (first := seen.setdefault(found.subject, row)) is not row:
+            if time_us := rejects.check_time(self._microseconds(row, "time"), row.place):
+                measurement = self._measurement(row, time_us)
+                if (first := seen.setdefault(measurement.subject, row)) is not row:
                     self._repeated(row, first)
-                reading.measurements.append(found)
+                reading.measurements.append(measurement)
         self._check_gpus({subject.gpu for subject in seen if subject.gpu})
         if self.unranked:
             self.warnings.append(f"{self.named['impl']} is missing, so these are not ranked: {listed(self.unranked)}.")
@@ -172,21 +178,21 @@ class _Reader:
     def _require(self, option: str, wanted: Iterable[str], rows: list[Result]) -> None:
         for name in wanted:
             if rows and not any(row.spelling(name) for row in rows):
-                known = dict.fromkeys(each for row in rows for each in (*row.axes, *row.cells))
+                known = dict.fromkeys(field_name for row in rows for field_name in (*row.axes, *row.cells))
                 problem = f"has no field {name!r} for {option}{suggest(name, known)}; it has {listed(known, 40)}"
                 raise InputError.at(self.results.path, None, problem)
 
-    def _chosen(self) -> list[Result]:
-        """A row must match in each field that --where names, and may match any of that field's patterns."""
+    def _selected_rows(self) -> list[Result]:
+        """Returns the rows that --where selects. A row must match one of the patterns of every field that it names."""
         rows = self.results.rows
         patterns: dict[str, list[str]] = defaultdict(list)
         for name, pattern in pairs(self.options.where):
             patterns[name].append(pattern)
-        for name, own in patterns.items():
+        for name, field_patterns in patterns.items():
             values = dict.fromkeys(row.field(name) for row in rows)
-            matching = [{value for value in values if _matches(value, pattern)} for pattern in own]
+            matching = [{value for value in values if _matches(value, pattern)} for pattern in field_patterns]
             if rows and not all(matching):
-                problem = f"no row matches {flag('where', name, own[matching.index(set())])}"
+                problem = f"no row matches {flag('where', name, field_patterns[matching.index(set())])}"
                 among = "" if rows is self.results.rows else "in the rows that the other conditions leave, "
                 raise NotForIngest.at(
                     self.results.path, None, f"{problem}; {among}{name} is {listed(filter(None, values), 40)}"
@@ -235,15 +241,19 @@ class _Reader:
         name = row.spelling(self.roles[role]) or ""
         if units.is_no_time(name):
             raise self.results.fault(row, f"{name} is not a time; name a column of times with --column {role}=NAME")
-        own = row.units.get(name) or units.named_in(name)
-        cell = self._text(row, "unit") if role == "time" or not own else ""
+        column_unit = row.units.get(name) or units.named_in(name)
+        cell = self._text(row, "unit") if role == "time" or not column_unit else ""
         if cell and not ns_per(cell):
             timed = next((text for row in self.results.rows if ns_per(text := self._text(row, "unit"))), None)
             remedy = f"keep the times with {flag('where', self.roles['unit'], timed)}" if timed else "kperf reads times"
-            raise self.results.fault(row, f"{self.roles['unit']} is {cell!r:.40}, which is no unit of time; {remedy}")
-        if own and cell and ns_per(own) != ns_per(cell):
-            raise self.results.fault(row, f"{name} is in {own}, but {self.roles['unit']} is {cell}; correct one")
-        stated = own or cell
+            raise self.results.fault(
+                row, f"{self.roles['unit']} is {cell!r:.40}, which is not a unit of time; {remedy}"
+            )
+        if column_unit and cell and ns_per(column_unit) != ns_per(cell):
+            raise self.results.fault(
+                row, f"{name} is in {column_unit}, but {self.roles['unit']} is {cell}; correct one"
+            )
+        stated = column_unit or cell
         given = self.options.unit
         if stated and given and role == "time" and ns_per(stated) != ns_per(given):
             remedy = "leave --unit out, or drop a remembered one with --clear unit"
@@ -271,11 +281,14 @@ class _Reader:
         keys = {"op": label.replace(" ", "_")} | given if role == "op" else {}
         moved = self._count(row, "bytes")
         flops = self._count(row, "flops")
-        stated = Stated(keys, bytes=moved, flops=flops if keys else flops or (None if moved is None else 0))
+        if not keys and not flops:
+            flops = None if moved is None else 0
+        stated = Stated(keys, bytes=moved, flops=flops)
         shape = keys or {name: value for name, value in given.items() if name != "op" or name in axes}
         if self.op and (declared := self._declared(self.op, row, label, given)):
-            stated = Stated(declared[0])
-            shape = declared[0] | declared[1]
+            op_keys, other_keys = declared
+            stated = Stated(op_keys)
+            shape = op_keys | other_keys
         elif self.op:
             lacking = next(name for name in self.op.fields if not row.field(name))
             stated = Stated(no_floor=f"it has no field {lacking} for --op")
@@ -293,7 +306,7 @@ class _Reader:
         if subject.impl and not subject.workload and (axes or self.op):
             workload = shapes.render({name: value for name, value in given.items() if name != "dtype"})
             subject = subject._replace(workload=workload or None, dtype=_dtype(shape.get("dtype")))
-        p10_us, p90_us = (t if t and is_time(t) else None for t in (self._microseconds(row, r) for r in ("p10", "p90")))
+        p10_us, p90_us = (self._percentile_us(row, percentile) for percentile in ("p10", "p90"))
         skipped = {key(name) for name in (*used, *axes) if name}
         return Measurement(
             subject,
@@ -303,36 +316,41 @@ class _Reader:
             keys={name: value for name, value in row.keys.items() if key(name) not in skipped},
         )
 
+    def _percentile_us(self, row: Result, role: str) -> float | None:
+        time_us = self._microseconds(row, role)
+        return time_us if time_us and is_time(time_us) else None
+
     def _declared(
         self, op: OpTemplate, row: Result, label: str, given: dict[str, str]
     ) -> tuple[dict[str, str], dict[str, str]] | None:
-        """The op's keys, and the rest of the row's shape."""
+        """Returns the op's keys and the rest of the row's shape, or None if the row lacks a field that --op needs."""
         if not all(map(row.field, op.fields)):
             return None
         try:
             keys = op.filled(row.field)
         except KperfError as error:
             raise self.results.fault(row, str(error)) from error
-        copied, read = ({word(row.spelling(name)) for name in each} for each in (op.copied, op.fields))
-        own = {name.lower(): name for name in keys}
+        copied = {word(row.spelling(name)) for name in op.copied}
+        read = {word(row.spelling(name)) for name in op.fields}
+        key_spellings = {name.lower(): name for name in keys}
         rest = {}
         for name, value in given.items():
-            namesake = own.get(name.lower())
-            if name in copied or (namesake and shapes.includes(f"{name}={value}", f"{name}={keys[namesake]}")):
+            same_key = key_spellings.get(name.lower())
+            if name in copied or (same_key and shapes.includes(f"{name}={value}", f"{name}={keys[same_key]}")):
                 continue
             if name in keys and name != "op" and name not in read and op.is_fixed(name):
                 problem = f"{name} is {value}, but --op says {keys[name]}; write {name}={{{name}}}, or use --where"
                 raise self.results.fault(row, problem)
-            rest[f"source_{name}" if namesake else name] = value
+            rest[f"source_{name}" if same_key else name] = value
         for name, value in ({self.roles.get("op") or self.roles.get("name", ""): label} | rest).items():
             if name not in read:
-                self.sharing[name][shapes.render(keys)][value] = None
+                self.values_by_work[name][shapes.render(keys)][value] = None
         return keys, rest
 
     def _warn_of_op(self) -> None:
-        """One formula seldom fits both a forward and a backward pass, or two benchmarks."""
-        for name, by_work in self.sharing.items():
-            if values := next((each for each in by_work.values() if len(each) > 1), None):
+        """Warns if --op gives different rows the same work. One formula seldom fits both forward and backward."""
+        for name, by_work in self.values_by_work.items():
+            if values := next((group for group in by_work.values() if len(group) > 1), None):
                 self.warnings.append(
                     f"--op gives the same work to rows that differ in {name} ({listed(values)}). "
                     f"If it does not fit them all, choose with {flag('where', name, next(iter(values)))}."
@@ -340,14 +358,14 @@ class _Reader:
 
     def _repeated(self, row: Result, first: Result) -> None:
         problem = f"repeats the workload and implementation of {first.place}"
-        if differing := [name for name in self.results.doubtful or () if row.field(name) != first.field(name)]:
+        if differing := [name for name in self.results.other_columns or () if row.field(name) != first.field(name)]:
             axes = ",".join([*(self.axes or row.axes), differing[0]])
             remedies = f"{flag('where', differing[0], first.field(differing[0]))}, or {flag('column', 'shape', axes)}"
             raise self.results.fault(row, f"{problem}, but differs in {listed(differing)}; pass {remedies}")
         self.warnings.append(f"{row.place} {problem}.")
 
     def _check_gpus(self, gpus: set[str]) -> None:
-        """Under one name, an implementation on one GPU would be ranked against its rival on another."""
+        """Refuses --hardware for several GPUs, since implementations would then be ranked across different GPUs."""
         if self.options.hardware and len(gpus) > 1 and "impl" in self.roles:
             choice = flag("where", self.roles.get("hardware", "gpu"), min(gpus))
             problem = f"has {len(gpus)} GPUs, which --hardware would mix; leave it out, or choose one with {choice}"
@@ -366,7 +384,7 @@ def _dtype(text: str | None) -> str | None:
 
 
 def _stated_shape(text: Mapping[str, str]) -> dict[str, str]:
-    """From a timing table's columns `shape`, `params` and `dtype`."""
+    """Returns the shape keys from a timing table's columns `shape`, `params` and `dtype`."""
     shape = text.get("stated_shape", "")
     params = text.get("params", "").replace(";", " ")
     keys = shapes.parse(shape) or ({"shape": "".join(shape.split())} if shape else {})

@@ -1,6 +1,6 @@
-"""Tables with a row per workload and implementation, as CSV or JSON Lines.
+"""Reads tables with a row per workload and implementation, as CSV or JSON Lines.
 
-A timing table has kperf's names for its columns. A long table has others, which --column names.
+A timing table uses kperf's column names. A long table uses others, which --column maps to roles.
 """
 
 import json
@@ -32,7 +32,7 @@ _LONG_NAMES = {
     "hardware": ("gpu_name", "device_name"),
 }
 _UNITS = ("unit", "units", "time_unit", "metric_unit")
-# Columns that hold what was measured, and those that say when and with what. Neither describes the workload.
+# Columns that hold results, and columns that say when and how they were measured. Neither describes the workload.
 STATISTIC = re.compile(
     r"(^|_)(time|latency|duration|elapsed|runtime|median|mean|avg|average|std|stddev|stdev|p\d\d|y_value|ms|us|ns"
     r"|iterations|iters|samples|rounds|error|correct|start|begin|end)(_|$)|^(min|max|total|value)$"
@@ -57,7 +57,10 @@ def is_header(columns: set[str]) -> bool:
 def read(table: CsvTable, options: ReadOptions) -> Reading:
     table.limit_rows(limits.MEASUREMENTS)
     titles = dict(zip(table.columns, table.titles, strict=True))
-    lines = [_Line(table.origin(row), {titles[k]: cell for k, cell in row.cells.items() if k}) for row in table.rows()]
+    lines = [
+        _Line(table.origin(row), {titles[column]: cell for column, cell in row.cells.items() if column})
+        for row in table.rows()
+    ]
     return _read(table.path, [titles[column] for column in table.columns if column], lines, table, options)
 
 
@@ -73,7 +76,7 @@ def read_json_lines(path: Path, text: str, options: ReadOptions) -> Reading:
     for number, line in enumerate(text.split("\n"), 1):
         if line.strip():
             if not isinstance(entry := files.read_json(path, line, number), dict):
-                raise InputError.at(path, number, "is no JSON object, as each line of JSON Lines must be")
+                raise InputError.at(path, number, "is not a JSON object, as each line of JSON Lines must be")
             cells = {name: _cell(value) for name, value in entry.items()}
             lines.append(_Line(Origin(line + "\n", number, number), cells))
     return _read(path, list(dict.fromkeys(name for line in lines for name in line.cells)), lines, None, options)
@@ -82,7 +85,9 @@ def read_json_lines(path: Path, text: str, options: ReadOptions) -> Reading:
 def _cell(value: Any) -> str:
     if isinstance(value, dict):
         return json.dumps(value)
-    return "" if value is None else str(value) if isinstance(value, bool) else shapes.spell(value)
+    if value is None:
+        return ""
+    return str(value) if isinstance(value, bool) else shapes.spell(value)
 
 
 def _read(path: Path, columns: list[str], lines: list[_Line], table: CsvTable | None, options: ReadOptions) -> Reading:
@@ -98,22 +103,23 @@ def _read(path: Path, columns: list[str], lines: list[_Line], table: CsvTable | 
         )
         raise InputError.at(path, table.header_line if table else None, f"{problem} and --unit")
     taken = {key(name) for name in (roles | named).values()}
-    spare = [column for column in columns if key(column) not in taken]
-    spare = [column for column in spare if not (STATISTIC.search(key(column)) or units.is_no_time(column))]
+    unassigned = [column for column in columns if key(column) not in taken]
+    unassigned = [column for column in unassigned if not (STATISTIC.search(key(column)) or units.is_no_time(column))]
     if table:
         time = by_key.get(key((roles | named)["time"]), "")
         table.learn_decimal_mark(line.cells.get(time, "") for line in lines)
-    # A column of fractions is more often a result than a parameter. If it does tell rows apart, the user is asked.
-    candidates = (column for column in spare if is_long and not _NOTE.search(key(column)))
+    # A column of fractions is more often a result than a parameter. If it does distinguish rows, kperf asks the user.
+    candidates = (column for column in unassigned if is_long and not _NOTE.search(key(column)))
     axes = [column for column in candidates if not any(_is_fraction(_plain(table, line, column)) for line in lines)]
-    rows = [_result(line, axes, spare, table, is_long) for line in lines]
-    doubtful = [column for column in spare if not _is_object(lines[0].cells.get(column, ""))] if lines else []
+    rows = [_result(line, axes, unassigned, table, is_long) for line in lines]
+    other_columns = [column for column in unassigned if not _is_object(lines[0].cells.get(column, ""))] if lines else []
     return result_rows.read(
-        Results(path, "timings", rows, roles, table, doubtful=doubtful if is_long else None), options
+        Results(path, "timings", rows, roles, table, other_columns=other_columns if is_long else None), options
     )
 
 
 def _roles(by_key: Mapping[str, str], is_long: bool) -> dict[str, str]:
+    """Returns the column that has each role, judging by the columns' names."""
     roles: dict[str, str] = {}
     for role, spellings in (*_NAMES.items(), *(_LONG_NAMES.items() if is_long else ()), ("unit", _UNITS)):
         if column := next((by_key[spelling] for spelling in spellings if spelling in by_key), None):
@@ -122,12 +128,12 @@ def _roles(by_key: Mapping[str, str], is_long: bool) -> dict[str, str]:
         roles.pop("name", None)
     for role, stems in (("time", _TIME_STEMS), ("p10", ("p10", "time_p10")), ("p90", ("p90", "time_p90"))):
         timed = (
-            each for stem in stems for each in by_key if each.startswith(f"{stem}_") and ns_per(each[len(stem) + 1 :])
+            name for stem in stems for name in by_key if name.startswith(f"{stem}_") and ns_per(name[len(stem) + 1 :])
         )
-        if found := next(timed, None):
-            roles[role] = by_key[found]
+        if timed_key := next(timed, None):
+            roles[role] = by_key[timed_key]
     bare = next((by_key[stem] for stem in _TIME_STEMS if stem in by_key), None)
-    if "time" in roles and not is_long:  # beside time_ms, a column `unit` is about something else
+    if "time" in roles and not is_long:  # next to time_ms, a column `unit` is about something else
         roles.pop("unit", None)
     return roles if "time" in roles or not bare else roles | {"time": bare}
 
@@ -146,7 +152,7 @@ def _is_object(text: str) -> bool:
 
 
 def _unpacked(column: str, text: str) -> Iterator[tuple[str, str]]:
-    """The keys of a cell that holds a JSON object; else the cell."""
+    """Yields the keys and values of a cell that holds a JSON object, and otherwise the cell itself."""
     with suppress(ValueError, RecursionError):
         if _is_object(text):
             yield from [(word(name), word(value)) for name, value in json.loads(text).items() if value is not None]
@@ -155,15 +161,19 @@ def _unpacked(column: str, text: str) -> Iterator[tuple[str, str]]:
         yield word(column), text
 
 
-def _result(line: _Line, axes: Sequence[str], spare: Sequence[str], table: CsvTable | None, is_long: bool) -> Result:
-    cells = line.cells | {column: _plain(table, line, column) for column in spare}
-    own = {name: word(value) for column in axes for name, value in _unpacked(column, cells[column])}
-    pair = {key(name): name for name in own if key(name) in ("x_name", "x_value")}
+def _result(
+    line: _Line, axes: Sequence[str], unassigned: Sequence[str], table: CsvTable | None, is_long: bool
+) -> Result:
+    cells = line.cells | {column: _plain(table, line, column) for column in unassigned}
+    axis_values = {name: word(value) for column in axes for name, value in _unpacked(column, cells[column])}
+    pair = {key(name): name for name in axis_values if key(name) in ("x_name", "x_value")}
     if len(pair) == 2:
-        name = own.pop(pair["x_name"])
-        value = own.pop(pair["x_value"])
-        own = {name: value} | own | {name: value}
-    own = {name: (name.lower().endswith("dtype") and dtypes.find(value)) or value for name, value in own.items()}
+        name = axis_values.pop(pair["x_name"])
+        value = axis_values.pop(pair["x_value"])
+        axis_values = {name: value} | axis_values | {name: value}
+    axis_values = {
+        name: (name.lower().endswith("dtype") and dtypes.find(value)) or value for name, value in axis_values.items()
+    }
     for column, text in line.cells.items():  # so that --op and --where can name what these cells hold
         if _is_object(text):
             cells = dict(_unpacked(column, text)) | cells
@@ -171,18 +181,27 @@ def _result(line: _Line, axes: Sequence[str], spare: Sequence[str], table: CsvTa
             cells = shapes.parse(text.replace(";", " ")) | cells
     kept = {key(column): text for column, text in line.cells.items() if text and column not in axes}
     subject = Subject("") if is_long else _SUBJECT
-    return Result(f"line {line.origin.line_start}", line.origin, own, cells, keys=kept, subject=subject)
+    return Result(
+        place=f"line {line.origin.line_start}",
+        origin=line.origin,
+        axes=axis_values,
+        cells=cells,
+        keys=kept,
+        subject=subject,
+    )
 
 
 def _refusal(path: Path, columns: list[str], lines: list[_Line], table: CsvTable | None) -> InputError:
-    """With the flags that would probably read it."""
+    """Returns the error for a table with unknown columns, suggesting the flags that would probably read it."""
 
     def first(patterns: Iterable[str], among: Sequence[str]) -> str | None:
-        return next((each for pattern in patterns for each in among if re.search(pattern, key(each))), None)
+        return next((column for pattern in patterns for column in among if re.search(pattern, key(column))), None)
 
     roles = _roles({key(column): column for column in columns}, True)
     figures = [
-        c for c in columns if not units.is_no_time(c) and any(_is_number(line.cells.get(c, "")) for line in lines)
+        column
+        for column in columns
+        if not units.is_no_time(column) and any(_is_number(line.cells.get(column, "")) for line in lines)
     ]
     stems = ("median|(_|p)50(_|$)", r"(^|_)(time|latency|duration|elapsed|runtime|mean|avg|[mun]s)(_|$)", "^value$")
     time = roles.get("time") or first(stems, figures)

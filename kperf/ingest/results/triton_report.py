@@ -1,4 +1,4 @@
-"""The CSV of Triton's `perf_report`: the x columns, and then a column of results for each implementation."""
+"""Reads the CSV of Triton's `perf_report`: the x columns, and then a column of results for each implementation."""
 
 import re
 from itertools import dropwhile, takewhile
@@ -36,7 +36,10 @@ def _column(title: str) -> _Column:
 
 
 def recognises(table: CsvTable, options: ReadOptions) -> bool:
-    """A column that names implementations or statistics makes it a long table."""
+    """Returns whether this is a `perf_report` table.
+
+    A column of implementations or statistics makes it a long table.
+    """
     columns = [_column(title) for title in table.titles if title]
     is_long = any(RIVALS.search(column.key) for column in columns if column.ylabel is None) or any(
         STATISTIC.search(key(column.name)) or units.named_in(column.name) == column.name != "S"
@@ -46,8 +49,8 @@ def recognises(table: CsvTable, options: ReadOptions) -> bool:
         return False
     if options.unit or result_rows.named_axes(options):
         return True
-    # Unasked, only Triton's own form counts: many a table has some columns of times that are no implementations.
-    ylabels = [each.ylabel for each in dropwhile(lambda each: each.ylabel is None, columns)]
+    # Without flags, accept only Triton's own form: many tables have time columns that are not implementations.
+    ylabels = [column.ylabel for column in dropwhile(lambda column: column.ylabel is None, columns)]
     if ylabels:
         return len(set(ylabels)) == 1 and "".join(table.titles).endswith(")")
     return any(re.search(r"\d[.,]\d+\W*$", line) for line in table.lines[table.header_line :][:5])
@@ -60,35 +63,35 @@ def read(table: CsvTable, options: ReadOptions) -> Reading:
     table.limit_rows(limits.MEASUREMENTS)
     rows = list(table.rows())
     table.learn_decimal_mark(cell for row in rows for cell in row.cells.values() if is_figure(cell))
-    xs = _x_columns(table, columns, rows, options)
+    x_columns = _x_columns(table, columns, rows, options)
     warnings = []
     names = {column.name for column in columns}
-    others = [column for column in columns if column not in xs]
-    bounds = [each for each in others if (match := _BOUND.fullmatch(each.name)) and match[1] in names]
-    has_units = any(each.unit for each in others)
-    timed = [each for each in others if each not in bounds and _holds_times(each, has_units)]
+    others = [column for column in columns if column not in x_columns]
+    bounds = [column for column in others if (match := _BOUND.fullmatch(column.name)) and match[1] in names]
+    has_units = any(column.unit for column in others)
+    timed = [column for column in others if column not in bounds and _holds_times(column, has_units)]
     if not timed:
         raise _refusal(table, columns)
-    if left_out := [each.key for each in others if each not in (*timed, *bounds)]:
+    if left_out := [column.key for column in others if column not in (*timed, *bounds)]:
         warnings.append(f"These columns hold no times, and are left out: {listed(left_out)}.")
-    if not result_rows.named_axes(options) and all(each.ylabel is None for each in timed):
+    if not result_rows.named_axes(options) and all(column.ylabel is None for column in timed):
         warnings.append(
-            f"The shape is taken to be {listed(each.name for each in xs)}, and the implementations "
-            f"{listed(each.name for each in timed)}; --column shape=A,B names other columns for the shape."
+            f"The shape is taken to be {listed(column.name for column in x_columns)}, and the implementations "
+            f"{listed(column.name for column in timed)}; --column shape=A,B names other columns for the shape."
         )
-    if coarse := [row.line for row in rows if any(_is_coarse(row.cells[each.key]) for each in timed)]:
+    if coarse := [row.line for row in rows if any(_is_coarse(row.cells[column.key]) for column in timed)]:
         warnings.append(f"line {listed(map(str, coarse))}: a time has only one digit; use a smaller unit in Triton.")
-    found = []
+    results = []
     for row in rows:
-        axes = {word(x.name): word(table.plain(row.cells[x.key])) for x in xs if row.cells[x.key]}
-        for each in timed:
-            own = (bound for bound in bounds if bound.name[:-4] == each.name and row.cells[bound.key])
-            keys = {f"time_{bound.name[-3:].lower()}": table.plain(row.cells[bound.key]) for bound in own}
-            cells = {"impl": each.name, "time": row.cells[each.key]}
-            unit = {"time": each.unit or ""}
-            found.append(Result(f"line {row.line}, {each.name}", table.origin(row), axes, cells, unit, keys))
+        axes = {word(x.name): word(table.plain(row.cells[x.key])) for x in x_columns if row.cells[x.key]}
+        for column in timed:
+            column_bounds = (bound for bound in bounds if bound.name[:-4] == column.name and row.cells[bound.key])
+            keys = {f"time_{bound.name[-3:].lower()}": table.plain(row.cells[bound.key]) for bound in column_bounds}
+            cells = {"impl": column.name, "time": row.cells[column.key]}
+            unit = {"time": column.unit or ""}
+            results.append(Result(f"line {row.line}, {column.name}", table.origin(row), axes, cells, unit, keys))
     roles = {"impl": "impl", "time": "time"}
-    return result_rows.read(Results(table.path, "triton", found, roles, table, warnings), options)
+    return result_rows.read(Results(table.path, "triton", results, roles, table, warnings), options)
 
 
 def _holds_times(column: _Column, others_have_units: bool) -> bool:
@@ -98,7 +101,7 @@ def _holds_times(column: _Column, others_have_units: bool) -> bool:
 
 
 def _is_coarse(cell: str) -> bool:
-    """Older versions print one decimal, which makes 0.14 ms into 0.1."""
+    """Returns whether the time has one significant digit. Older versions print one decimal, so 0.14 ms becomes 0.1."""
     return bool(re.fullmatch(r"0[.,][1-9]", cell))
 
 
@@ -110,12 +113,12 @@ def _x_columns(table: CsvTable, columns: list[_Column], rows: list[CsvRow], opti
             raise table.fault(table.header_line, f"{problem}; it has {listed(table.titles, 30)}")
         return [by_key[key(name)] for name in named]
     if columns[-1].ylabel is not None or any(column.unit for column in columns[1:]):
-        leading = list(takewhile(lambda each: each.ylabel is None, columns))
+        leading = list(takewhile(lambda column: column.ylabel is None, columns))
         return leading or [column for column in columns if column.ylabel is None] or columns[:1]
     in_op = {key(name) for name in OpTemplate(options.op).fields} if options.op else set()
 
     def is_x(column: _Column) -> bool:
-        """Sizes are whole, and times are not."""
+        """Returns whether the column is an x axis: sizes are integers, and times are not."""
         cells = [table.plain(row.cells[column.key]) for row in rows]
         is_timed = any(re.fullmatch(r"-?\d*\.\d+(e.*)?", cell, re.I) for cell in cells)
         is_empty = all(cell.lower() in ("", "nan", "inf", "0") for cell in cells)

@@ -1,4 +1,4 @@
-"""Tells times from rates and sizes by what a column is called. A unit is never guessed from the figures."""
+"""Tells times from rates and sizes by a column's name. A unit is never guessed from the values."""
 
 import re
 from functools import lru_cache
@@ -17,13 +17,13 @@ _PER_CALL = re.compile(r"(/ ?|[ _]per[ _])(it|iter|iteration|call|op|step)\W*$",
 
 @lru_cache(maxsize=1024)
 def is_no_time(name: str) -> bool:
-    """True for `GB/s`, `bytes_per_second` and `Memory (MB)`."""
+    """Returns whether the name is that of a rate or a size, such as `GB/s`, `bytes_per_second` or `Memory (MB)`."""
     return bool(_NO_TIME.search(name))
 
 
 @lru_cache(maxsize=1024)
 def named_in(name: str) -> str | None:
-    """The unit of time in `time_ms`, `Latency (us)`, `ms/iter` or `ms_median`."""
+    """Returns the time unit in a name such as `time_ms`, `Latency (us)`, `ms/iter` or `ms_median`."""
     words: list[str] = re.findall(r"[^\W_]+", _PER_CALL.sub("", name))
     if not words or is_no_time(name):
         return None

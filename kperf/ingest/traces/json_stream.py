@@ -14,21 +14,24 @@ from kperf.parsing import files
 
 _BLOCK = 4 * limits.MIB
 _EVENTS_OPEN = re.compile(rb'"traceEvents"\s*:\s*\[')
+# A seam is the `},` between two events, where the list can be cut.
 _SEAM = re.compile(rb"\}\s*,(?=\s*\{)")
 _EVENT_SEAM = re.compile(rb'\}\s*,(?=\s*\{\s*"ph")')
 _REOPEN = b'{"traceEvents":['
+_SEAM_SEARCH_BYTES = 65536  # look for a seam in this much of the buffer's end first
+_MAX_SEAMS_TRIED = 16
 
 
-def _cut(blocks: Iterator[bytes], part: range) -> Iterator[bytes]:
-    """A trace of its own, from the first seam after the part's start to the first after its end.
+def _blocks_of_part(blocks: Iterator[bytes], part: range) -> Iterator[bytes]:
+    """Yields a complete trace that holds the events from the first seam after `part` starts to the first after it ends.
 
-    A seam that is none, as in a string, leaves invalid JSON on one of its sides.
+    A false seam, such as one inside a string, leaves invalid JSON on one side, so it is detected.
     """
     end = 0
     is_inside = part.start == 0
     for block in blocks:
         first = end
-        end = end + len(block)
+        end += len(block)
         opening = 0
         if not is_inside and (seam := end > part.start and _EVENT_SEAM.search(block, max(part.start - first, 0))):
             if first + seam.start() >= part.stop:
@@ -46,21 +49,27 @@ def _cut(blocks: Iterator[bytes], part: range) -> Iterator[bytes]:
 
 
 class EventStream:
-    """`events` yields lists of events; after it ends, `header` holds the keys from before and after them."""
+    """Reads a trace's events in batches.
+
+    After `events` is exhausted, `header` holds the trace's other top-level keys.
+    """
 
     def __init__(self, path: Path, event_type: type, text: str | None = None, part: range | None = None) -> None:
-        """`text` is the file's content, where that had to be decoded. With `part`, only about those bytes are read."""
+        """Opens the trace.
+
+        `text` is its content if it had to be decoded, and `part` a byte range to read approximately.
+        """
         self.path = path
         self._text = text
         self._part = part
         self.header: dict[str, msgspec.Raw] = {}
         self._batch: msgspec.json.Decoder[list[Any]] = msgspec.json.Decoder(list[event_type])  # type: ignore[valid-type]
-        self._offset = 0  # of the buffer, in the file
+        self._offset = 0  # where the buffer starts in the file
 
     def _blocks(self) -> Iterator[bytes]:
         if self._text is None:
             blocks = files.blocks(self.path, _BLOCK, limits.TRACE_JSON_BYTES)
-            return blocks if self._part is None else _cut(blocks, self._part)
+            return blocks if self._part is None else _blocks_of_part(blocks, self._part)
         return (self._text[start : start + _BLOCK].encode() for start in range(0, len(self._text), _BLOCK))
 
     def events(self) -> Iterator[list[Any]]:
@@ -75,10 +84,10 @@ class EventStream:
                 buffer = buffer[match.end() :]
                 self._offset = match.end()
                 opened = True
-            if opened and (cut := self._whole_events(buffer)):
+            if opened and (cut := self._complete_events(buffer)):
                 yield cut[0]
                 buffer = buffer[cut[1] :]
-                self._offset = self._offset + cut[1]
+                self._offset += cut[1]
             if len(buffer) > limits.EVENT_BYTES:
                 if opened:
                     self._decode(_REOPEN + buffer, self._offset - len(_REOPEN), may_continue=True)
@@ -89,11 +98,14 @@ class EventStream:
         self.header |= self._decode(_REOPEN + buffer, self._offset - len(_REOPEN))
         yield self._typed(self.header.pop("traceEvents"))
 
-    def _whole_events(self, buffer: bytes) -> tuple[list[Any], int] | None:
-        """Cuts at a `},{` near the end. Only one between two events leaves valid JSON, so a wrong cut is seen."""
-        start = max(len(buffer) - 65536, 0)
+    def _complete_events(self, buffer: bytes) -> tuple[list[Any], int] | None:
+        """Returns the complete events in the buffer and the bytes that they take, by cutting at a `},{` near its end.
+
+        Only a cut between two events leaves valid JSON, so a wrong cut is detected.
+        """
+        start = max(len(buffer) - _SEAM_SEARCH_BYTES, 0)
         seams = list(_SEAM.finditer(buffer, start)) or list(_SEAM.finditer(buffer))
-        for seam in islice(reversed(seams), 16):
+        for seam in islice(reversed(seams), _MAX_SEAMS_TRIED):
             try:
                 return self._typed(b"".join((b"[", memoryview(buffer)[: seam.start() + 1], b"]"))), seam.end()
             except msgspec.DecodeError:
@@ -114,7 +126,7 @@ class EventStream:
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             if match := re.search(r"(.*) \(byte (\d+)\)", str(error)):
                 position = offset + int(match[2])
-                problem = f"not valid JSON at byte {position}: {match[1]}. Mend it there, or export it again"
+                problem = f"not valid JSON at byte {position}: {match[1]}. Fix it there, or export it again"
                 raise InputError.at(self.path, self._line(position), problem) from error
             if may_continue:
                 return {}

@@ -1,4 +1,4 @@
-"""Traces of the PyTorch profiler (Kineto), from NVIDIA and AMD GPUs."""
+"""Reads traces of the PyTorch profiler (Kineto), from NVIDIA and AMD GPUs."""
 
 import multiprocessing
 import pickle
@@ -18,7 +18,7 @@ import numpy as np
 from kperf import limits
 from kperf.errors import InputError, KperfError
 from kperf.ingest.traces import kineto_comms
-from kperf.ingest.traces.chrome import Clock, text, whole
+from kperf.ingest.traces.chrome import Clock, parse_int, text
 from kperf.ingest.traces.json_stream import EventStream
 from kperf.ingest.traces.kineto_events import LAUNCHES, Args, Batch, Event, Role
 from kperf.parsing import files
@@ -28,10 +28,11 @@ from kperf.trace.builder import Interned, TraceBuilder, append, columns
 from kperf.trace.nesting import Moments, innermost, open_at
 from kperf.trace.tables import NEVER, NONE, Block, HostCalls, Ints, Ranges, Symbol, Trace
 
-_PART_BYTES = 16 * limits.MIB  # a process takes as long to start as to read so much
-_FIRST_BYTES = limits.MIB // 16  # give the time from which all parts count
+_PART_BYTES = 16 * limits.MIB  # starting a process takes as long as reading this much
+_FIRST_BYTES = limits.MIB // 16  # read first, to get the time origin that all parts share
+# the main process could read this much in the time that it spends importing the database's libraries
 _LOADING_BYTES = 24 * limits.MIB
-_CLOCKS_DIFFER_NS = 1000
+_MAX_CLOCK_SKEW_NS = 1000  # the most by which the clocks of ops and API calls disagree
 _DIRECTION = re.compile(r"[HDAP]to[HDAP]")
 
 
@@ -61,11 +62,14 @@ class _Collector:
         self.clock = Clock(origin)
         self.rows = 0
         self.header = dict[str, bytes]()
-        # The ids that tie things together: two per API call and per launch, and an op's with its place.
+        # Flat tables. An API call and a launch each have a correlation id and an op's id; `ops` has the columns of
+        # `_Ops`.
         self.call_ids = array("q")
         self.launch_ids = array("q")
         self.ops = array("q")
-        self.kernel_names, self.call_kernels = Interned({b"": 0}), array("q")  # ROCm names the kernel in its call
+        # ROCm records the kernel's name with its API call.
+        self.kernel_names = Interned({b"": 0})
+        self.call_kernels = array("q")
         self.allocated = array("q")
         self.comms = kineto_comms.Collector()
         self._symbols: dict[tuple[str, str, bytes, int, bytes, int, int], Symbol] = {}
@@ -89,35 +93,35 @@ class _Collector:
         append(self.call_kernels, later.call_kernels, 1, {0: self.kernel_names.numbers(later.kernel_names)})
         for name in ("call_ids", "launch_ids", "allocated"):
             getattr(self, name).extend(getattr(later, name))
-        self.rows = self.rows + later.rows
-        self.header = self.header | later.header
+        self.rows += later.rows
+        self.header |= later.header
         self._check(path)
 
     def add(self, events: list[Event]) -> None:
         batch = Batch(events, self.rows, self.clock, self.threads)
         role = batch.role
-        self.rows = self.rows + len(events)
+        self.rows += len(events)
         self._add_ranges(batch, np.flatnonzero(role >= Role.RANGE), np.flatnonzero(role == Role.OP))
-        for _, kind, args, start, end, thread, _ in batch.each(batch.is_noted):
+        for _, kind, args, start, end, thread, _ in batch.select(batch.is_noted):
             self.comms.add(kind.name, args, start, end, thread)
-        for _, kind, args, start, end, thread, _ in batch.each(role == Role.CALL):
+        for _, kind, args, start, end, thread, _ in batch.select(role == Role.CALL):
             self.builder.host_call(kind.name, start, end, thread)
-            self.call_ids.extend((whole(args.correlation), whole(args.external) or NONE))
+            self.call_ids.extend((parse_int(args.correlation), parse_int(args.external) or NONE))
             self.call_kernels.append(self.kernel_names[bytes(args.kernel)])
-        for event, kind, args, start, end, _, row in batch.each(role == Role.LAUNCH):
+        for event, kind, args, start, end, _, row in batch.select(role == Role.LAUNCH):
             symbol = self._symbol(LAUNCHES[kind.category], kind.name, args)
-            device = whole(args.device, whole(event.pid, 0))
-            stream = whole(args.stream, whole(event.tid, 0))
+            device = parse_int(args.device, parse_int(event.pid, 0))
+            stream = parse_int(args.stream, parse_int(event.tid, 0))
             self.builder.launch(symbol, start, end, row, device=device % 2**31, stream=stream)
-            self.launch_ids.extend((whole(args.correlation, -2), whole(args.external) or NONE))
-        for _, _, args, start, *_ in batch.each(role == Role.ALLOCATION):
-            released = whole(-args.change, 0) if isinstance(args.change, int | float) else 0
-            self.allocated.extend((whole(args.device_id, 0), start, whole(args.allocated, 0) + released))
+            self.launch_ids.extend((parse_int(args.correlation, -2), parse_int(args.external) or NONE))
+        for _, _, args, start, *_ in batch.select(role == Role.ALLOCATION):
+            released = parse_int(-args.change, 0) if isinstance(args.change, int | float) else 0
+            self.allocated.extend((parse_int(args.device_id, 0), start, parse_int(args.allocated, 0) + released))
 
     def _add_ranges(self, batch: Batch, ranges: Ints, ops: Ints) -> None:
         index, texts = batch.texts(ops, args := batch.args(ops))
         self.builder.ranges(batch.start[ranges], batch.end[ranges], batch.thread[ranges], index[ranges], texts)
-        ids = np.array([whole(arg.external) for arg in args], np.int64)
+        ids = np.array([parse_int(arg.external) for arg in args], np.int64)
         self.ops.frombytes(np.column_stack((ids, batch.start[ops], batch.end[ops], batch.thread[ops])).tobytes())
 
     def _symbol(self, kind: str, name: str, args: Args) -> Symbol:
@@ -125,19 +129,22 @@ class _Collector:
             kind,
             name,
             bytes(args.grid),
-            whole(args.bytes),
+            parse_int(args.bytes),
             bytes(args.block),
-            whole(args.registers),
-            whole(args.smem),
+            parse_int(args.registers),
+            parse_int(args.smem),
         )
         if key not in self._symbols:
+            raw_grid, size, raw_block, registers, smem_bytes = key[2:]
             if kind == "kernel":
-                grid, block = (re.findall(r"\d{1,18}", each.decode(errors="replace"))[:3] for each in (key[2], key[4]))
-                symbol = Symbol(kind, name, "x".join(grid), block=Block.of(map(int, block), *key[5:]))
+                grid, block = (
+                    re.findall(r"\d{1,18}", raw.decode(errors="replace"))[:3] for raw in (raw_grid, raw_block)
+                )
+                symbol = Symbol(kind, name, "x".join(grid), block=Block.of(map(int, block), registers, smem_bytes))
             else:
                 direction = _DIRECTION.search(name)
                 label = "[memset]" if kind == "memset" else f"[memcpy {direction[0] if direction else '?'}]"
-                symbol = Symbol(kind, label, bytes=None if key[3] == NONE else key[3], pageable="Pageable" in name)
+                symbol = Symbol(kind, label, bytes=None if size == NONE else size, pageable="Pageable" in name)
             self._symbols[key] = symbol._replace(table="traceEvents index")
         if args.collective is not None:
             return self._symbols[key]._replace(message=kineto_comms.stated(args))
@@ -161,14 +168,14 @@ class _Collector:
             replay=np.where(pick(is_replay, call, 0), correlation, NONE),
         )
         kernel = columns(self.call_kernels, 1)[0]
-        spelt = list(self.kernel_names)
+        raw_names = list(self.kernel_names)
         unlaunched = np.setdiff1d(np.flatnonzero(kernel), call).tolist()
-        named = {index: text(spelt[kernel[index]]) for index in unlaunched}
+        named = {index: text(raw_names[kernel[index]]) for index in unlaunched}
         trace = replace(trace, launches=launches, host_calls=calls, call_kernels=named)
-        trace = replace(trace, ranges=_clear_of_calls(trace))
+        trace = replace(trace, ranges=_ranges_trimmed_to_calls(trace))
         trace = replace(trace, notes=self.comms.notes(), messages=list(self.comms.messages))
         device, time, size = columns(self.allocated, 3)
-        trace = replace(trace, allocated={each: (time[rows], size[rows]) for each, rows in split(device).items()})
+        trace = replace(trace, allocated={number: (time[rows], size[rows]) for number, rows in split(device).items()})
         owners = list(self.threads)
         pids = Interned()
         process = np.array([pids[pid] for pid, _ in owners], np.int64)[calls.thread]
@@ -181,24 +188,27 @@ class _Collector:
         return trace
 
 
-def _clear_of_calls(trace: Trace) -> Ranges:
-    """Ops and API calls are stamped by different clocks, so a launch may seem to begin in the op just before it."""
+def _ranges_trimmed_to_calls(trace: Trace) -> Ranges:
+    """Returns the ranges, each ending before a launch call that it only seems to contain.
+
+    Ops and API calls are timed by different clocks, so a launch may seem to begin inside the op just before it.
+    """
     ranges = trace.ranges
     calls = trace.host_calls.take(trace.launches.call[trace.launches.call != NONE])
-    around = open_at(innermost, ranges, np.ones(len(ranges), bool), Moments(calls.thread, calls.start))
-    inside = pick(ranges.end, around, NEVER) - calls.start
+    enclosing = open_at(innermost, ranges, np.ones(len(ranges), bool), Moments(calls.thread, calls.start))
+    overlap = pick(ranges.end, enclosing, NEVER) - calls.start
     is_before = (
-        (inside < (calls.end - calls.start) / 4)
-        & (inside < _CLOCKS_DIFFER_NS)
-        & (pick(ranges.start, around) < calls.start)
+        (overlap < (calls.end - calls.start) / 4)
+        & (overlap < _MAX_CLOCK_SKEW_NS)
+        & (pick(ranges.start, enclosing) < calls.start)
     )
     end = ranges.end.copy()
-    end[around[is_before]] = calls.start[is_before]
+    end[enclosing[is_before]] = calls.start[is_before]
     return replace(ranges, end=end)
 
 
 def _threads_of_ops(calls: HostCalls, op_id: Ints, ops: _Ops) -> Ints:
-    """Each call's thread as its ops name it. Some versions give one thread's calls and its ops different ids."""
+    """Returns each call's thread id as its ops record it. Some versions give a thread's calls and ops different ids."""
     op = np.where(op_id == NONE, NONE, lookup(ops.id, op_id))
     in_its_op = (pick(ops.start, op, NEVER) <= calls.start) & (calls.start <= pick(ops.end, op))
     aliased = np.flatnonzero(in_its_op & ~np.isin(calls.thread, ops.thread))
@@ -210,32 +220,31 @@ def part(path: Path, within: range, origin: int | None = None) -> _Collector:
     return _Collector(origin).read(EventStream(path, Event, part=within))
 
 
-def _on_all_cores(path: Path) -> _Collector | None:
-    """None for a small file, and where a part cannot be read: a single reader then says what is wrong, and where."""
+def _read_in_parallel(path: Path) -> _Collector | None:
+    """Reads the file in parallel parts, and returns what they collected.
+
+    Returns None for a small file, and if a part cannot be read: a single reader then reports what is wrong, and where.
+    """
     size = files.likely_size(path)
-    if (
-        parts := min(size // _PART_BYTES, limits.cores())
-    ) < 2 or multiprocessing.parent_process():  # which reads other files
+    parts = min(size // _PART_BYTES, limits.cores())
+    if parts < 2 or multiprocessing.parent_process():  # a worker's siblings are busy with other files
         return None
     with suppress(KperfError, EOFError, pickle.UnpicklingError), ExitStack() as stack:
         first = part(path, range(_FIRST_BYTES))
         if not first.clock.origin:
             return None
-        # This process also loads the database's libraries meanwhile, so it takes less.
+        # This process also imports the database's libraries meanwhile, so it takes a smaller part.
         later = ((size + _LOADING_BYTES) * number // parts - _LOADING_BYTES for number in range(1, parts))
-        bounds = [_FIRST_BYTES, *(max(each, _FIRST_BYTES) for each in later), limits.COUNT]
-        own, *others = pairwise(bounds)
-        line = [sys.executable, "-P", "-m", "kperf.ingest.traces.kineto_parts", str(path)]
+        bounds = [_FIRST_BYTES, *(max(bound, _FIRST_BYTES) for bound in later), limits.COUNT]
+        main_part, *others = pairwise(bounds)
+        command = [sys.executable, "-P", "-m", "kperf.ingest.traces.kineto_parts", str(path)]
         workers = []
         for start, stop in others:
             numbers = map(str, (start, stop, first.clock.origin))
-            workers.append(
-                stack.enter_context(
-                    subprocess.Popen([*line, *numbers], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
-                )
-            )
-            stack.callback(workers[-1].kill)
-        first.extend(part(path, range(*own), first.clock.origin), path)
+            worker = subprocess.Popen([*command, *numbers], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+            workers.append(stack.enter_context(worker))
+            stack.callback(worker.kill)
+        first.extend(part(path, range(*main_part), first.clock.origin), path)
         for worker in workers:
             first.extend(pickle.loads(worker.communicate()[0]), path)
         return first
@@ -243,16 +252,16 @@ def _on_all_cores(path: Path) -> _Collector | None:
 
 
 def read(path: Path, content: str | None = None) -> Trace:
-    collector = (content is None and _on_all_cores(path)) or _Collector().read(EventStream(path, Event, content))
+    collector = (content is None and _read_in_parallel(path)) or _Collector().read(EventStream(path, Event, content))
     header = {key: msgspec.Raw(value) for key, value in collector.header.items()}
     trace = replace(collector.trace(), world=kineto_comms.world(header, collector.clock.origin))
-    if (timed_ns := whole(bytes(header.get("kperfTimedStepNs", b"")).decode("latin-1").strip())) > 0:
+    if (timed_ns := parse_int(bytes(header.get("kperfTimedStepNs", b"")).decode("latin-1").strip())) > 0:
         trace = replace(trace, timed_step_us=timed_ns / 1e3)
     try:
         devices = msgspec.json.decode(header.get("deviceProperties", b"[]"), type=list[_Device] | None) or []
     except (msgspec.ValidationError, UnicodeDecodeError) as error:
         raise InputError.at(path, None, f"deviceProperties is malformed: {error}") from error
     gpus = {device.id: gpu for device in devices if (gpu := device.reported()).name or gpu.sms}
-    only = next(iter(gpus.values())) if len({(gpu.name, gpu.sms) for gpu in gpus.values()}) == 1 else None
+    common_gpu = next(iter(gpus.values())) if len({(gpu.name, gpu.sms) for gpu in gpus.values()}) == 1 else None
     used = factorize(trace.launches.device)[1].tolist()
-    return replace(trace, gpus={(0, device): found for device in used if (found := gpus.get(device, only))})
+    return replace(trace, gpus={(0, device): reported for device in used if (reported := gpus.get(device, common_gpu))})

@@ -1,4 +1,4 @@
-"""The events of a PyTorch trace: their fields, what each kind of them is, and a batch of them as columns."""
+"""Defines the events of a PyTorch trace, classifies them, and turns a batch of them into columns."""
 
 from collections.abc import Iterator
 from enum import IntEnum
@@ -18,7 +18,7 @@ from kperf.trace.tables import Bools, Frame, FrameworkOp, Ints, Text
 
 _NOTHING = kineto_comms.NOTHING
 LAUNCHES = {"kernel": "kernel", "gpu_memcpy": "memcpy", "memcpy": "memcpy", "gpu_memset": "memset", "memset": "memset"}
-_NUL = b"\0"  # which no JSON holds. Joining raw values and splitting them is quicker than converting each
+_NUL = b"\0"  # never occurs in JSON; joining raw values and splitting them is faster than converting each
 _ANNOTATION = "user_annotation"
 _FRAME = "python_function"
 _GPU_TYPES = (1, 6)  # CUDA and HIP, in the events of profile_memory=True
@@ -50,7 +50,7 @@ class Event(chrome.Event, gc=False):
 
 
 class Role(IntEnum):
-    """Those from CALL on happen on the host, and those from RANGE on are ranges."""
+    """What an event is. Roles from CALL up happen on the host, and those from RANGE up are ranges."""
 
     OTHER, ALLOCATION, LAUNCH, CALL, RANGE, OP = range(6)
 
@@ -68,11 +68,11 @@ class Kind(NamedTuple):
     role: Role
     category: str = ""
     name: str = ""
-    is_noted: bool = False  # it tells of a collective
+    is_noted: bool = False  # it describes a collective
 
 
 class Batch:
-    """The events that kperf uses. It works a column at a time, since a loop would take longer than decoding them."""
+    """The events that kperf uses, processed by column, since a Python loop would take longer than decoding them."""
 
     def __init__(self, events: list[Event], first_row: int, clock: Clock, threads: Interned) -> None:
         rows = [row for row, event in enumerate(events) if (event.ph == "X" and event.cat) or _is_allocation(event)]
@@ -97,22 +97,24 @@ class Batch:
     def args(self, rows: Ints) -> list[Args]:
         return [event.args or _NO_ARGS for event in self._at(rows)]
 
-    def each(self, chosen: Bools) -> Iterator[tuple[Event, Kind, Args, int, int, int, int]]:
-        """The event, its kind and arguments, and its start, end, thread and row."""
+    def select(self, chosen: Bools) -> Iterator[tuple[Event, Kind, Args, int, int, int, int]]:
+        """Yields each chosen event with its kind, arguments, start, end, thread and row."""
         rows = np.flatnonzero(chosen)
         kinds = [self.kinds[code] for code in self.code[rows].tolist()]
         start, end, thread, row = (column[rows].tolist() for column in (self.start, self.end, self.thread, self.row))
         return zip(self._at(rows), kinds, self.args(rows), start, end, thread, row, strict=True)
 
     def texts(self, ops: Ints, args: list[Args]) -> tuple[Ints, list[Text]]:
-        """Each event's text as a range, by its index into the list. `args` are those of the `ops`."""
+        """Returns each event's index into a list of range texts, and that list. `args` are the arguments of `ops`."""
         recorded = [_NUL.join((arg.dims, arg.types, arg.values, arg.strides)) for arg in args]
         counted = [None if arg.gigabytes is None else _counted(arg) for arg in args]
         index = self.code.copy()
         distinct = Interned()
         index[ops] = len(self.kinds) + distinct.numbers(zip(self.code[ops].tolist(), recorded, counted, strict=True))
         texts: list[Text] = [Frame(kind.name) if kind.category == _FRAME else kind.name for kind in self.kinds]
-        texts += [FrameworkOp._make((self.kinds[code].name, *own.split(_NUL), work)) for code, own, work in distinct]
+        texts += [
+            FrameworkOp._make((self.kinds[code].name, *joined.split(_NUL), work)) for code, joined, work in distinct
+        ]
         return index, texts
 
 
@@ -127,14 +129,14 @@ def _counted(args: Args) -> tuple[float, float] | None:
 
 
 @lru_cache(maxsize=1 << 16)
-def _kind(category: str | None, spelt: bytes) -> Kind:
+def _kind(category: str | None, raw_name: bytes) -> Kind:
     if not category:
         return Kind(Role.ALLOCATION)
     category = category.lower()
-    name = text(spelt)
+    name = text(raw_name)
     role = _ROLES.get(category, Role.OTHER)
     is_noted = (role == Role.OP or category == _ANNOTATION) and kineto_comms.is_noted(name)
-    # Older releases file annotations as ops.
+    # Older releases record annotations as ops.
     if role == Role.OP and "::" not in name and any(vocabulary.is_among(kind, name) for kind in ("steps", "phases")):
         role = Role.RANGE
     return Kind(role, category, name.partition(" at 0x")[0] if category == _FRAME else name, is_noted)

@@ -1,4 +1,4 @@
-"""The process that reads one part of a large PyTorch trace, and hands over what it collected."""
+"""The worker process that reads one part of a large PyTorch trace, and pickles what it collected to stdout."""
 
 import gc
 import pickle
@@ -9,5 +9,6 @@ from kperf.ingest.traces import kineto
 
 if __name__ == "__main__":
     gc.disable()
-    path, start, stop, origin = Path(sys.argv[1]), *map(int, sys.argv[2:])
+    path = Path(sys.argv[1])
+    start, stop, origin = map(int, sys.argv[2:])
     pickle.dump(kineto.part(path, range(start, stop), origin), sys.stdout.buffer)

@@ -1,4 +1,4 @@
-"""The database that rocprofv3 writes by default. Its schema is not stable, so ROCm's own `rocpd` converts it."""
+"""Reads the database that rocprofv3 writes by default. Its schema is not stable, so ROCm's own `rocpd` converts it."""
 
 import shlex
 import shutil
@@ -28,11 +28,11 @@ def read(path: Path) -> Trace:
         remedy = f"Run this, and ingest its *kernel_trace.csv: {shlex.join(['rocpd', *convert])}"
         raise NotForIngest.at(path, None, f"needs ROCm's rocpd, which is not on the PATH. {remedy}")
     with tempfile.TemporaryDirectory(prefix="kperf-") as folder:
-        line = [program, *convert, "--output-path", folder, "--output-file", "out"]
-        done = subprocess.run(line, capture_output=True, text=True, errors="replace", check=False)
+        command = [program, *convert, "--output-path", folder, "--output-file", "out"]
+        process = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
         kernels = next(Path(folder).rglob("*kernel_trace.csv"), None)
-        found = text_formats.parse(kernels, files.read_text(kernels)) if kernels and not done.returncode else None
-    if not isinstance(found, Trace):
-        said = (done.stderr + done.stdout).strip()[-600:] or "it printed nothing."
-        raise InputError.at(path, None, f"`rocpd convert` gave no kernels: {said} Capture with --kernel-trace.")
-    return found
+        parsed = text_formats.parse(kernels, files.read_text(kernels)) if kernels and not process.returncode else None
+    if not isinstance(parsed, Trace):
+        output = (process.stderr + process.stdout).strip()[-600:] or "it printed nothing."
+        raise InputError.at(path, None, f"`rocpd convert` gave no kernels: {output} Capture with --kernel-trace.")
+    return parsed

@@ -1,7 +1,7 @@
-"""rocprofv3 CSV: a kernel trace or a collection of counters, with the other files of the same capture."""
+"""Reads rocprofv3 CSV: a kernel trace or a counter collection, with the other files of the same capture."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,10 +19,11 @@ _COUNTERS = "counter_collection.csv"
 _MARKERS = "marker_api_trace.csv"
 _API = "hip_api_trace.csv"
 _AGENTS = "agent_info.csv"
-_COPIES, _REGIONS = "memory_copy_trace.csv", "regions_trace.csv"  # `rocpd convert` writes markers and calls as regions
+_COPIES = "memory_copy_trace.csv"
+_REGIONS = "regions_trace.csv"  # `rocpd convert` writes markers and API calls as regions
 _CALL_COLUMNS = {"function", "thread_id", "start_timestamp", "end_timestamp"}
 # The files of one capture, and the columns that each must have.
-_BESIDE = {
+_REQUIRED_COLUMNS = {
     _MARKERS: _CALL_COLUMNS,
     _API: _CALL_COLUMNS,
     _AGENTS: {"product_name"},
@@ -31,7 +32,7 @@ _BESIDE = {
     _COUNTERS: rocprof_counters.COLUMNS,
 }
 _PASS = re.compile(r"(pmc|pass)_\d+")
-_UNMARKED = 0.1  # of the launches; if more come after the last marker, the markers may be cut short
+_MAX_UNMARKED_SHARE = 0.1  # if a larger share of the launches follows the last marker, the markers may be truncated
 
 
 def is_kernel_trace(columns: set[str]) -> bool:
@@ -39,31 +40,43 @@ def is_kernel_trace(columns: set[str]) -> bool:
 
 
 def is_api_trace(columns: set[str]) -> bool:
-    return columns >= _CALL_COLUMNS or columns >= _BESIDE[_COPIES]
+    return columns >= _CALL_COLUMNS or columns >= _REQUIRED_COLUMNS[_COPIES]
 
 
 def companions(path: Path) -> list[Path]:
-    """rocprofv3 gives the files of one capture one prefix, and each pass of counters a folder."""
-    later = [each for counters in _later_passes(path) for each in (counters, *_alike(counters, _KERNELS))]
-    return [*_alike(path), *later]
+    """Returns the other files of the capture. They share a prefix, and each counter pass has its own folder."""
+    later = [file for counters in _later_passes(path) for file in (counters, *_siblings(counters, _KERNELS))]
+    return [*_siblings(path), *later]
 
 
-def _alike(path: Path, *more: str) -> list[Path]:
-    own = next((suffix for suffix in (_KERNELS, _COUNTERS) if path.name.endswith(suffix)), None)
-    named = (path.with_name(path.name.removesuffix(own) + each) for each in (*_BESIDE, *more) if own and each != own)
-    return [each for each in named if each.is_file()]
+def _siblings(path: Path, *more: str) -> list[Path]:
+    suffix = next((suffix for suffix in (_KERNELS, _COUNTERS) if path.name.endswith(suffix)), None)
+    if suffix is None:
+        return []
+    prefix = path.name.removesuffix(suffix)
+    siblings = (path.with_name(prefix + other) for other in (*_REQUIRED_COLUMNS, *more) if other != suffix)
+    return [file for file in siblings if file.is_file()]
 
 
 def _later_passes(path: Path) -> list[Path]:
-    """The counters of the same process. Each pass runs the program again, so only the order of the ids tells which."""
+    """Returns the same process's counter files from the later passes.
+
+    Each pass runs the program again with new process ids, so files are matched by their order.
+    """
     if not _PASS.fullmatch(path.absolute().parent.name):
         return []
     root = path.parent.parent if path.parent.name else path.absolute().parent.parent
-    folders = sorted((each for each in root.iterdir() if _PASS.fullmatch(each.name)), key=lambda e: natural(e.name))
-    first, *later = (sorted(folder.glob(f"*{_COUNTERS}"), key=lambda e: natural(e.name)) for folder in folders)
-    own = {each.resolve() for each in (path, *_alike(path))}
-    place = next((place for place, each in enumerate(first) if each.resolve() in own), None)
-    return [] if place is None else [each[place] for each in later if len(each) == len(first)]
+    folders = _in_natural_order(folder for folder in root.iterdir() if _PASS.fullmatch(folder.name))
+    first, *later = (_in_natural_order(folder.glob(f"*{_COUNTERS}")) for folder in folders)
+    capture_files = {file.resolve() for file in (path, *_siblings(path))}
+    position = next((position for position, file in enumerate(first) if file.resolve() in capture_files), None)
+    if position is None:
+        return []
+    return [pass_files[position] for pass_files in later if len(pass_files) == len(first)]
+
+
+def _in_natural_order(paths: Iterable[Path]) -> list[Path]:
+    return sorted(paths, key=lambda path: natural(path.name))
 
 
 def refuse_api_trace(table: CsvTable) -> Trace:
@@ -74,15 +87,15 @@ def refuse_api_trace(table: CsvTable) -> Trace:
 
 
 def _table(path: Path, suffix: str) -> CsvTable:
-    if table := CsvTable.find(path, files.read_text(path), _BESIDE[suffix].issubset):
+    if table := CsvTable.find(path, files.read_text(path), _REQUIRED_COLUMNS[suffix].issubset):
         return table
     raise InputError.at(path, None, "lacks its header, so it may be cut short; restore it, or move it away")
 
 
 class _Capture:
     def __init__(self, path: Path) -> None:
-        found = {suffix: each for each in _alike(path) for suffix in _BESIDE if each.name.endswith(suffix)}
-        self.tables = {suffix: _table(each, suffix) for suffix, each in found.items()}
+        paths = {suffix: file for file in _siblings(path) for suffix in _REQUIRED_COLUMNS if file.name.endswith(suffix)}
+        self.tables = {suffix: _table(file, suffix) for suffix, file in paths.items()}
         self.builder = TraceBuilder()
         self._processes = Interned()
         self._threads = Interned()
@@ -95,13 +108,16 @@ class _Capture:
             yield from ((table, row) for row in table.rows())
 
     def _thread(self, row: CsvRow) -> int:
-        """`rocpd convert` may merge processes, each of which counts its own ids."""
+        """Returns the row's global thread id.
+
+        `rocpd convert` may merge processes, each of which numbers its own threads.
+        """
         return self._processes[row.cells.get("guid")] << THREAD_BITS | self._threads[row.cells.get("thread_id")]
 
     def add_host_side(self) -> None:
         for suffix in (_MARKERS, _API, _REGIONS):
             for source, row in self.rows(suffix):
-                (start, end) = _interval(source, row)
+                start, end = _interval(source, row)
                 thread = self._thread(row)
                 if end < start:
                     raise source.fault(row.line, "ends before it starts; is the file truncated?")
@@ -114,13 +130,21 @@ class _Capture:
                     self._calls[thread >> THREAD_BITS, row.cells.get("correlation_id")] = call
 
     def launch(self, source: CsvTable, row: CsvRow, symbol: Symbol, agent: str) -> None:
-        (start, end) = _interval(source, row)
+        start, end = _interval(source, row)
         thread = self._thread(row)
-        where = {"process": thread >> THREAD_BITS, "device": _agent(agent), "issued": start}
-        where["stream"] = self._queues[row.cells.get("stream_id") or None, row.cells.get("queue_id")]
-        where["call"] = self._calls.get((where["process"], row.cells.get("correlation_id")), NONE)
-        where["thread"] = thread if self._has_markers and not self._calls else NONE
-        self.builder.launch(symbol, start, end, row.line, **where)
+        process = thread >> THREAD_BITS
+        self.builder.launch(
+            symbol,
+            start,
+            end,
+            row.line,
+            process=process,
+            device=_agent(agent),
+            stream=self._queues[row.cells.get("stream_id") or None, row.cells.get("queue_id")],
+            thread=thread if self._has_markers and not self._calls else NONE,
+            issued=start,
+            call=self._calls.get((process, row.cells.get("correlation_id")), NONE),
+        )
 
     def trace(self) -> Trace:
         gpus: dict[tuple[int, int], ReportedGpu] = {}
@@ -166,7 +190,7 @@ def read(table: CsvTable) -> Trace:
         capture.launch(source, row, symbol, target if "HtoD" in label or origin not in agents else origin)
     trace = capture.trace()
     if counted:
-        passes = [counted, *(_table(each, _COUNTERS) for each in _later_passes(table.path))]
+        passes = [counted, *(_table(file, _COUNTERS) for file in _later_passes(table.path))]
         trace = rocprof_counters.with_counters(trace, passes, table, lines)
     return with_marker_warnings(trace)
 
@@ -174,7 +198,9 @@ def read(table: CsvTable) -> Trace:
 def with_marker_warnings(trace: Trace) -> Trace:
     if not len(trace.ranges):
         return trace
-    if (late := int((trace.launches.issued > trace.ranges.end.max()).sum())) > _UNMARKED * len(trace.launches):
+    if (late := int((trace.launches.issued > trace.ranges.end.max()).sum())) > _MAX_UNMARKED_SHARE * len(
+        trace.launches
+    ):
         trace = trace.warning(
             f"{late:,} of {len(trace.launches):,} launches come after the last marker. "
             "If the program marks them too, its markers are cut short."
@@ -188,7 +214,7 @@ def with_marker_warnings(trace: Trace) -> Trace:
 
 
 def _symbol(table: CsvTable, row: CsvRow) -> Symbol:
-    axes = ("_x", "_y", "_z") if "grid_size_x" in row.cells else ("",)  # a file of counters has only the products
+    axes = ("_x", "_y", "_z") if "grid_size_x" in row.cells else ("",)  # a counter file has only the total sizes
     items, group = ([table.count(row, f"{name}_size{axis}") for axis in axes] for name in ("grid", "workgroup"))
     registers = sum(table.count(row, name) or 0 for name in ("vgpr_count", "accum_vgpr_count"))
     lds_bytes = table.count(row, "lds_block_size" if "lds_block_size" in row.cells else "group_segment_size")
@@ -197,7 +223,7 @@ def _symbol(table: CsvTable, row: CsvRow) -> Symbol:
 
 
 def grid(items: Sequence[int | None], workgroup: Sequence[int | None]) -> str:
-    """Grid sizes count work-items; kperf's grids count workgroups, as CUDA's do."""
+    """Returns the grid in workgroups, as CUDA counts it. rocprofv3 gives it in work-items."""
     return "x".join(str(-(-count // size)) for count, size in zip(items, workgroup, strict=True) if count and size)
 
 
@@ -207,7 +233,7 @@ def copy_label(direction: str, is_between_agents: bool) -> str:
 
 
 def gpu(name: str, compute_units: int | None, target: int | None) -> ReportedGpu:
-    """gfx942 has the target 90402, which HIP reports as 9.4."""
+    """Returns the reported GPU. The target of gfx942 is 90402, which HIP reports as capability 9.4."""
     return ReportedGpu(
         name, sms=compute_units, capability=f"{target // 10000}.{target // 100 % 100}" if target else None
     )

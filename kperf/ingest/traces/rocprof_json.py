@@ -1,8 +1,8 @@
-"""The output of `rocprofv3 --output-format json`."""
+"""Reads the output of `rocprofv3 --output-format json`."""
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import msgspec
 
@@ -119,11 +119,11 @@ def recognises(head: bytes) -> bool:
 def read(path: Path) -> Trace:
     data = b"".join(files.blocks(path, 4 * limits.MIB, limits.ROCPROF_JSON_BYTES)).removeprefix(b"\xef\xbb\xbf")
     try:
-        found = msgspec.json.decode(data, type=dict[str, list[_Process] | _Process]).get(_KEY, [])
+        decoded = msgspec.json.decode(data, type=dict[str, list[_Process] | _Process]).get(_KEY, [])
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         problem = f"is truncated, or not as rocprofv3 writes it ({error}); capture again with --output-format csv"
         raise InputError.at(path, None, problem) from error
-    processes = found if isinstance(found, list) else [found]
+    processes = decoded if isinstance(decoded, list) else [decoded]
     builder = TraceBuilder()
     gpus: dict[tuple[int, int], ReportedGpu] = {}
     for number, process in enumerate(processes):
@@ -135,7 +135,7 @@ def read(path: Path) -> Trace:
 
 
 def _add(builder: TraceBuilder, number: int, process: _Process) -> dict[int, ReportedGpu]:
-    """Returns its GPUs, by device."""
+    """Adds one process's events to the builder, and returns its GPUs by device."""
     records = process.buffer_records
     strings = process.strings
     threads = Interned()
@@ -144,20 +144,29 @@ def _add(builder: TraceBuilder, number: int, process: _Process) -> dict[int, Rep
     def interval(record: _Record) -> tuple[int, int, int]:
         return record.start_timestamp, record.end_timestamp, number << THREAD_BITS | threads[record.thread_id]
 
-    texts = {each.key: each.value for each in strings.marker_api}
+    texts = {marker.key: marker.value for marker in strings.marker_api}
     for marker in records.marker_api:
         if (text := texts.get(marker.correlation_id.internal)) and marker.end_timestamp > marker.start_timestamp:
             builder.range(text, *interval(marker))
     calls = {
-        each.correlation_id: builder.host_call(strings.operation(each), *interval(each)) for each in records.hip_api
+        call.correlation_id: builder.host_call(strings.operation(call), *interval(call)) for call in records.hip_api
     }
     gpus = {agent.id: agent for agent in process.agents if agent.type == _GPU}
 
     def launch(record: _Record, row: int, symbol: Symbol, agent: _Handle, queue: _Handle | None) -> None:
         start, end, thread = interval(record)
-        where: dict[str, Any] = {"process": number, "device": gpus[agent].logical_node_id if agent in gpus else 0}
-        where |= {"stream": queues[record.stream_id, queue], "call": calls.get(record.correlation_id, NONE)}
-        builder.launch(symbol, start, end, row, thread=thread if texts and not calls else NONE, issued=start, **where)
+        builder.launch(
+            symbol,
+            start,
+            end,
+            row,
+            process=number,
+            device=gpus[agent].logical_node_id if agent in gpus else 0,
+            stream=queues[record.stream_id, queue],
+            thread=thread if texts and not calls else NONE,
+            issued=start,
+            call=calls.get(record.correlation_id, NONE),
+        )
 
     known = {kernel_symbol.kernel_id: kernel_symbol for kernel_symbol in process.kernel_symbols}
     for row, kernel in enumerate(records.kernel_dispatch):
@@ -167,7 +176,10 @@ def _add(builder: TraceBuilder, number: int, process: _Process) -> dict[int, Rep
         label = rocprof.copy_label(strings.operation(copy), copy.src_agent_id != copy.dst_agent_id)
         symbol = Symbol("memcpy", label, bytes=copy.bytes, table="memory_copy index")
         launch(copy, row, symbol, copy.src_agent_id if copy.src_agent_id in gpus else copy.dst_agent_id, None)
-    return {a.logical_node_id: rocprof.gpu(a.product_name, a.cu_count, a.gfx_target_version) for a in gpus.values()}
+    return {
+        agent.logical_node_id: rocprof.gpu(agent.product_name, agent.cu_count, agent.gfx_target_version)
+        for agent in gpus.values()
+    }
 
 
 def _symbol(info: _Dispatch, known: _Symbol | None) -> Symbol:

@@ -1,4 +1,4 @@
-"""The `trace.json.gz` that JAX's and TensorFlow's profilers write."""
+"""Reads the `trace.json.gz` that JAX's and TensorFlow's profilers write."""
 
 import re
 from dataclasses import replace
@@ -10,7 +10,7 @@ import numpy as np
 
 from kperf import limits
 from kperf.errors import InputError, NotForIngest
-from kperf.ingest.traces.chrome import Clock, Event, text, whole
+from kperf.ingest.traces.chrome import Clock, Event, parse_int, text
 from kperf.ingest.traces.json_stream import EventStream
 from kperf.trace.arrays import lookup, pick
 from kperf.trace.builder import Interned, TraceBuilder
@@ -90,22 +90,24 @@ def read(path: Path, content: str | None = None) -> Trace:
             elif event.ph != "X":
                 continue
             elif event.pid in devices:
-                if owner in streams:  # its other lines repeat the kernels by op and module
-                    correlation = whole(args.correlation_id, -2)
-                    replay = correlation if whole(args.cuda_graph_id, 0) and correlation >= 0 else NONE
-                    place = {"device": devices[event.pid], "stream": whole(event.tid, 0), "replay": replay}
-                    builder.launch(_symbol(name, args), *times, row, **place)
+                if owner in streams:  # the device's other rows repeat the kernels by op and module
+                    correlation = parse_int(args.correlation_id, -2)
+                    replay = correlation if parse_int(args.cuda_graph_id, 0) and correlation >= 0 else NONE
+                    stream = parse_int(event.tid, 0)
+                    builder.launch(
+                        _symbol(name, args), *times, row, device=devices[event.pid], stream=stream, replay=replay
+                    )
                     launch_ids.append(correlation)
             elif args.correlation_id is not None:
-                # A launch's call is named after its kernel.
+                # XLA names a launch's API call after its kernel.
                 called = name.partition(" ")[0] if re.match(r"(cu|cuda|hip)[A-Z]", name) else "launch"
                 builder.host_call(called, *times, threads[owner])
-                call_ids.append(whole(args.correlation_id))
+                call_ids.append(parse_int(args.correlation_id))
             elif args.step_num is not None:
                 builder.range(f"{name} {args.step_num}", *times, threads[owner])
             elif frame := _FRAME.fullmatch(name):
                 builder.range(Frame(f"{frame[1]}({frame[2]}): {frame[3]}"), *times, threads[owner], 1)
-            elif not name.startswith("$"):  # the runtime's ranges cannot be told from the user's
+            elif not name.startswith("$"):  # the runtime's ranges cannot be distinguished from the user's
                 builder.range(name, *times, threads[owner], 1)
         if len(launch_ids) > limits.LAUNCHES:
             raise InputError.at(path, None, f"has more launches than the limit of {limits.LAUNCHES:,}")
