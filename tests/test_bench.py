@@ -9,7 +9,7 @@ import psutil
 import pytest
 import torch
 
-from kperf.gpu import checking, timing
+from kperf.gpu import checking, timing_analysis
 from kperf.runner.bench import bench_sweeps
 from tests.support import ROOT, write
 
@@ -98,10 +98,12 @@ def test_a_file_that_cannot_run_is_refused(cli, text, options, message):
 
 
 def test_a_gpus_rows_get_floors_launches_and_a_word_on_clocks(cli):
-    sweep = bench_sweeps.Sweep(bench_sweeps.Plan("f.py"), [{}], 1)
+    sweep = bench_sweeps.Sweep(bench_sweeps.BenchOptions("f.py"), [{}], 1)
     rows = [
         {"label": "norm", "workload": "w", "shape": "op=rms_norm rows=8192 N=4096 dtype=bf16", "impl": impl}
-        | timing.figures([timing.Call(us, [launch(1, 0, us, grid=[8192, 1, 1], block=[128, 1, 1])], False, mhz)] * 7)
+        | timing_analysis.summarize(
+            [timing_analysis.Call(us, [launch(1, 0, us, grid=[8192, 1, 1], block=[128, 1, 1])], False, mhz)] * 7
+        )
         | {"correct": True, "max_error": 0, "subject": "mine", "unchecked": None}
         for impl, us, mhz in (("mine", 40, 1980), ("torch", 80, 1400))
     ]
@@ -145,7 +147,8 @@ def test_a_calls_time_is_that_in_which_any_of_its_launches_runs(inside, time_us,
         launch(3, 100, 101, mark),
         launch(9, 150, 151, mark),
     ]
-    [call] = timing.calls_in(inside + around, [198_000])
+    recording = timing_analysis.Recording(inside + around, ["mine"], {"mine": 198_000})
+    [call] = timing_analysis.calls_by_implementation(recording)["mine"]
     assert (call.time_us, call.is_left_running, call.clock_mhz) == (time_us, is_left_running, 1980)
 
 
@@ -161,6 +164,6 @@ def test_tolerances_pass_rounding_and_fail_a_small_bias(dtype):
         return torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
 
     checker = checking.Checker({"plain": plain, "fused": fused}, fused, None)
-    checker.ask_reference()
+    checker.run_reference()
     assert checker.check(plain, is_second=False).problem is None
     assert "is off by" in checker.check(lambda: 1.03 * fused(), is_second=False).problem

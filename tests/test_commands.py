@@ -1,11 +1,15 @@
 """What holds for every command: its formats, an empty database, and users' text."""
 
 import csv
+import html
 import io
+import json
+import re
 
 import pytest
 
 from kperf.cli import SECTIONS, main
+from kperf.wording import micros
 from tests.support import record, write
 
 HOSTILE = ["<img src=x onerror=alert(1)>", "=1+1", "a|b `c` *d*", "\x1b[2Jx", "'; DROP TABLE run; --"]
@@ -35,16 +39,63 @@ COMMANDS = [
     "impls --summary",
     "experiment",
 ]
+# The column that names a row, for the commands whose tables list every row.
+ROW_NAMES = {"table": "label", "table --by label": "label", "runs": "run", "steps": "regime"}
+
+
+def from_csv(text, like):
+    """Reads a CSV field as the type of the JSON value `like`."""
+    if like is None:
+        return text or None
+    if isinstance(like, str):
+        return re.sub(r"^'(?=\s*[=+@-])", "", text)  # the apostrophe keeps a spreadsheet from running a formula
+    return json.loads(text)
+
+
+def markdown_tables(text):
+    """Returns the words of each table's header and rows."""
+    tables = []
+    for block in text.split("\n\n"):
+        if block.startswith("|"):
+            header, _, *rows = block.splitlines()
+            lines = [re.sub(r"(?<!\\)\|", " ", line) for line in (header, *rows)]
+            lines = [re.sub(r"(?<!\\)\[(.*?)\]\(.*?\)", r"\1", line) for line in lines]
+            tables.append(
+                [html.unescape(re.sub(r"\\(.)", r"\1", line)).replace("\u200b", "").split() for line in lines]
+            )
+    return tables
+
+
+def text_tables(text, lengths):
+    """Returns the words of each table's header and rows, given the number of those lines in each table."""
+    lines = text.splitlines()
+    rules = [number for number, line in enumerate(lines) if re.fullmatch(r"-[- ]+", line)]
+    return [
+        [line.split() for line in (lines[rule - 1], *lines[rule + 1 : rule + length])]
+        for rule, length in zip(rules, lengths, strict=True)
+    ]
 
 
 @pytest.mark.parametrize("command", [*COMMANDS, "explain 1", "history norm", "compare --base base-* --new slow-*"])
 def test_every_format_prints_the_same_rows(demo, command):
     rows = demo.rows(*command.split())
     assert rows
-    listed = list(csv.DictReader(io.StringIO(demo(*command.split(), "--format", "csv").stdout)))
-    assert (len(listed), list(listed[0])) == (len(rows), list(rows[0]))
-    assert "| " in demo(*command.split(), "--format", "markdown").stdout
-    assert "--" in demo(*command.split()).stdout
+    csv_rows = list(csv.DictReader(io.StringIO(demo(*command.split(), "--format", "csv").stdout)))
+    assert [list(row) for row in csv_rows] == [list(row) for row in rows]
+    for csv_row, row in zip(csv_rows, rows, strict=True):
+        assert {name: from_csv(text, row[name]) for name, text in csv_row.items()} == row
+    # The formats for people show rounded values and fewer columns, so they are compared with each other.
+    tables = markdown_tables(demo(*command.split(), "--format", "markdown").stdout)
+    assert tables == text_tables(demo(*command.split()).stdout, [len(table) for table in tables])
+    assert tables
+    shown = {word for table in tables for row in table for word in row}
+    if command in ROW_NAMES:
+        assert {word for row in rows for word in row[ROW_NAMES[command]].split()} <= shown
+    if command == "table":
+        words_by_id = {int(line[0]): line for table in tables for line in table[1:]}
+        assert words_by_id.keys() == {row["id"] for row in rows}
+        for row in rows:
+            assert micros(row["time_us"]) in words_by_id[row["id"]]
 
 
 @pytest.mark.parametrize("command", [command for command in COMMANDS if command != "hardware"])

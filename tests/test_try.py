@@ -16,7 +16,7 @@ import torch
 from kperf.analysis import remedies
 from kperf.runner.processes import Ended
 from kperf.runner.sandbox import session
-from kperf.runner.try_ import search, search_record, trials
+from kperf.runner.try_ import numeric_error, search, trials
 from tests.support import DEMO, write
 
 HEAD = "import atexit, os, shutil, time, torch\nmodel = torch.nn.Linear(4, 4)\n"
@@ -237,7 +237,7 @@ for number, batch in enumerate(torch.utils.data.DataLoader(torch.randn(1, 3, 9, 
     assert "seen True True None torch.float32\nblocking 1." in logs[0]
     assert "seen False False True torch.float32\nblocking ." in logs[1]
     assert after["possible"].keys() >= set(chosen) and "allow-tf32" not in after["possible"]
-    assert all(1e-4 < search_record.drift.change(name, before, after) < 0.03 for name in ("outputs", "gradients"))
+    assert all(1e-4 < numeric_error.relative_error(name, before, after) < 0.03 for name in ("outputs", "gradients"))
 
 
 def test_the_search_follows_the_findings_and_goes_on_past_failures(cli, monkeypatch):
@@ -282,31 +282,75 @@ while True:
     before, after = (once(["env", f"RATE={rate}", *script(HEAD + text)]).facts for rate in (0.01, 0.5))
     lines = {what: [site.rpartition(":")[2] for site in before["sites"][what]] for what in ("model", "optimizer")}
     assert lines == {"model": ["9", "10"], "optimizer": ["5", "6"]}
-    assert search_record.drift.change("outputs", before, after) > 0.01
+    assert numeric_error.relative_error("outputs", before, after) > 0.01
 
 
-@pytest.mark.parametrize(
-    ("with_it_us", "blocks", "outcome", "said"),
-    [
-        ([800, 805, 795], (0.99, 1, 1.01), "kept", "1.25× as fast"),
-        ([800, 1100, 700, 1200, 1000, 900], (0.99, 1, 1.01), "kept", "vary too much to prove a gain"),
-        ([800, 1000, 700, 1200, 1000, 900], (0.5, 1, 1.5), "not proven", "nothing that was tried is proven"),
-    ],
-    ids=["steady", "lucky at first", "noisy"],
-)
-def test_noise_is_never_called_a_speed_up(cli, monkeypatch, with_it_us, blocks, outcome, said):
-    times = {(): itertools.cycle([1000, 1005, 995]), ("autocast",): itertools.cycle(with_it_us)}
+def try_with_step_times(cli, monkeypatch, step_times_us, blocks=(0.99, 1, 1.01)):
+    """Runs `try` on a stand-in whose processes take the given step times in turn. Returns its text and its record."""
+    times_us = {arm: itertools.cycle(times) for arm, times in step_times_us.items()}
+    tried = max(step_times_us, key=len)
 
     def run(program, out, log, remedies, tasks, is_over):
         write(log, "output")
-        step_us = next(times[remedies])
-        facts = {"stack": "pytorch", "sites": {}, "possible": {"autocast": {}}, "has_gpu": False, "numerics": {}}
-        facts |= {"blocks_us": [step_us * each for each in blocks], "peak_memory_bytes": 9}
+        step_us = next(times_us[remedies])
+        possible = {remedy: {"optimizer": "Adam"} for remedy in tried}
+        facts = {"stack": "pytorch", "sites": {}, "possible": possible, "has_gpu": False, "numerics": {}}
+        facts |= {"blocks_us": [step_us * factor for factor in blocks], "peak_memory_bytes": 9}
         return trials.Outcome(Ended(0, 0.1), facts, traces=[out])
 
     monkeypatch.setattr(trials.Program, "run", run)
-    assert said in cli("try", "--remedy", "autocast", "bert.py").stdout
-    assert json.loads(cli("export", "bert").stdout)["changes"][0]["outcome"] == outcome
+    text = cli("try", *(f"--remedy={remedy}" for remedy in tried), "bert.py").stdout
+    return text, json.loads(cli("export", "bert").stdout)
+
+
+STEADY_US = [1000, 1005, 995]
+
+
+@pytest.mark.parametrize(
+    ("with_remedy_us", "blocks", "outcome"),
+    [
+        ([800, 805, 795], (0.99, 1, 1.01), "kept"),
+        ([800, 1100, 700, 1200, 1000, 900], (0.99, 1, 1.01), "not proven"),
+        ([800, 1100, 1110], (0.99, 1, 1.01), "no gain"),
+        ([800, 1000, 700, 1200, 1000, 900], (0.5, 1, 1.5), "not proven"),
+    ],
+    ids=["steady", "lucky at first", "refuted by the repeats", "noisy"],
+)
+def test_noise_is_never_called_a_speed_up(cli, monkeypatch, with_remedy_us, blocks, outcome):
+    text, record = try_with_step_times(cli, monkeypatch, {(): STEADY_US, ("autocast",): with_remedy_us}, blocks)
+    is_kept = outcome == "kept"
+    assert [change["outcome"] for change in record["changes"]] == [outcome]
+    assert text.splitlines()[0] == (
+        "The step went from 1.00 ms to 800 µs, which is 1.25× as fast."
+        if is_kept
+        else "The step takes 1.00 ms, and nothing that was tried is proven to make it faster."
+    )
+    assert ("torch.autocast" in text) == bool(record.get("lines")) == is_kept
+    assert ("bert.after" in [row["run"] for row in cli.rows("runs")]) == is_kept
+
+
+def test_the_search_goes_back_to_the_last_confirmed_arm(cli, monkeypatch):
+    step_times_us = {
+        (): STEADY_US,
+        ("autocast",): [500, 502, 498],
+        ("autocast", "fuse-optimizer"): [400, 550, 350, 600, 500, 450],
+    }
+    text, record = try_with_step_times(cli, monkeypatch, step_times_us)
+    assert [change["outcome"] for change in record["changes"]] == ["kept", "not proven"]
+    assert "to 500 µs, which is 2.00× as fast" in text
+    assert "torch.autocast" in text and "fused=True" not in text
+
+
+def test_an_unconfirmed_remedy_under_a_confirmed_one_is_named_but_not_offered(cli, monkeypatch):
+    step_times_us = {
+        (): STEADY_US,
+        ("fuse-optimizer",): [800, 1100, 700, 1200, 1000, 900],
+        ("fuse-optimizer", "autocast"): [200, 201, 199],
+    }
+    text, record = try_with_step_times(cli, monkeypatch, step_times_us)
+    assert [change["outcome"] for change in record["changes"]] == ["not proven", "kept"]
+    assert "torch.autocast" in text and "fused=True" not in text
+    assert "fuse-optimizer, so it is not kept. It was still applied when the later remedies were timed" in text
 
 
 def searched(monkeypatch, step_us, predicted, budget_s=300):

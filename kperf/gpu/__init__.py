@@ -1,1 +1,4 @@
-"""For use at a GPU: annotating a program, capturing it, and measuring ceilings. PyTorch is optional."""
+"""Code that runs next to a GPU: it annotates, captures and benchmarks programs, and measures ceilings.
+
+PyTorch is optional.
+"""

@@ -1,4 +1,4 @@
-"""`kperf.benchmark`, and the workloads that a file of benchmarks declares."""
+"""Defines `kperf.benchmark`, and loads the workloads that a benchmark file declares."""
 
 import importlib.util
 import inspect
@@ -16,8 +16,14 @@ F = TypeVar("F", bound=Callable[..., Any])
 Implementations = dict[str, Callable[[], Any]]
 _USUAL_REFERENCES = ("reference", "ref", "torch", "pytorch", "eager", "baseline")
 _TORCH_NAMES = {
-    **{"fp64": "float64", "fp32": "float32", "tf32": "float32", "fp16": "float16", "bf16": "bfloat16"},
-    **{"fp8": "float8_e4m3fn", "c64": "complex64", "c128": "complex128"},
+    "fp64": "float64",
+    "fp32": "float32",
+    "tf32": "float32",
+    "fp16": "float16",
+    "bf16": "bfloat16",
+    "fp8": "float8_e4m3fn",
+    "c64": "complex64",
+    "c128": "complex128",
 }
 
 
@@ -30,41 +36,49 @@ class Workload:
     reference: str | None
     tolerance: float | None
 
-    def words(self) -> dict[str, str]:
-        return {key: _word(key, value) for key, value in self.keys.items()}
+    def parameter_texts(self) -> dict[str, str]:
+        return {key: _parameter_text(key, value) for key, value in self.keys.items()}
 
     def described(self) -> dict[str, str]:
-        """As the keys of a record."""
-        words = self.words()
-        name = self.name or shapes.render({key: word for key, word in words.items() if key != "dtype"})
-        found = {"label": self.function.__name__, "workload": name, "shape": shapes.render(words)}
+        """Returns the keys that identify this workload in a record."""
+        texts = self.parameter_texts()
+        name = self.name or shapes.render({key: text for key, text in texts.items() if key != "dtype"})
+        record = {"label": self.function.__name__, "workload": name, "shape": self._shape(texts)}
+        if "dtype" in texts:
+            record["dtype"] = texts["dtype"]
+        return record
+
+    def _shape(self, texts: dict[str, str]) -> str:
+        if not self.op:
+            return shapes.render(texts)
         if callable(self.op):
-            found["shape"] = self.op(**self.keys)
-        elif self.op and "=" in self.op:
-            found["shape"] = self.op.format(**words)
-        elif self.op:
-            found["shape"] = f"{self.op} {found['shape']}"
-        if self.op and "=" not in found["shape"].split()[0]:
-            found["shape"] = f"op={found['shape']}"
-        return found | ({"dtype": words["dtype"]} if "dtype" in words else {})
+            shape = self.op(**self.keys)
+        elif "=" in self.op:
+            shape = self.op.format(**texts)
+        else:
+            shape = f"{self.op} {shapes.render(texts)}"
+        return shape if "=" in shape.split()[0] else f"op={shape}"
 
     def build(self, torch: Any) -> Implementations:
-        given = {key: _torch_type(torch, value) if key.endswith("dtype") else value for key, value in self.keys.items()}
-        wanted = inspect.signature(self.function).parameters
-        if "device" in wanted:
-            given.setdefault("device", "cuda" if torch.cuda.is_available() else "cpu")
-        if all(each.kind != each.VAR_KEYWORD for each in wanted.values()):
-            given = {key: value for key, value in given.items() if key in wanted}
-        found = self.function(**given)
-        if not (isinstance(found, dict) and found and all(map(callable, found.values()))):
+        """Calls the user's function with the parameters that it accepts, and returns its implementations."""
+        arguments = {
+            key: _torch_dtype(torch, value) if key.endswith("dtype") else value for key, value in self.keys.items()
+        }
+        accepted = inspect.signature(self.function).parameters
+        if "device" in accepted:
+            arguments.setdefault("device", "cuda" if torch.cuda.is_available() else "cpu")
+        if all(parameter.kind != parameter.VAR_KEYWORD for parameter in accepted.values()):
+            arguments = {key: value for key, value in arguments.items() if key in accepted}
+        calls = self.function(**arguments)
+        if not (isinstance(calls, dict) and calls and all(map(callable, calls.values()))):
             raise KperfError(
                 f'{self.function.__name__} must return a dict of callables, such as {{"mine": lambda: f(x)}}'
             )
-        return {str(name): call for name, call in found.items()}
+        return {str(name): call for name, call in calls.items()}
 
     def reference_among(self, names: list[str]) -> str:
         if self.reference and self.reference not in names:
-            raise KperfError(f"the reference {self.reference!r} is none of {', '.join(names)}")
+            raise KperfError(f"the reference {self.reference!r} is not one of {', '.join(names)}")
         return self.reference or next((name for name in _USUAL_REFERENCES if name in names), names[-1])
 
 
@@ -79,9 +93,10 @@ def benchmark(
     tolerance: float | None = None,
     **axes: Any,
 ) -> Callable[[F], F]:
-    """Marks a function for `kperf bench`. It takes a workload's keys, and returns the implementations by name.
+    """Marks a function for `kperf bench`. It takes a workload's parameters and returns the implementations by name.
 
-    Each other argument is a list of values, or one value. Every named workload is run with every combination.
+    Every other keyword argument is a parameter, with one value or a list of values. Every named workload is run with
+    every combination of them.
     """
 
     def declare(function: F) -> F:
@@ -95,19 +110,25 @@ def benchmark(
 def _combinations(
     named: Mapping[str, Mapping[str, Any]], axes: Mapping[str, Any]
 ) -> Iterator[tuple[str, dict[str, Any]]]:
-    for name, own in named.items():
-        lists = {
-            key: each if isinstance(each, list | tuple | range) else [each]
-            for key, each in axes.items()
-            if key not in own
+    """Yields the name and the parameters of each workload. A named workload's own values override the axes."""
+    for name, fixed in named.items():
+        choices = {
+            key: values if isinstance(values, list | tuple | range) else [values]
+            for key, values in axes.items()
+            if key not in fixed
         }
-        for values in itertools.product(*lists.values()):
-            chosen = dict(zip(lists, values, strict=True))
-            varied = {key: _word(key, each) for key, each in chosen.items() if len(lists[key]) > 1 and key != "dtype"}
-            yield f"{name} {shapes.render(varied)}".strip() if name else "", {**own, **chosen}
+        for combination in itertools.product(*choices.values()):
+            chosen = dict(zip(choices, combination, strict=True))
+            varied = {
+                key: _parameter_text(key, value)
+                for key, value in chosen.items()
+                if len(choices[key]) > 1 and key != "dtype"
+            }
+            full_name = f"{name} {shapes.render(varied)}".strip() if name else ""
+            yield full_name, {**fixed, **chosen}
 
 
-def _word(key: str, value: Any) -> str:
+def _parameter_text(key: str, value: Any) -> str:
     if key.endswith("dtype"):
         name = str(value).removeprefix("torch.")
         return dtypes.find(name) or name
@@ -116,12 +137,15 @@ def _word(key: str, value: Any) -> str:
     return "".join(str(int(value) if isinstance(value, bool) else value).split())
 
 
-def _torch_type(torch: Any, value: Any) -> Any:
-    """A type that PyTorch lacks stays a name."""
+def _torch_dtype(torch: Any, value: Any) -> Any:
+    """Returns PyTorch's dtype for a name, or the value unchanged if PyTorch has no such dtype."""
     if not isinstance(value, str):
         return value
-    names = (value, _TORCH_NAMES.get(dtypes.find(value) or "", dtypes.find(value) or ""))
-    return next((found for name in names if isinstance(found := getattr(torch, name, None), torch.dtype)), value)
+    canonical = dtypes.find(value) or ""
+    for name in (value, _TORCH_NAMES.get(canonical, canonical)):
+        if isinstance(dtype := getattr(torch, name, None), torch.dtype):
+            return dtype
+    return value
 
 
 def load(path: Path) -> list[Workload]:

@@ -7,14 +7,14 @@ from typing import Any
 from kperf.gpu import ranges
 
 Keys = dict[str, Any]
-# Modules that read one tensor and write one of its size.
+# These modules read one tensor and write another of the same size.
 _ELEMENTWISE = re.compile(
     r"(ReLU6?|GELU|SiLU|Mish|Sigmoid|Tanh|Hardswish|LeakyReLU|ELU)(Activation)?|BatchNorm[123]d|GroupNorm"
 )
 
 
 class Annotations:
-    """Call `remove()` to undo, or use it in a `with` block."""
+    """Holds the installed hooks. Call `remove()` to remove them, or use the object in a `with` block."""
 
     def __init__(self, handles: list[Any]) -> None:
         self._handles = handles
@@ -31,7 +31,7 @@ class Annotations:
 
 
 def annotate(model: Any, *, fold_indices: bool = True) -> Annotations:
-    """Covers the forward pass. With `fold_indices`, `layers.7.mlp` is `layers.N.mlp`, so that layers add up."""
+    """Annotates the forward pass. `fold_indices` names `layers.7.mlp` `layers.N.mlp`, so that the layers are summed."""
     handles = []
     for name, module in model.named_modules():
         if next(module.children(), None) is None:
@@ -42,12 +42,12 @@ def annotate(model: Any, *, fold_indices: bool = True) -> Annotations:
     return Annotations(handles)
 
 
-class _Depth(threading.local):
+class _EnteredHooks(threading.local):
     def __init__(self) -> None:
         self.hooks: list[_Hooks] = []
 
 
-_entered = _Depth()
+_entered = _EnteredHooks()
 
 
 class _Hooks:
@@ -68,20 +68,21 @@ class _Hooks:
 
 
 def describe(module: Any, tensors: list[Any]) -> Keys:
-    """The op that the module computes. One that is not recognised keeps its name and gets no floor."""
-    plain = len(tensors) == 1 and not tensors[0].is_nested and tensors[0].dim() > 0 and tensors[0].numel() > 0
-    if plain and (keys := _known(module, tensors[0])):
+    """Returns the keys of the op that the module computes. An unknown module keeps its class name and gets no floor."""
+    is_plain = len(tensors) == 1 and not tensors[0].is_nested and tensors[0].dim() > 0 and tensors[0].numel() > 0
+    if is_plain and (keys := _known_op(module, tensors[0])):
         return keys
-    seen = {"input": _sizes(tensors[0].shape), "dtype": tensors[0].dtype} if plain else {}
-    return {"op": "module", "type": type(module).__name__, **seen}
+    input_keys = {"input": _sizes(tensors[0].shape), "dtype": tensors[0].dtype} if is_plain else {}
+    return {"op": "module", "type": type(module).__name__, **input_keys}
 
 
-def _known(module: Any, x: Any) -> Keys | None:
+def _known_op(module: Any, x: Any) -> Keys | None:
     import torch
     from torch import nn
 
-    kind, weight = type(module).__name__, getattr(module, "weight", None)
-    if _ELEMENTWISE.fullmatch(kind):
+    class_name = type(module).__name__
+    weight = getattr(module, "weight", None)
+    if _ELEMENTWISE.fullmatch(class_name):
         return {"op": "elementwise", "n": x.numel(), "inputs": 1, "dtype": x.dtype}
     if type(module) is nn.Softmax and module.dim is not None:
         return {"op": "softmax", "shape": _sizes(x.shape), "dim": module.dim, "dtype": x.dtype}
@@ -90,9 +91,9 @@ def _known(module: Any, x: Any) -> Keys | None:
         return None
     bias = 1 if getattr(module, "bias", None) is not None else None
     dtype = torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else x.dtype
-    if (isinstance(module, nn.Linear) or kind == "Conv1D") and weight.dim() == 2:  # Conv1D is GPT-2's Linear
+    if (isinstance(module, nn.Linear) or class_name == "Conv1D") and weight.dim() == 2:  # Conv1D is GPT-2's Linear
         k = x.shape[-1]
-        stored = weight.dtype if weight.element_size() < dtype.itemsize else None
+        weight_dtype = weight.dtype if weight.element_size() < dtype.itemsize else None
         return {
             "op": "gemm",
             "M": x.numel() // k,
@@ -100,7 +101,7 @@ def _known(module: Any, x: Any) -> Keys | None:
             "K": k,
             "bias": bias,
             "dtype": dtype,
-            "wdtype": stored,
+            "wdtype": weight_dtype,
         }
     if isinstance(module, nn.Embedding) and not x.is_floating_point():
         return {
@@ -110,7 +111,7 @@ def _known(module: Any, x: Any) -> Keys | None:
             "vocab": weight.shape[0],
             "dtype": weight.dtype,
         }
-    if kind.endswith(("RMSNorm", "LayerNorm")) and x.numel() % weight.numel() == 0:
+    if class_name.endswith(("RMSNorm", "LayerNorm")) and x.numel() % weight.numel() == 0:
         name = "layer_norm" if bias else "rms_norm"  # without a bias, the two move the same bytes
         return {"op": name, "rows": x.numel() // weight.numel(), "N": weight.numel(), "dtype": x.dtype}
     if isinstance(module, nn.Conv1d | nn.Conv2d | nn.Conv3d) and not isinstance(module.padding, str):

@@ -1,4 +1,4 @@
-"""Names for what one rank of several captures, so that the ranks form a job and do not clash."""
+"""Names each rank's capture, so that the runs of all ranks form one job and do not collide."""
 
 import os
 from typing import Any
@@ -10,12 +10,12 @@ def rank_of_this_process(torch: Any = None) -> int | None:
     distributed = getattr(torch, "distributed", None)
     if distributed and distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1:
         return int(distributed.get_rank())
-    found = launcher.rank_in(os.environ)
-    return found[0] if found else None
+    launched = launcher.rank_in(os.environ)
+    return launched[0] if launched else None
 
 
 def named(name: str, rank: int | None, as_job: str | None) -> dict[str, Any]:
-    """The options `run` and `as_job` of an ingest."""
+    """Returns the ingest options `run` and `as_job`."""
     if rank is None:
         return {"run": name, "as_job": as_job}
     return {"run": f"{name}.rank{rank}", "as_job": as_job or name}

@@ -1,4 +1,4 @@
-"""PyTorch's profiler, and PyTorch itself where a GPU is needed."""
+"""Starts PyTorch's profiler, and imports PyTorch for the commands that need a GPU."""
 
 import warnings
 from typing import Any
@@ -7,7 +7,7 @@ from kperf.errors import KperfError
 
 
 def profiler(torch: Any, **options: Any) -> Any:
-    warnings.filterwarnings("ignore", ".*Profiler clears events")  # about schedules of several cycles; this has one
+    warnings.filterwarnings("ignore", ".*Profiler clears events")  # applies only to schedules of several cycles
     return torch.profiler.profile(**options)
 
 

@@ -1,4 +1,4 @@
-"""Ranges that both nsys and the PyTorch profiler see. This module imports nothing heavy."""
+"""Annotation ranges that both nsys and the PyTorch profiler record. This module imports nothing heavy."""
 
 import sys
 import threading
@@ -13,17 +13,17 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
-class _Open(threading.local):
+class _OpenRanges(threading.local):
     def __init__(self) -> None:
         self.ranges: list[tuple[Any, Any]] = []
 
 
-_open = _Open()
+_open = _OpenRanges()
 
 
 @cache
 def _nvtx(torch: Any) -> tuple[Any, Any] | None:
-    """Push and pop, from PyTorch if it has CUDA, else from NVIDIA's `nvtx` package if that is installed."""
+    """Returns the NVTX push and pop functions, from PyTorch if it has CUDA, or else from NVIDIA's `nvtx` package."""
     if torch is not None and torch.backends.cuda.is_built():
         return torch.cuda.nvtx.range_push, torch.cuda.nvtx.range_pop
     try:
@@ -34,7 +34,7 @@ def _nvtx(torch: Any) -> tuple[Any, Any] | None:
 
 
 def compiling() -> bool:
-    """A range would break the graph that torch.compile is tracing."""
+    """Returns whether torch.compile is tracing, in which case a range would cause a graph break."""
     torch = sys.modules.get("torch")
     return torch is not None and bool(torch.compiler.is_compiling())
 
@@ -42,7 +42,8 @@ def compiling() -> bool:
 def push(text: str) -> None:
     torch = sys.modules.get("torch")
     if nvtx := _nvtx(torch):
-        nvtx[0](text)
+        range_push, _ = nvtx
+        range_push(text)
     recorded = None
     if torch is not None and torch.autograd._profiler_enabled():  # record_function is slow even when it is off
         recorded = torch.autograd.profiler.record_function(text)
@@ -55,7 +56,8 @@ def pop() -> None:
     if recorded is not None:
         recorded.__exit__(None, None, None)
     if nvtx:
-        nvtx[1]()
+        _, range_pop = nvtx
+        range_pop()
 
 
 class Annotation:
@@ -73,38 +75,38 @@ class Annotation:
             pop()
 
     def __call__(self, function: Callable[P, T]) -> Callable[P, T]:
-        # Not contextlib's decorator: torch.compile cannot enter a context manager that was made outside.
+        # contextlib's decorator would not do: torch.compile cannot enter a context manager that was created outside.
         @wraps(function)
-        def inside(*args: P.args, **kwargs: P.kwargs) -> T:
+        def annotated(*args: P.args, **kwargs: P.kwargs) -> T:
             if compiling():
                 return function(*args, **kwargs)
             with self:
                 return function(*args, **kwargs)
 
-        return inside
+        return annotated
 
 
 def declaration(label: str, keys: dict[str, Any]) -> str:
-    """Types may be PyTorch's. A key whose value is None is left out."""
+    """Returns the text of the range. Dtypes may be PyTorch's, and a key whose value is None is left out."""
     parts = [label.replace("=", "_")]
     for key, value in keys.items():
         if type(value) is int:
             parts.append(f"{key}={value}")
         elif value is not None:
-            known = dtypes.find(str(value)) if key.endswith("dtype") else None
-            parts.append(f"{key}={known or shapes.spell(value)}")
+            dtype_name = dtypes.find(str(value)) if key.endswith("dtype") else None
+            parts.append(f"{key}={dtype_name or shapes.spell(value)}")
     return " ".join(parts)
 
 
 def op(label: str, /, **keys: Any) -> Annotation:
-    """Declares the work of what is launched inside: `op="gemm", M=…`, or `bytes=…` and `flops=…`."""
+    """Declares the work of the kernels that are launched in the block: `op="gemm", M=…`, or `bytes=…` and `flops=…`."""
     if "op" not in keys and "bytes" not in keys:
         raise TypeError("kperf.op needs op= or bytes=; for a plain range use kperf.regime")
     return Annotation("" if compiling() else declaration(label, keys))
 
 
 def regime(name: str) -> Annotation:
-    """One step of a regime, such as `decode`. Inside another, it marks a phase."""
+    """Marks one step of a regime, such as `decode`. Inside another regime, it marks a phase."""
     if "=" in name:
-        raise ValueError("a regime's name cannot hold `=`, which marks an op's keys")
+        raise ValueError("a regime's name cannot contain `=`, which marks an op's keys")
     return Annotation(name)

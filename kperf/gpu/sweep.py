@@ -1,4 +1,4 @@
-"""The process that `kperf bench` starts. It reports as it goes, so that a crash or a hang costs one row."""
+"""The process that `kperf bench` starts. It reports as it goes, so that a crash or a hang loses only one row."""
 
 import json
 import os
@@ -15,109 +15,124 @@ from kperf.errors import KperfError
 from kperf.gpu import benchmarks, timing
 from kperf.gpu.benchmarks import Implementations, Workload
 from kperf.gpu.checking import Checker, Verdict, seed
+from kperf.gpu.timing_analysis import Call, summarize
 
-BUILD = ""  # in place of an implementation's name, while the workload's function runs
+BUILD = ""  # stands for the implementation's name while the workload's function builds the inputs
 _LEFT_RUNNING = "it leaves work running on another stream"
+_STATUS_BYTES = 1024  # the status is padded to one size, so that a single write replaces it
+_MAX_MESSAGE_LENGTH = 300
+_AMD_CACHE_BYTES = 256 << 20  # AMD GPUs have an Infinity Cache of up to this size behind their L2
 
 
 class Reporter:
-    """`events` gains a line of JSON for each result. `doing` is overwritten with what runs now."""
+    """Appends a line of JSON to the file `events` for each result, and keeps what runs now in the file `doing`."""
 
     def __init__(self, folder: Path) -> None:
         self.events = (folder / "events").open("a", encoding="utf-8", buffering=1)
-        self.doing = os.open(folder / "doing", os.O_WRONLY | os.O_CREAT)
-        self.workload, self.impl, self.count = -1, BUILD, 0
+        self.status_fd = os.open(folder / "doing", os.O_WRONLY | os.O_CREAT)
+        self.workload = -1
+        self.impl = BUILD
+        self.announcements = 0
 
-    def say(self, **event: Any) -> None:
+    def report(self, **event: Any) -> None:
         print(json.dumps(event), file=self.events)
 
     def announce(self, impl: str) -> None:
-        self.impl, self.count = impl, self.count + 1
-        os.pwrite(self.doing, json.dumps([self.workload, impl, self.count]).encode().ljust(1024), 0)
+        self.impl = impl
+        self.announcements += 1
+        status = json.dumps([self.workload, impl, self.announcements])
+        os.pwrite(self.status_fd, status.encode().ljust(_STATUS_BYTES), 0)
 
 
 class _Sweep:
     def __init__(self, plan: dict[str, Any], reporter: Reporter) -> None:
-        self.plan, self.reporter = plan, reporter
+        self.plan = plan
+        self.reporter = reporter
         self.timer: timing.GpuTimer | None = None
 
-    def _built(self, workload: Workload, number: int) -> Implementations:
-        self.reporter.announce(BUILD)
-        seed(number)
-        return workload.build(torch)
-
     def rows(self, workload: Workload, failed: list[str]) -> Iterator[dict[str, Any]]:
-        calls = self._built(workload, 0)
-        name = workload.reference_among(list(calls))
-        subject = next((each for each in calls if each != name), name)
-        checker = Checker(calls, None if name in failed else calls[name], workload.tolerance)
+        """Checks and times each implementation that has not failed, and yields its row."""
+        calls = self._build(workload, 0)
+        reference = workload.reference_among(list(calls))
+        subject = next((impl for impl in calls if impl != reference), reference)
+        checker = Checker(calls, None if reference in failed else calls[reference], workload.tolerance)
         if self.plan["compile"]:
             torch.compiler.reset()
-            calls[f"{name}-compile"] = torch.compile(calls[name], dynamic=False)
-        if not (calls := {impl: call for impl, call in calls.items() if impl not in failed}):
+            calls[f"{reference}-compile"] = torch.compile(calls[reference], dynamic=False)
+        calls = {impl: call for impl, call in calls.items() if impl not in failed}
+        if not calls:
             return
-        is_checked = name in calls and self._ask(checker, name)
-        verdicts = self._checked(checker, calls, name, is_second=False) if is_checked else {}
-        timed, peaks = self._timed(checker, calls, [impl for impl, each in verdicts.items() if each.problem])
-        unchecked = (
-            None if is_checked else "the reference failed" if name in failed else "the reference gives no tensor"
-        )
+        is_checked = reference in calls and self._run_reference(checker, reference)
+        verdicts = self._check(checker, calls, reference, is_second=False) if is_checked else {}
+        wrong = [impl for impl, verdict in verdicts.items() if verdict.problem]
+        timings, peak_bytes = self._time(checker, calls, wrong)
+        why_unchecked: str | None
         if is_checked:
-            checker.change_inputs(self._built(workload, 1))
-            unchecked = (
-                None if self._ask(checker, name) else "a cached output would pass, since the result did not change"
-            )
-            sound = {impl: call for impl, call in calls.items() if not verdicts[impl].problem}
-            verdicts |= self._checked(checker, sound, name, is_second=True)
+            checker.change_inputs(self._build(workload, 1))
+            has_changed = self._run_reference(checker, reference)
+            why_unchecked = None if has_changed else "a cached output would pass, since the result did not change"
+            correct_so_far = {impl: call for impl, call in calls.items() if impl not in wrong}
+            verdicts |= self._check(checker, correct_so_far, reference, is_second=True)
+        else:
+            why_unchecked = "the reference failed" if reference in failed else "the reference returns no tensor"
         for impl in calls:
-            problem, error = verdicts.get(impl, Verdict())
-            problem = _LEFT_RUNNING if any(call.is_left_running for call in timed[impl]) else problem
-            row = workload.described() | {"impl": impl} | timing.figures(timed[impl])
-            row |= {"correct": not problem if is_checked or problem else None, "max_error": error, "notes": problem}
-            yield row | {
-                "peak_memory_bytes": peaks.get(impl),
+            problem, max_error = verdicts.get(impl, Verdict())
+            if any(call.is_left_running for call in timings[impl]):
+                problem = _LEFT_RUNNING
+            yield {
+                **workload.described(),
+                "impl": impl,
+                **summarize(timings[impl]),
+                "correct": not problem if is_checked or problem else None,
+                "max_error": max_error,
+                "notes": problem,
+                "peak_memory_bytes": peak_bytes.get(impl),
                 "subject": subject,
-                "unchecked": unchecked if impl != name else None,
+                "unchecked": why_unchecked if impl != reference else None,
             }
 
-    def _ask(self, checker: Checker, name: str) -> bool:
-        self.reporter.announce(name)
-        return checker.ask_reference()
+    def _build(self, workload: Workload, random_seed: int) -> Implementations:
+        self.reporter.announce(BUILD)
+        seed(random_seed)
+        return workload.build(torch)
 
-    def _checked(self, checker: Checker, calls: Implementations, reference: str, is_second: bool) -> dict[str, Verdict]:
+    def _run_reference(self, checker: Checker, reference: str) -> bool:
+        self.reporter.announce(reference)
+        return checker.run_reference()
+
+    def _check(self, checker: Checker, calls: Implementations, reference: str, is_second: bool) -> dict[str, Verdict]:
         verdicts = {}
         for impl, call in calls.items():
             self.reporter.announce(impl)
             verdicts[impl] = Verdict() if impl == reference else checker.check(call, is_second)
         return verdicts
 
-    def _timed(
+    def _time(
         self, checker: Checker, calls: Implementations, wrong: list[str]
-    ) -> tuple[dict[str, list[timing.Call]], dict[str, int]]:
-        """Wrong ones are timed apart, since they may spoil the inputs. Also returns the memory that each call adds."""
-        timed: dict[str, list[timing.Call]] = {}
-        announce, peaks = self.reporter.announce, {}
-        tensors = checker.wanted + checker.tensors
-        on_gpu = any(each.is_cuda for each in tensors) if tensors else torch.cuda.is_initialized()
-        for group in (
-            {impl: call for impl, call in calls.items() if (impl in wrong) == is_wrong} for is_wrong in (False, True)
-        ):
+    ) -> tuple[dict[str, list[Call]], dict[str, int]]:
+        """Returns the timed calls of each implementation, and the peak memory that it allocates."""
+        timings: dict[str, list[Call]] = {}
+        peak_bytes = {}
+        announce = self.reporter.announce
+        tensors = checker.expected + checker.tensors
+        on_gpu = any(tensor.is_cuda for tensor in tensors) if tensors else torch.cuda.is_initialized()
+        # The wrong implementations are timed separately, because they may corrupt the inputs.
+        for is_wrong in (False, True):
+            group = {impl: call for impl, call in calls.items() if (impl in wrong) == is_wrong}
             checker.restore()
             for impl, call in group.items():
                 announce(impl)
                 if on_gpu:
-                    peaks[impl] = _peak_bytes(call)
+                    peak_bytes[impl] = _peak_bytes(call)
                 else:
                     call()
             if group and on_gpu:
                 self.timer = self.timer or timing.GpuTimer(self.plan["warm"], _cache_bytes())
-                timed |= self.timer.time(group, announce)
-        idle = {
-            impl: call
-            for impl, call in calls.items()
-            if not all(each.time_us for each in timed.get(impl, [timing.Call(0)]))
-        }
-        return timed | (timing.on_cpu(idle, announce) if idle else {}), peaks
+                timings |= self.timer.time(group, announce)
+        has_gpu_time = {impl for impl, timed in timings.items() if all(call.time_us for call in timed)}
+        if cpu_only := {impl: call for impl, call in calls.items() if impl not in has_gpu_time}:
+            timings |= timing.time_on_cpu(cpu_only, announce)
+        return timings, peak_bytes
 
 
 def _peak_bytes(call: Any) -> int:
@@ -129,76 +144,87 @@ def _peak_bytes(call: Any) -> int:
 
 
 def _cache_bytes() -> int:
-    """AMD's GPUs have a cache of up to 256 MiB behind their L2."""
-    return 256 << 20 if torch.version.hip else int(torch.cuda.get_device_properties(None).L2_cache_size)
+    """Returns the size of the GPU's last-level cache."""
+    return _AMD_CACHE_BYTES if torch.version.hip else int(torch.cuda.get_device_properties(None).L2_cache_size)
 
 
 def _machine() -> dict[str, Any]:
     versions = {"python": platform.python_version(), "cuda": torch.version.cuda, "hip": torch.version.hip}
-    versions |= {
-        name: getattr(sys.modules.get(name), "__version__", None) for name in ("torch", "triton", "cupy", "tilelang")
+    for package in ("torch", "triton", "cupy", "tilelang"):
+        versions[package] = getattr(sys.modules.get(package), "__version__", None)
+    machine: dict[str, Any] = {
+        "versions": {f"{name}_version": str(version) for name, version in versions.items() if version}
     }
-    found: dict[str, Any] = {"versions": {f"{name}_version": str(each) for name, each in versions.items() if each}}
     if torch.cuda.is_initialized():
         gpu = torch.cuda.get_device_properties(None)
-        found["gpu"] = {"name": gpu.name, "sms": gpu.multi_processor_count, "capability": f"{gpu.major}.{gpu.minor}"}
-        found["gpu"] |= {"memory_bytes": gpu.total_memory, "l2_bytes": gpu.L2_cache_size}
-    return found
+        machine["gpu"] = {
+            "name": gpu.name,
+            "sms": gpu.multi_processor_count,
+            "capability": f"{gpu.major}.{gpu.minor}",
+            "memory_bytes": gpu.total_memory,
+            "l2_bytes": gpu.L2_cache_size,
+        }
+    return machine
 
 
-def _described(error: BaseException) -> str:
+def _log_and_describe(error: BaseException) -> str:
+    """Prints the traceback, and returns a one-line description that names the line in the user's file."""
     traceback.print_exception(error)
     if isinstance(error, KperfError):
         return str(error)
-    frames = [each for each in traceback.extract_tb(error.__traceback__) if each.filename == sys.argv[0]]
-    place = f" at line {frames[-1].lineno}" if frames else ""
-    return f"{type(error).__name__}{place}: {next(iter(str(error).strip().splitlines()), '')[:300]}"
+    user_frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == sys.argv[0]]
+    location = f" at line {user_frames[-1].lineno}" if user_frames else ""
+    first_line = next(iter(str(error).strip().splitlines()), "")
+    return f"{type(error).__name__}{location}: {first_line[:_MAX_MESSAGE_LENGTH]}"
 
 
-def _is_chosen(workload: Workload, words: list[str]) -> bool:
-    """Each word must be in its function's name or its own, or be one of its keys or values."""
-    row = workload.described()
-    exact = {each for key, word in workload.words().items() for each in (word, f"{key}={word}")}
-    return all(word in exact or word in f"{row['label']} {workload.name}" for word in words)
+def _matches(workload: Workload, words: list[str]) -> bool:
+    """Returns whether each word is part of the function's or the workload's name, a parameter value, or key=value."""
+    names = f"{workload.described()['label']} {workload.name}"
+    parameters = {text for key, value in workload.parameter_texts().items() for text in (value, f"{key}={value}")}
+    return all(word in parameters or word in names for word in words)
 
 
 def main(folder: Path) -> None:
-    plan, reporter = json.loads((folder / "plan").read_text()), Reporter(folder)
+    plan = json.loads((folder / "plan").read_text())
+    reporter = Reporter(folder)
     try:
         workloads = benchmarks.load(Path(plan["file"]).absolute())
         if not workloads:
             raise KperfError("it has no function with @kperf.benchmark(…)")
-        workloads = [
-            each for each in workloads if any(_is_chosen(each, text.split()) for text in plan["select"] or [""])
-        ]
-        reporter.say(workloads=[each.described() for each in workloads])
+        selections = [text.split() for text in plan["select"] or [""]]
+        workloads = [workload for workload in workloads if any(_matches(workload, words) for words in selections)]
+        reporter.report(workloads=[workload.described() for workload in workloads])
     except Exception as error:
-        reporter.say(refused=_described(error))
+        reporter.report(refused=_log_and_describe(error))
         return
-    sweep, failed = _Sweep(plan, reporter), plan["failed"]
-    for reporter.workload in range(plan["first"], len(workloads)):
-        own = [impl for number, impl in failed if number == reporter.workload]
-        while BUILD not in own:
+    sweep = _Sweep(plan, reporter)
+    for index in range(plan["first"], len(workloads)):
+        reporter.workload = index
+        failed = [impl for failed_index, impl in plan["failed"] if failed_index == index]
+        while BUILD not in failed:
             try:
-                reporter.say(rows=list(sweep.rows(workloads[reporter.workload], own)), **_machine())
+                reporter.report(rows=list(sweep.rows(workloads[index], failed)), **_machine())
                 break
             except Exception as error:
-                reporter.say(failed=[reporter.workload, reporter.impl], problem=_described(error))
-                own.append(reporter.impl)
-                if not _is_usable():
+                reporter.report(failed=[index, reporter.impl], problem=_log_and_describe(error))
+                failed.append(reporter.impl)
+                if not _is_gpu_usable():
                     return
-        reporter.say(done=reporter.workload)
+        reporter.report(done=index)
 
 
-def _is_usable() -> bool:
-    """After an illegal address, only a new process can use the GPU."""
+def _is_gpu_usable() -> bool:
+    """Returns False after a sticky error, such as an illegal address, from which only a new process recovers."""
     try:
-        return not torch.cuda.is_initialized() or torch.cuda.synchronize() is None
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
     except RuntimeError:
         return False
+    return True
 
 
 if __name__ == "__main__":
     main(Path(sys.argv[1]))
     sys.stdout.flush()
-    os._exit(0)  # a thread that an implementation left behind must not hold the process
+    os._exit(0)  # a thread that an implementation left behind must not keep the process alive

@@ -1,188 +1,102 @@
-"""Times calls in turns: by their launches in a profiler's trace, or on the CPU by the clock."""
+"""Runs a workload's implementations in interleaved order: under the profiler on a GPU, or by wall time on a CPU."""
 
 import json
-import math
-import statistics
 import tempfile
 import time
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from kperf.errors import KperfError
 from kperf.gpu.benchmarks import Implementations
+from kperf.gpu.timing_analysis import Call, Recording, calls_by_implementation
 
-Event = dict[str, Any]
-Announce = Callable[[str], None]  # hears the implementation that is about to run
-_BUDGET_US, _LEAST_CALLS, _MOST_CALLS = 15_000, 7, 40  # of one implementation
-_CACHES = 4  # times the last cache's size is read to flush it. Writing would leave dirty lines for the call to evict
-_MARK, _SPIN = "heaviside", "spin_kernel"  # in the names of the kernels around a call, and of the one before those
-_CYCLES_US, _SPIN_US, _LONGEST_SPIN_US = 2000, 100, 2000
-_ON_GPU = ("kernel", "gpu_memcpy", "gpu_memset")
+Announce = Callable[[str], None]  # is told which implementation is about to run
+
+# Each implementation is called until it has used this much time, within the two limits on its calls.
+_TIME_BUDGET_US = 15_000
+_MIN_CALLS = 7
+_MAX_CALLS = 40
+_CPU_BUDGET_FACTOR = 4  # wall time is noisier than kernel time, so it gets a larger budget
+# The flush reads this multiple of the last-level cache. Writing would leave dirty lines for the timed call to evict.
+_FLUSH_FACTOR = 4
+# The spin kernel runs for the host time of the call plus a margin, at an assumed SM clock of 2 GHz.
+_CYCLES_PER_US = 2000
+_SPIN_MARGIN_US = 100
+_MAX_SPIN_US = 2000
 
 
-class Call(NamedTuple):
-    time_us: float
-    launches: Sequence[Event] = ()
-    is_left_running: bool = False
-    clock_mhz: float | None = None  # of the SMs, just before it
-
-
-def _turns(costs_us: Mapping[str, float]) -> Iterator[str]:
-    """The order rotates. A slow implementation sits out some rounds, evenly spread."""
-    calls = {name: min(max(round(_BUDGET_US / us), _LEAST_CALLS), _MOST_CALLS) for name, us in costs_us.items()}
-    names, rounds = list(calls), max(calls.values())
+def _interleaved(costs_us: Mapping[str, float]) -> Iterator[str]:
+    """Yields the order of the calls. It rotates in each round, and slow implementations skip evenly spaced rounds."""
+    calls = {
+        name: min(max(round(_TIME_BUDGET_US / cost_us), _MIN_CALLS), _MAX_CALLS) for name, cost_us in costs_us.items()
+    }
+    names = list(calls)
+    rounds = max(calls.values())
     for number in range(rounds):
-        for name in names[number % len(names) :] + names[: number % len(names)]:
+        first = number % len(names)
+        for name in names[first:] + names[:first]:
             if (number + 1) * calls[name] // rounds > number * calls[name] // rounds:
                 yield name
 
 
 def _wall_us(call: Callable[[], Any]) -> float:
-    began = time.perf_counter_ns()
+    start_ns = time.perf_counter_ns()
     call()
-    return max(time.perf_counter_ns() - began, 1) / 1e3
+    return max(time.perf_counter_ns() - start_ns, 1) / 1e3
 
 
-def on_cpu(calls: Implementations, announce: Announce) -> dict[str, list[Call]]:
+def time_on_cpu(implementations: Implementations, announce: Announce) -> dict[str, list[Call]]:
     def timed(name: str) -> Call:
         announce(name)
-        return Call(_wall_us(calls[name]))
+        return Call(_wall_us(implementations[name]))
 
-    found = defaultdict(list)
-    for name in _turns({name: timed(name).time_us / 4 for name in calls}):
-        found[name].append(timed(name))
-    return found
+    costs_us = {name: timed(name).time_us / _CPU_BUDGET_FACTOR for name in implementations}
+    calls = defaultdict(list)
+    for name in _interleaved(costs_us):
+        calls[name].append(timed(name))
+    return calls
 
 
 class GpuTimer:
     def __init__(self, is_warm: bool, cache_bytes: int) -> None:
-        self.flushed = None if is_warm else torch.zeros(_CACHES * cache_bytes // 4, device="cuda")
-        self.mark = torch.zeros(1, dtype=torch.int16, device="cuda")
+        self.flush_buffer = None if is_warm else torch.zeros(_FLUSH_FACTOR * cache_bytes // 4, device="cuda")
+        self.marker = torch.zeros(1, dtype=torch.int16, device="cuda")
 
-    def _launch(self, call: Callable[[], Any], cycles: int) -> None:
-        """The GPU spins while the host launches, so the launches run as they would from a full queue."""
-        if self.flushed is not None:
-            self.flushed.sum()
-        torch.cuda._sleep(cycles)
-        self.mark.heaviside_(self.mark)
-        call()
-        self.mark.heaviside_(self.mark)
-        torch.cuda.synchronize()
+    def time(self, implementations: Implementations, announce: Announce) -> dict[str, list[Call]]:
+        return calls_by_implementation(self.record(implementations, announce))
 
-    def time(self, calls: Implementations, announce: Announce) -> dict[str, list[Call]]:
-        costs_us, cycles = {}, {}
-        self._launch(lambda: None, 1)
-        for name, call in calls.items():
+    def record(self, implementations: Implementations, announce: Announce) -> Recording:
+        """Calls each implementation several times under the profiler, and returns the trace."""
+        costs_us = {}
+        spin_cycles = {}
+        self._run_between_markers(lambda: None, 1)  # loads the timer's own kernels
+        for name, call in implementations.items():
             announce(name)
             host_us = _wall_us(call)
             costs_us[name] = host_us + _wall_us(torch.cuda.synchronize)
-            cycles[name] = round(_CYCLES_US * min(_SPIN_US + host_us, _LONGEST_SPIN_US))
-        turns = list(_turns(costs_us))
+            spin_cycles[name] = round(_CYCLES_PER_US * min(_SPIN_MARGIN_US + host_us, _MAX_SPIN_US))
+        order = list(_interleaved(costs_us))
+        with torch.autograd.profiler.profile(use_device="cuda", use_cpu=False, use_kineto=True) as profile:
+            for name in order:
+                announce(name)
+                if self.flush_buffer is None:  # the previous call left another implementation's buffers in the cache
+                    implementations[name]()
+                self._run_between_markers(implementations[name], spin_cycles[name])
         with tempfile.TemporaryDirectory() as folder:
-            with torch.autograd.profiler.profile(use_device="cuda", use_cpu=False, use_kineto=True) as profile:
-                for name in turns:
-                    announce(name)
-                    if self.flushed is None:  # the last call was another implementation's, with other buffers
-                        calls[name]()
-                    self._launch(calls[name], cycles[name])
-            profile.export_chrome_trace(str(path := Path(folder) / "trace.json"))
-            traced = calls_in(
-                json.loads(path.read_text(errors="replace"), strict=False)["traceEvents"],
-                [cycles[name] for name in turns],
-            )
-        found = defaultdict(list)
-        for name, each in zip(turns, traced, strict=True):
-            found[name].append(each)
-        return found
+            path = Path(folder) / "trace.json"
+            profile.export_chrome_trace(str(path))
+            trace = json.loads(path.read_text(errors="replace"), strict=False)
+        return Recording(trace["traceEvents"], order, spin_cycles)
 
-
-def calls_in(events: list[Event], cycles: list[int]) -> list[Call]:
-    """A call's launches are those that the host issued between two marks, on whichever stream they ran."""
-    issued = sorted(
-        (each for each in events if "correlation" in each.get("args", {})), key=lambda each: each["args"]["correlation"]
-    )
-    issued = [each for each in issued if each.get("cat") in (*_ON_GPU, "cuda_runtime", "cuda_driver")]
-    marks = [
-        place
-        for place, each in enumerate(issued)
-        if each["cat"] == "kernel" and _MARK in each["name"] and "short" in each["name"]
-    ]
-    if len(marks) != 2 * len(cycles):
-        raise KperfError(f"the profiler saw {len(marks) // 2} of {len(cycles)} calls; is another profiler attached?")
-    found = []
-    for first, last, spun in zip(marks[::2], marks[1::2], cycles, strict=True):
-        inside = issued[first + 1 : last]
-        launches = [each for each in inside if each["cat"] in _ON_GPU]
-        spin_us = next((each["dur"] for each in issued[max(first - 4, 0) : first] if _SPIN in each["name"]), None)
-        found.append(
-            Call(
-                _busy_us(launches),
-                launches,
-                _is_left_running(issued[first], inside, issued[last]),
-                spin_us and spun / spin_us,
-            )
-        )
-    return found
-
-
-def _busy_us(launches: list[Event]) -> float:
-    """The time in which any of them runs."""
-    total_us, reached = 0.0, -math.inf
-    for each in sorted(launches, key=lambda each: each["ts"]):
-        total_us += max(each["dur"] - max(reached - each["ts"], 0), 0)
-        reached = max(reached, each["ts"] + each["dur"])
-    return total_us
-
-
-def _is_left_running(begin: Event, inside: list[Event], end: Event) -> bool:
-    """Whether work on another stream outlasts the call, or runs ahead of it with nothing to wait for it."""
-    waits = [
-        each["args"]["correlation"] for each in inside if "WaitEvent" in each["name"] or "Synchronize" in each["name"]
-    ]
-    return any(
-        each["ts"] + each["dur"] > end["ts"] + end["dur"]
-        or (each["ts"] < begin["ts"] and each["args"]["correlation"] > max(waits, default=0))
-        for each in inside
-        if each["cat"] in _ON_GPU and each["args"].get("stream") != end["args"].get("stream")
-    )
-
-
-def figures(calls: list[Call]) -> dict[str, Any]:
-    """As the keys of a record."""
-    times = sorted(call.time_us for call in calls)
-    deciles = statistics.quantiles(times, n=10, method="inclusive")
-    found: dict[str, Any] = {
-        "time_us": statistics.median(times),
-        "p10_us": deciles[0],
-        "p90_us": deciles[-1],
-        "calls": len(calls),
-    }
-    found["trimmed_us"] = statistics.fmean(times[len(times) // 10 : len(times) - len(times) // 10])
-    if not (launches := [each for call in calls for each in call.launches]):
-        return found
-    by_name = defaultdict(list)
-    for each in launches:
-        by_name[each["name"]].append(each)
-    totals = Counter({name: sum(each["dur"] for each in same) for name, same in by_name.items()})
-    found["launches"] = len(launches)
-    if clocks := [call.clock_mhz for call in calls if call.clock_mhz]:
-        found["clock_mhz"] = round(statistics.median(clocks))
-    found["kernels"] = [
-        {"name": name, "launches": len(by_name[name]), "total_us": us} for name, us in totals.most_common()
-    ]
-    [(name, total_us)] = totals.most_common(1)
-    if "grid" in (recorded := by_name[name][0]["args"]) and "block" in recorded:
-        found["launch"] = {
-            **{"kernel_us": total_us / len(by_name[name]), "kernel_share": total_us / totals.total()},
-            **{"blocks": math.prod(recorded["grid"]), "threads": math.prod(recorded["block"])},
-            **{
-                ours: recorded[key]
-                for ours, key in (("registers", "registers per thread"), ("smem_bytes", "shared memory"))
-                if key in recorded
-            },
-        }
-    return found
+    def _run_between_markers(self, call: Callable[[], Any], spin_cycles: int) -> None:
+        """Keeps the GPU spinning while the host launches the call, so that its kernels run as from a full queue."""
+        if self.flush_buffer is not None:
+            self.flush_buffer.sum()
+        torch.cuda._sleep(spin_cycles)
+        self.marker.heaviside_(self.marker)
+        call()
+        self.marker.heaviside_(self.marker)
+        torch.cuda.synchronize()

@@ -1,4 +1,4 @@
-"""Captures with the PyTorch profiler and ingests, for machines without nsys."""
+"""Captures a block of code with the PyTorch profiler and stores the trace, for machines without nsys."""
 
 import sys
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ from kperf.workflows import folders
 
 @dataclass
 class Captured:
-    """Filled in when the block ends."""
+    """Holds the stored run and its trace file once the block has ended."""
 
     run: str | None = None
     path: Path | None = None
@@ -27,12 +27,13 @@ class Captured:
 def capture(run: str = "capture", *, db: str | Path | None = None, **options: Any) -> Iterator[Captured]:
     """Profiles the block and stores it as a run; the options are those of `Database.ingest`.
 
-    Under several ranks, each stores the run `RUN.rankN` of the job `RUN`. If the block raises, nothing is stored.
+    With several ranks, each one stores the run `RUN.rankN` of the job `RUN`. If the block raises, nothing is stored.
     """
     torch = require_gpu()
-    store, result = Store(db), Captured()
+    store = Store(db)
+    result = Captured()
     store.prepare()
-    torch.cuda.synchronize()  # or earlier work would be traced without its launches
+    torch.cuda.synchronize()  # otherwise earlier work would be traced without its launches
     with profiler(torch, record_shapes=True) as profile:
         yield result
         torch.cuda.synchronize()

@@ -1,4 +1,4 @@
-"""What `kperf try` and `kperf profile --torch` put inside an untouched program.
+"""The code that `kperf try` and `kperf profile --torch` inject into an unmodified program.
 
 The runner copies this package beside a `sitecustomize`, so it must work in any environment: it imports only itself,
 the standard library and what the program has imported.
@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 PLAN = "plan.json"  # in the copy of this package
-STARTED = "started"  # the suffix of a file that each process leaves, named by its id
+STARTED = "started"  # each process leaves a file named PID.started
 TRACEBACK = "traceback"  # the file with the first uncaught exception
 
 
@@ -24,15 +24,18 @@ def start() -> None:
 
     plan = json.loads(Path(__file__).with_name(PLAN).read_text())
     report = Report(Path(plan["out"]))
-    trackers.guard(report)
-    changes = remedies.Changes(plan["remedies"], report)
-    imports.after("torch", lambda torch: steps.Watcher(torch, plan, changes, report))
+    trackers.disable(report)
+    patcher = remedies.Patcher(plan["remedies"], report)
+    imports.after("torch", lambda torch: steps.StepWatcher(torch, plan, patcher, report))
 
     def announce() -> None:
         (report.out / f"{os.getpid()}.{STARTED}").touch()
 
     def report_exception(original: Any, kind: Any, error: BaseException, stack: Any) -> None:
-        """A wrapper may send stderr to a file that the sandbox discards, and may ignore the exit status."""
+        """Saves the traceback.
+
+        A wrapper may send stderr to a file that the sandbox discards, and may ignore the exit status.
+        """
         if "torch" in sys.modules and not (path := report.out / TRACEBACK).exists():
             path.write_text("".join(traceback.format_exception(kind, error, stack)), errors="replace")
         original(kind, error, stack)

@@ -1,4 +1,4 @@
-"""Patches a module once the program imports it, and finds the user's line that made a call."""
+"""Patches a module when the program imports it, and finds the user's line that made a call."""
 
 import functools
 import importlib.util
@@ -9,24 +9,24 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
-_waiting: dict[str, list[Callable[[Any], Any]]] = defaultdict(list)
-_NOT_USERS = ("site-packages", "dist-packages", sysconfig.get_path("stdlib"), "<")
+_pending_patches: dict[str, list[Callable[[Any], Any]]] = defaultdict(list)
+_LIBRARY_PATHS = ("site-packages", "dist-packages", sysconfig.get_path("stdlib"), "<")
 
 
 class _Finder:
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if not (patches := _waiting.pop(name, None)):
+        if not (patches := _pending_patches.pop(name, None)):
             return None
         try:
             specification: Any = importlib.util.find_spec(name)
         finally:
-            _waiting[name] = patches  # a library may only be asking whether it is installed
+            _pending_patches[name] = patches  # a library may only be asking whether it is installed
         if specification and specification.loader:
             load = specification.loader.exec_module
 
             def load_and_patch(module: Any) -> None:
                 load(module)
-                for patch in _waiting.pop(module.__name__, ()):
+                for patch in _pending_patches.pop(module.__name__, ()):
                     patch(module)
 
             specification.loader.exec_module = load_and_patch
@@ -34,28 +34,31 @@ class _Finder:
 
 
 def after(name: str, patch: Callable[[Any], Any]) -> None:
+    """Calls `patch` with the module as soon as it has been imported."""
     if name in sys.modules:
         patch(sys.modules[name])
         return
-    if not any(isinstance(each, _Finder) for each in sys.meta_path):
+    if not any(isinstance(finder, _Finder) for finder in sys.meta_path):
         sys.meta_path.insert(0, _Finder())
-    _waiting[name].append(patch)
+    _pending_patches[name].append(patch)
 
 
 def wrap(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
-    """The replacement gets the original as its first argument. What a version lacks is left alone."""
+    """Replaces a function if this version has it. The replacement gets the original as its first argument."""
     if (original := getattr(owner, name, None)) is not None:
 
         def wrapped(*arguments: Any, **options: Any) -> Any:
             return replacement(original, *arguments, **options)
 
-        # A built-in function that is kept in a class, as pathlib once did, must not turn into a method.
-        own = functools.partial(replacement, original) if isinstance(original, types.BuiltinFunctionType) else wrapped
-        setattr(owner, name, functools.wraps(original)(own))
+        # A built-in function that is stored in a class, as pathlib once did, must not become a bound method.
+        is_builtin = isinstance(original, types.BuiltinFunctionType)
+        wrapper = functools.partial(replacement, original) if is_builtin else wrapped
+        setattr(owner, name, functools.wraps(original)(wrapper))
 
 
-def users_line() -> str:
+def user_line() -> str:
+    """Returns the file and line of the innermost frame that is not in a library."""
     frame: Any = sys._getframe()
-    while frame and any(part in frame.f_code.co_filename for part in _NOT_USERS):
+    while frame and any(part in frame.f_code.co_filename for part in _LIBRARY_PATHS):
         frame = frame.f_back
     return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""

@@ -1,30 +1,33 @@
-"""Samples of a step's inputs, outputs and gradients, for the runner to compare between arms."""
+"""Samples a step's inputs, outputs and gradients, so that the runner can compare them between arms."""
 
 import dataclasses
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-_VALUES = 512  # of each tensor
+_VALUES_PER_TENSOR = 512
 
 
 def tensors_in(torch: Any, value: Any) -> Iterator[Any]:
     if isinstance(value, torch.Tensor):
         yield value
     elif isinstance(value, Mapping | list | tuple):
-        for each in value.values() if isinstance(value, Mapping) else value:
-            yield from tensors_in(torch, each)
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from tensors_in(torch, item)
     elif dataclasses.is_dataclass(value):
-        yield from tensors_in(torch, [getattr(value, each.name, None) for each in dataclasses.fields(value)])
+        yield from tensors_in(torch, [getattr(value, field.name, None) for field in dataclasses.fields(value)])
 
 
 def sample(torch: Any, tensors: Iterable[Any]) -> list[tuple[int, list[float]]]:
-    """Each tensor's size, and values spread evenly over it."""
-    found = []
-    for tensor in (each for each in tensors if each.layout == torch.strided and each.numel() and not each.is_complex()):
-        with suppress(RuntimeError):  # some have no values to read, as under vmap; that must not end the program
-            own = tensor.detach()
-            own = own.to_local() if hasattr(own, "to_local") else own
-            values = own.reshape(-1)[:: (own.numel() // _VALUES) | 1]
-            found.append((own.numel(), values.float().tolist()))
-    return found
+    """Returns each tensor's size, with evenly spaced values from it."""
+    samples = []
+    for tensor in tensors:
+        if tensor.layout != torch.strided or not tensor.numel() or tensor.is_complex():
+            continue
+        with suppress(RuntimeError):  # some tensors cannot be read, as under vmap, and that must not end the program
+            local = tensor.detach()
+            if hasattr(local, "to_local"):  # a DTensor
+                local = local.to_local()
+            stride = (local.numel() // _VALUES_PER_TENSOR) | 1  # an odd stride avoids sampling a single column
+            samples.append((local.numel(), local.reshape(-1)[::stride].float().tolist()))
+    return samples

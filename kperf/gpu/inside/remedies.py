@@ -1,4 +1,4 @@
-"""The remedies that can be applied from outside. Each reports whether it has anything to change, chosen or not."""
+"""Applies remedies from outside the program. Each remedy reports whether it has anything to change, chosen or not."""
 
 import inspect
 import os
@@ -10,182 +10,205 @@ from . import imports
 from .report import Report
 
 Call = Callable[..., Any]
-_SWITCHES = {
+# The environment variables that each remedy unsets.
+_VARIABLES = {
     "debugging-off": ("CUDA_LAUNCH_BLOCKING", "HIP_LAUNCH_BLOCKING", "AMD_SERIALIZE_KERNEL"),
     "keep-allocator-cache": ("PYTORCH_NO_CUDA_MEMORY_CACHING",),
 }
-_OF_CHECKPOINT = ("use_reentrant", "context_fn", "determinism_check", "debug", "preserve_rng_state", "early_stop")
-_HAS_FUSED = ("Adam", "AdamW", "SGD")
-_WORKERS = 8
-_BUILDER = "torch._dynamo.variables.builder"
+_CHECKPOINT_OPTIONS = ("use_reentrant", "context_fn", "determinism_check", "debug", "preserve_rng_state", "early_stop")
+_FUSABLE_OPTIMIZERS = ("Adam", "AdamW", "SGD")
+_MIN_WORKERS = 8
+_DYNAMO_BUILDER = "torch._dynamo.variables.builder"
+# Models and the lines that use them are looked for in this many steps. After that, looking would slow the timed steps.
+DISCOVERY_STEPS = 2
 
 
-class Changes:
+class Patcher:
     def __init__(self, chosen: Collection[str], report: Report) -> None:
-        self.chosen, self.report = chosen, report
-        self.prefetched = 0  # batches that a loader holds ready, which hide its true pace at first
-        self.loaders: dict[int, tuple[dict[str, Any], str]] = {}  # by data set: what can change, and the user's line
-        self.graphs: Counter[str] = Counter()  # that the compiler made, by remedy
+        self.chosen = chosen
+        self.report = report
+        self.prefetched_batches = 0  # a loader seems faster than it is until these are used up
+        # For the id of each dataset: the loader arguments that each remedy would set, and the user's line.
+        self.loaders: dict[int, tuple[dict[str, Any], str]] = {}
+        self.compiled_graphs: Counter[str] = Counter()  # by remedy
         for name, value in list(os.environ.items()):
-            if self._is_switched_off(name, value):
+            if self._should_unset(name, value):
                 del os.environ[name]
-        imports.wrap(
-            os,
-            "putenv",
-            lambda put, name, value: self._is_switched_off(*map(os.fsdecode, (name, value))) or put(name, value),
-        )
-        imports.after("torch", self._in_torch)
+        imports.wrap(os, "putenv", self._putenv)
+        imports.after("torch", self._patch_torch)
         imports.after("torch.utils.checkpoint", lambda module: imports.wrap(module, "checkpoint", self._checkpoint))
-        if "store-activations" in chosen:  # or the compiler would know the checkpoint by its name, and put it back
-            imports.after(_BUILDER, lambda module: imports.wrap(module, "is_utils_checkpoint", lambda *given: False))
+        if (
+            "store-activations" in chosen
+        ):  # otherwise the compiler would recognize the checkpoint by name, and restore it
+            imports.after(
+                _DYNAMO_BUILDER, lambda module: imports.wrap(module, "is_utils_checkpoint", lambda *arguments: False)
+            )
 
-    def _does(self, remedy: str, **figures: Any) -> bool:
-        if remedy not in self.report.facts["possible"] or self.report.facts["steps"] < 2:
-            self.report.site(remedy)
-            self.report.possible(remedy, **figures)
+    def _should_apply(self, remedy: str, **figures: Any) -> bool:
+        """Reports that the remedy has something to change here, and returns whether it was chosen."""
+        if remedy not in self.report.facts["possible"] or self.report.facts["steps"] < DISCOVERY_STEPS:
+            self.report.add_site(remedy)
+            self.report.mark_possible(remedy, **figures)
         return remedy in self.chosen
 
-    def _is_switched_off(self, name: str, value: str) -> bool:
+    def _should_unset(self, name: str, value: str) -> bool:
         return any(
-            name in names and value not in ("", "0") and self._does(remedy, variable=name)
-            for remedy, names in _SWITCHES.items()
+            name in names and value not in ("", "0") and self._should_apply(remedy, variable=name)
+            for remedy, names in _VARIABLES.items()
         )
 
-    def _in_torch(self, torch: Any) -> None:
+    def _putenv(self, original: Call, name: Any, value: Any) -> None:
+        if not self._should_unset(os.fsdecode(name), os.fsdecode(value)):
+            original(name, value)
+
+    def _patch_torch(self, torch: Any) -> None:
         self.torch = torch
         # The compiler calls this once, and does not trace it.
-        self.stores = torch.compiler.assume_constant_result(lambda: self._does("store-activations"))
+        self.should_store_activations = torch.compiler.assume_constant_result(
+            lambda: self._should_apply("store-activations")
+        )
 
         def empty_cache(original: Call) -> None:
             is_in_the_loop = self.report.facts["steps"] > 0
-            if not (is_in_the_loop and self._does("keep-allocator-cache", variable=None)):
+            if not (is_in_the_loop and self._should_apply("keep-allocator-cache", variable=None)):
                 original()
 
         def set_anomaly(original: Call, is_on: bool, *rest: Any) -> None:
-            is_the_compilers = rest == (False,)  # which traces with it on, but tests for no NaN
-            original(is_on and (is_the_compilers or not self._does("debugging-off", variable=None)), *rest)
+            is_from_compiler = rest == (False,)  # the compiler traces with anomaly mode on, but with check_nan=False
+            if is_on and not is_from_compiler and self._should_apply("debugging-off", variable=None):
+                is_on = False
+            original(is_on, *rest)
 
         for owner in (torch.cuda, torch.cuda.memory, getattr(torch, "accelerator", None)):
             imports.wrap(owner, "empty_cache", empty_cache)
         imports.wrap(torch, "set_anomaly_enabled", set_anomaly)
-        imports.wrap(torch.utils.data.DataLoader, "__init__", self._loader)
-        imports.wrap(torch.utils.data.DataLoader, "__iter__", self._loading)
+        imports.wrap(torch.utils.data.DataLoader, "__init__", self._create_loader)
+        imports.wrap(torch.utils.data.DataLoader, "__iter__", self._iterate_loader)
 
     def _checkpoint(self, original: Call, function: Call, *arguments: Any, **options: Any) -> Any:
-        if not self.stores():
+        if not self.should_store_activations():
             return original(function, *arguments, **options)
-        return function(*arguments, **{key: value for key, value in options.items() if key not in _OF_CHECKPOINT})
+        return function(*arguments, **{key: value for key, value in options.items() if key not in _CHECKPOINT_OPTIONS})
 
-    def _loader(self, original: Call, *arguments: Any, **options: Any) -> None:
+    def _create_loader(self, original: Call, *arguments: Any, **options: Any) -> None:
         bound = inspect.signature(original).bind(*arguments, **options)
-        given, possible = bound.arguments, {}
-        workers = min(max(_WORKERS, 2 * given.get("num_workers", 0)), len(os.sched_getaffinity(0)))
-        # Each worker would yield all of an iterable data set. A framework builds the user's loader again.
-        is_ours = id(given["dataset"]) in self.loaders and given.get("num_workers", 0) >= _WORKERS
-        if (
-            workers > given.get("num_workers", 0)
-            and not is_ours
-            and not isinstance(given["dataset"], self.torch.utils.data.IterableDataset)
-        ):
-            possible["loader-workers"] = {"num_workers": workers, "persistent_workers": True}
-        if self.torch.cuda.is_available() and not given.get("pin_memory"):
+        dataset = bound.arguments["dataset"]
+        workers = bound.arguments.get("num_workers", 0)
+        more_workers = min(max(_MIN_WORKERS, 2 * workers), len(os.sched_getaffinity(0)))
+        is_patched = id(dataset) in self.loaders and workers >= _MIN_WORKERS  # a framework rebuilds the user's loader
+        is_iterable = isinstance(dataset, self.torch.utils.data.IterableDataset)  # each worker would yield all of it
+        possible = {}
+        if more_workers > workers and not is_patched and not is_iterable:
+            possible["loader-workers"] = {"num_workers": more_workers, "persistent_workers": True}
+        if self.torch.cuda.is_available() and not bound.arguments.get("pin_memory"):
             possible["pin-memory"] = {"pin_memory": True}
-        for remedy in (each for each in possible if each in self.chosen):
-            given.update(possible[remedy])
+        for remedy, new_arguments in possible.items():
+            if remedy in self.chosen:
+                bound.arguments.update(new_arguments)
         original(*bound.args, **bound.kwargs)
-        self.loaders[id(given["dataset"])] = self.loaders.get(id(given["dataset"])) or (possible, imports.users_line())
+        self.loaders.setdefault(id(dataset), (possible, imports.user_line()))
 
-    def _loading(self, original: Call, loader: Any) -> Any:
-        """Only a loader that is used counts."""
+    def _iterate_loader(self, original: Call, loader: Any) -> Any:
+        """Reports the loader's remedies only now, because a loader that is never used does not matter."""
         possible, line = self.loaders.get(id(loader.dataset), ({}, ""))
         for remedy, figures in possible.items():
-            self.report.site(remedy, line)
-            self.report.possible(remedy, **figures)
-        self.prefetched = max(self.prefetched, loader.num_workers * (loader.prefetch_factor or 0))
+            self.report.add_site(remedy, line)
+            self.report.mark_possible(remedy, **figures)
+        if loader.prefetch_factor:
+            self.prefetched_batches = max(self.prefetched_batches, loader.num_workers * loader.prefetch_factor)
         return original(loader)
 
-    def model(self, module: Any, call: Call) -> Call:
-        """Changes a module that the program calls itself, and returns how to call it."""
-        torch, weights = self.torch, list(module.parameters())
-        device = next(each for each in weights if not each.is_meta).device.type
-        is_wide = any(each.dtype == torch.float32 for each in weights)
-        is_cast = torch.is_autocast_enabled(device) or hasattr(module, "_original_forward")  # which Accelerate sets
-        if any(getattr(each, "gradient_checkpointing", False) is True for each in module.modules()) and self._does(
-            "store-activations"
-        ):
-            for each in (each for each in module.modules() if hasattr(each, "gradient_checkpointing")):
-                each.gradient_checkpointing = False
-        # Once a program has used the newer switch, asking the older one is an error.
-        matmul = torch.backends.cuda.matmul
-        has_tf32 = matmul.fp32_precision == "tf32" if hasattr(matmul, "fp32_precision") else matmul.allow_tf32
-        if device == "cuda" and is_wide and not has_tf32 and not is_cast and self._does("allow-tf32"):
+    def patch_model(self, module: Any, call: Call) -> Call:
+        """Applies the remedies to a module that the program calls directly, and returns the function to
+        call instead.
+        """
+        torch = self.torch
+        weights = list(module.parameters())
+        device = next(weight for weight in weights if not weight.is_meta).device.type
+        has_autocast = torch.is_autocast_enabled(device) or hasattr(module, "_original_forward")  # Accelerate sets this
+        runs_in_fp32 = any(weight.dtype == torch.float32 for weight in weights) and not has_autocast
+        self._patch_checkpointing(module)
+        if device == "cuda" and runs_in_fp32 and not self._is_tf32_allowed() and self._should_apply("allow-tf32"):
             torch.set_float32_matmul_precision("high")
-        is_compiled = any(hasattr(each, "_orig_mod") or each._compiled_call_impl for each in module.modules())
-        if not is_compiled and self._does("compile", is_pytorchs=False):
+        is_compiled = any(hasattr(layer, "_orig_mod") or layer._compiled_call_impl for layer in module.modules())
+        if not is_compiled and self._should_apply("compile", is_pytorchs=False):
             call = self._compiled_model(module, call)
-        filters = [each for each in weights if each.dim() == 4]
-        if not all(each.is_contiguous(memory_format=torch.channels_last) for each in filters) and self._does(
-            "channels-last"
-        ):
+        filters = [weight for weight in weights if weight.dim() == 4]
+        is_channels_last = all(weight.is_contiguous(memory_format=torch.channels_last) for weight in filters)
+        if not is_channels_last and self._should_apply("channels-last"):
             module.to(memory_format=torch.channels_last)
-        if (
-            is_wide
-            and not is_cast
-            and (device != "cuda" or torch.cuda.is_bf16_supported(False))
-            and self._does("autocast")
-        ):
-            call = self._widened(torch.autocast(device, torch.bfloat16)(call))
+        can_autocast = runs_in_fp32 and (device != "cuda" or torch.cuda.is_bf16_supported(False))
+        if can_autocast and self._should_apply("autocast"):
+            call = self._with_fp32_outputs(torch.autocast(device, torch.bfloat16)(call))
         return call
 
+    def _patch_checkpointing(self, module: Any) -> None:
+        """Clears the `gradient_checkpointing` flags of a Hugging Face model."""
+        layers = [layer for layer in module.modules() if hasattr(layer, "gradient_checkpointing")]
+        if any(layer.gradient_checkpointing is True for layer in layers) and self._should_apply("store-activations"):
+            for layer in layers:
+                layer.gradient_checkpointing = False
+
+    def _is_tf32_allowed(self) -> bool:
+        # Once a program has set the newer `fp32_precision`, reading the older `allow_tf32` is an error.
+        matmul = self.torch.backends.cuda.matmul
+        return bool(matmul.fp32_precision == "tf32" if hasattr(matmul, "fp32_precision") else matmul.allow_tf32)
+
     def _compiled_model(self, module: Any, call: Call) -> Call:
-        """The compiler never starts in PyTorch's own classes, such as Sequential, so those need a frame around them."""
         if not str(getattr(module.forward, "__module__", "")).startswith("torch.nn."):
             return self._compiled("compile", call)
+        # The compiler never starts tracing in PyTorch's own classes, such as Sequential, so they need an outer frame.
         self.report.facts["possible"]["compile"]["is_pytorchs"] = True
         return self._compiled("compile", lambda *arguments, **options: call(*arguments, **options))
 
     def _compiled(self, remedy: str, call: Call) -> Call:
-        """Counts the graphs made in its calls, so that neither the other remedy's nor the program's vouch for it."""
-        compiled, stats = self.torch.compile(call), self.torch._dynamo.utils.counters["stats"]
+        """Compiles the call and counts its graphs, apart from those of the other remedy and of the program itself."""
+        compiled = self.torch.compile(call)
+        stats = self.torch._dynamo.utils.counters["stats"]
 
         @self.torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
         def counting(*arguments: Any, **options: Any) -> Any:
-            unclaimed = stats["unique_graphs"] - self.graphs.total()
+            unclaimed = stats["unique_graphs"] - self.compiled_graphs.total()
             result = compiled(*arguments, **options)
-            self.graphs[remedy] += stats["unique_graphs"] - self.graphs.total() - unclaimed
+            self.compiled_graphs[remedy] += stats["unique_graphs"] - self.compiled_graphs.total() - unclaimed
             return result
 
         return counting  # type: ignore[no-any-return]
 
-    def verify(self) -> None:
-        """The compiler may be turned off, or give up in silence."""
+    def verify_compilation(self) -> None:
+        """Withdraws a compile remedy that produced no graph.
+
+        The compiler may be disabled, or may fall back silently.
+        """
         for remedy in {"compile", "compile-optimizer"}.intersection(self.chosen):
-            if not self.graphs[remedy]:
+            if not self.compiled_graphs[remedy]:
                 self.report.facts["possible"].pop(remedy, None)
 
-    def _widened(self, call: Call) -> Call:
-        """The program goes on with the results as it did, in 32 bits."""
+    def _with_fp32_outputs(self, call: Call) -> Call:
+        """Casts bf16 outputs back to fp32, which the rest of the program expects."""
         torch = self.torch
 
-        def widen(value: Any) -> Any:
+        def to_fp32(value: Any) -> Any:
             return value.float() if isinstance(value, torch.Tensor) and value.dtype == torch.bfloat16 else value
 
-        return lambda *arguments, **options: torch.utils._pytree.tree_map(widen, call(*arguments, **options))
+        return lambda *arguments, **options: torch.utils._pytree.tree_map(to_fp32, call(*arguments, **options))
 
-    def optimizer(self, optimizer: Any, step: Call) -> Call:
-        """Changes an optimizer just before its first step, and returns how to take a step."""
-        name, groups = type(optimizer).__name__, optimizer.param_groups
-        is_fused = any(group.get("fused") for group in groups)
+    def patch_optimizer(self, optimizer: Any, step: Call) -> Call:
+        """Applies the remedies to an optimizer just before its first step, and returns the step function to use."""
+        name = type(optimizer).__name__
+        groups = optimizer.param_groups
+        if any(group.get("fused") for group in groups):
+            return step
         if (
-            name in _HAS_FUSED
+            name in _FUSABLE_OPTIMIZERS
             and "fused" in groups[0]
-            and not is_fused
-            and self._does("fuse-optimizer", optimizer=name)
+            and self._should_apply("fuse-optimizer", optimizer=name)
         ):
             for group in groups:
                 group.update(fused=True, foreach=None)
-            for weight, state in ((weight, state) for weight, state in optimizer.state.items() if "step" in state):
-                state["step"] = state["step"].to(weight.device)
-        elif not is_fused and self._does("compile-optimizer"):
+            for weight, state in optimizer.state.items():
+                if "step" in state:  # a fused optimizer keeps its step counts on the weights' device
+                    state["step"] = state["step"].to(weight.device)
+        elif self._should_apply("compile-optimizer"):
             return self._compiled("compile-optimizer", step)
         return step

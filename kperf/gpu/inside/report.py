@@ -1,31 +1,32 @@
-"""What a process tells the runner: one file of JSON, which is replaced as it learns more."""
+"""A process reports to the runner through one JSON file, which it replaces whenever it knows more."""
 
 import json
 import os
 from pathlib import Path
 from typing import Any
 
-from .imports import users_line
+from .imports import user_line
 
 
 class Report:
     def __init__(self, out: Path) -> None:
-        self.out, self.pid = out, os.getpid()
+        self.out = out
+        self.pid = os.getpid()
         self.facts: dict[str, Any] = {"stack": "pytorch", "sites": {}, "possible": {}, "steps": 0}
 
     @property
-    def is_own(self) -> bool:
-        """A loader's workers inherit it, and have nothing to add."""
+    def is_main_process(self) -> bool:
+        """Returns False in a forked data loader worker, which inherits the report but has nothing to add."""
         return os.getpid() == self.pid
 
-    def site(self, what: str, line: str | None = None) -> None:
-        """Notes the user's lines at which this happens: a program may have several models, optimizers or loaders."""
-        known = self.facts["sites"].setdefault(what, [])
-        if (line := users_line() if line is None else line) and line not in known:
-            known.append(line)
+    def add_site(self, kind: str, line: str | None = None) -> None:
+        """Records the user's current line. A program may have several models, optimizers or loaders, and so lines."""
+        lines = self.facts["sites"].setdefault(kind, [])
+        if (line := user_line() if line is None else line) and line not in lines:
+            lines.append(line)
 
-    def possible(self, remedy: str, **figures: Any) -> None:
-        """The remedy has something to change here. If it is chosen, it has taken effect."""
+    def mark_possible(self, remedy: str, **figures: Any) -> None:
+        """Records that the remedy has something to change. For a chosen remedy, this means that it took effect."""
         self.facts["possible"].setdefault(remedy, figures)
 
     def path(self, suffix: str) -> Path:

@@ -1,4 +1,4 @@
-"""What a search found: as the record of an experiment, with the lines to write and what needs a person."""
+"""Turns a finished search into an experiment record, with the edits to make and the findings left to the user."""
 
 import os
 from collections.abc import Sequence
@@ -17,11 +17,21 @@ from kperf.runner.try_.search import KEPT, NO_EFFECT, UNPROVEN, Attempt, Remedie
 from kperf.wording import duration
 from kperf.workflows import unstored
 
-_FAR = 0.1  # a relative change of outputs or gradients that a person should look at
+_LARGE_NUMERIC_ERROR = 0.1  # a relative change of the outputs or gradients that the user should check
+_PREDICTED_KEYS = ("predicted_low_us", "predicted_us", "predicted_high_us")
+_MEASURED_KEYS = (
+    "low_us",
+    "measured_us",
+    "high_us",
+    "step_us",
+    "peak_memory_bytes",
+    "output_change",
+    "gradient_change",
+)
 
 
 class Predictor:
-    """Of the first rank's trace."""
+    """Finds remedies and predicts their gains from the first rank's trace."""
 
     def __init__(self, profiles: Sequence[Profile]) -> None:
         self.profiles = profiles
@@ -44,113 +54,143 @@ class Predictor:
         return [likely * each / alone.likely for each in alone] if alone.likely else [likely] * 3
 
 
-def _change(search: Search, attempt: Attempt) -> dict[str, Any]:
-    found: dict[str, Any] = {
+def _change_row(search: Search, attempt: Attempt) -> dict[str, Any]:
+    row: dict[str, Any] = {
         "arm": name_of(attempt.arm),
         "remedy": name_of(attempt.remedies),
         "outcome": attempt.outcome,
+        **dict.fromkeys((*_PREDICTED_KEYS, *_MEASURED_KEYS)),
     }
-    found |= zip(
-        ("predicted_low_us", "predicted_us", "predicted_high_us"), attempt.predicted or (None, None, None), strict=True
-    )
-    measured = ("low_us", "measured_us", "high_us", "step_us", "peak_memory_bytes", "output_change", "gradient_change")
+    if attempt.predicted:
+        row |= zip(_PREDICTED_KEYS, attempt.predicted, strict=True)
     if not search.outcomes[attempt.arm] or attempt.outcome == NO_EFFECT:
-        return found | dict.fromkeys(measured)
-    before, own = (search.outcomes[arm][0].facts for arm in ((), attempt.arm))
-    values = *search.gain_us(attempt.after, attempt.arm), search.step_us(attempt.arm), own["peak_memory_bytes"]
-    moved = (numeric_error.change(name, before, own) for name in ("outputs", "gradients"))
-    return found | dict(zip(measured, (*values, *moved), strict=True))
+        return row
+    original = search.outcomes[()][0].facts
+    changed = search.outcomes[attempt.arm][0].facts
+    return row | {
+        **search.gain(attempt.baseline, attempt.arm)._asdict(),
+        "step_us": search.step_us(attempt.arm),
+        "peak_memory_bytes": changed["peak_memory_bytes"],
+        "output_change": numeric_error.relative_error("outputs", original, changed),
+        "gradient_change": numeric_error.relative_error("gradients", original, changed),
+    }
 
 
-def _lines(search: Search) -> list[str]:
+def _edit_lines(search: Search) -> list[str]:
+    """Returns the edit that makes each confirmed remedy permanent, with its file and line."""
     facts = search.outcomes[search.kept][0].facts
-    known = facts["sites"] | search.outcomes[()][0].facts["sites"]  # the compiler hides the lines in a model
-    found = []
-    for remedy in search.kept:
-        place, text = remedies.edit(remedy, facts["stack"], facts["possible"].get(remedy, {}))
-        sites = known.get(place) or known.get(remedy) or ()
-        named = ", ".join(site.removeprefix(f"{Path.cwd()}{os.sep}") for site in sites)
-        found.append(f"{named}: {text}" if named else text)
-    return found
+    # The compiler hides the lines inside a model, so the sites of the unmodified program take precedence.
+    all_sites = facts["sites"] | search.outcomes[()][0].facts["sites"]
+    lines = []
+    for attempt in search.kept_attempts():
+        for remedy in attempt.remedies:
+            site_kind, text = remedies.edit(remedy, facts["stack"], facts["possible"].get(remedy, {}))
+            sites = all_sites.get(site_kind) or all_sites.get(remedy) or ()
+            locations = ", ".join(site.removeprefix(f"{Path.cwd()}{os.sep}") for site in sites)
+            lines.append(f"{locations}: {text}" if locations else text)
+    return lines
+
+
+def _numerics_notes(search: Search, changes: list[dict[str, Any]]) -> list[str]:
+    kept = [change for change in changes if change["outcome"] == KEPT]
+    if not kept:
+        return []
+    errors = (kept[-1]["output_change"], kept[-1]["gradient_change"])
+    if not any(error is not None and error > _LARGE_NUMERIC_ERROR for error in errors):
+        return []
+    reason = numeric_error.other_explanation(search.outcomes[()][0].facts, search.outcomes[search.kept][0].facts)
+    perhaps = f", perhaps only because {reason}" if reason else ""
+    return [
+        f"The outputs or gradients changed by more than {100 * _LARGE_NUMERIC_ERROR:.0f} %{perhaps}. "
+        "Check your metric, or pass --exact."
+    ]
+
+
+def _unconfirmed_note(search: Search, attempt: Attempt) -> str:
+    note = f"The repeats did not confirm the gain of {name_of(attempt.remedies)}, so it is not kept."
+    if set(attempt.remedies) <= set(search.kept):
+        note += " It was still applied when the later remedies were timed, and their gains may depend on it."
+    return f"{note} Time it on a quieter machine."
 
 
 def _notes(search: Search, changes: list[dict[str, Any]]) -> list[str]:
-    notes, before = [], search.outcomes[()][0].facts
-    last: dict[str, Any] = next((each for each in reversed(changes) if each["outcome"] == KEPT), {})
-    if max(last.get("output_change") or 0, last.get("gradient_change") or 0) > _FAR:
-        doubt = numeric_error.doubt(before, search.outcomes[search.kept][0].facts)
-        perhaps = f", perhaps only because {doubt}" if doubt else ""
+    notes = _numerics_notes(search, changes)
+    if any(not search.is_repeated(attempt.baseline, attempt.arm) for attempt in search.kept_attempts()):
         notes.append(
-            f"The outputs or gradients moved by over {100 * _FAR:.0f} %{perhaps}. Check your metric, or pass --exact."
+            "Some intervals are based on fewer than three processes, and may be too narrow. "
+            "A larger --budget allows more repeats."
         )
-    kept = [each for each in search.attempts if each.outcome == KEPT]
-    if any(not search.is_repeated(each.after, each.arm) for each in kept):
-        notes.append(
-            "Some intervals rest on fewer than three processes, and may be too narrow; a larger --budget repeats them."
-        )
-    if weak := [name_of(each.remedies) for each in kept if not search.is_above_zero(each.after, each.arm)]:
-        notes.append(f"The repeats did not confirm the gain of {', '.join(weak)}. Time it on a quieter machine.")
-    overheads = (search.outcomes[arm][0].overhead_warning() for arm in ((), search.kept))
-    if overhead := next(filter(None, overheads), None):
-        notes.append(overhead)
+    notes += [_unconfirmed_note(search, attempt) for attempt in search.unconfirmed]
+    overhead_warnings = (search.outcomes[arm][0].overhead_warning() for arm in ((), search.kept))
+    if warning := next(filter(None, overhead_warnings), None):
+        notes.append(warning)
     if search.untried:
         notes.append(f"The budget ran out before {', '.join(search.untried)} could be tried.")
-    if not before["has_gpu"]:
+    if not search.outcomes[()][0].facts["has_gpu"]:
         notes.append(
-            "The program uses no GPU, so there are no findings or predictions, and its memory is that of the process."
+            "The program uses no GPU, so there are no findings or predictions, and the peak memory is host memory."
         )
     return notes
 
 
 def conclusion(search: Search) -> str:
-    before, after = search.step_us(()), search.step_us(search.kept)
+    before_us = search.step_us(())
+    if not search.attempts:
+        return f"The step takes {duration(before_us)}, and kperf has tried nothing."
     if not search.kept:
-        return (
-            f"The step takes {duration(before)}, and nothing that was tried is proven to make it faster."
-            if search.attempts
-            else f"The step takes {duration(before)}, and kperf has tried nothing."
-        )
-    went = f"The step went from {duration(before)} to {duration(after)}"
-    if not search.is_above_zero((), search.kept):
-        return f"{went}, but its processes vary too much to prove a gain."
-    return f"{went}, which is {before / after:.2f}× as fast."
+        return f"The step takes {duration(before_us)}, and nothing that was tried is proven to make it faster."
+    after_us = search.step_us(search.kept)
+    change = f"The step went from {duration(before_us)} to {duration(after_us)}"
+    if not search.is_significant((), search.kept):
+        return f"{change}, but it varies too much between processes to prove a gain."
+    return f"{change}, which is {before_us / after_us:.2f}× as fast."
 
 
 def for_a_person(search: Search) -> list[Finding]:
-    """The findings of the last trace that no trial has settled."""
-    timed = [
-        each for each in search.attempts if search.outcomes[each.arm] and each.outcome not in (NO_EFFECT, UNPROVEN)
-    ]
-    settled = {remedy for each in timed for remedy in each.remedies}
-    last = next((each.findings for each in reversed(search.captures.values()) if each.traces), ())
-    return [each for each in last if each.remedy not in settled]
+    """Returns the findings of the last trace that no attempt has confirmed or refuted."""
+    decided = {
+        remedy
+        for attempt in search.attempts
+        if search.outcomes[attempt.arm] and attempt.outcome not in (NO_EFFECT, UNPROVEN)
+        for remedy in attempt.remedies
+    }
+    # A longer arm than the kept one contains a remedy that the repeats did not confirm.
+    captures = [capture for arm, capture in search.captures.items() if capture.traces and len(arm) <= len(search.kept)]
+    if not captures:
+        return []
+    return [finding for finding in captures[-1].findings if finding.remedy not in decided]
 
 
 def record(search: Search, **about: Any) -> dict[str, Any]:
-    changes = [_change(search, each) for each in search.attempts]
-    arms = list({each.trial.arm.name: each.trial.arm for each in search.results}.values())
-    found = experiment.record(arms, search.results, conclusion=conclusion(search), **about)
-    peak = search.outcomes[()][0].facts["peak_memory_bytes"]
-    return found | {
+    changes = [_change_row(search, attempt) for attempt in search.attempts]
+    arms = list({result.trial.arm.name: result.trial.arm for result in search.results}.values())
+    return experiment.record(arms, search.results, conclusion=conclusion(search), **about) | {
         "changes": changes,
-        "lines": _lines(search),
+        "lines": _edit_lines(search),
         "notes": _notes(search, changes),
-        "peak_memory_bytes": peak,
+        "peak_memory_bytes": search.outcomes[()][0].facts["peak_memory_bytes"],
     }
 
 
 def files(search: Search) -> dict[str, Path]:
-    """The first rank's trace before and after. Without one, a record of the step's time stands in."""
-    found = {}
-    for side, arm in {"before": (), **({"after": search.kept} if search.kept else {})}.items():
+    """Returns the first rank's trace before and after.
+
+    For an arm with no trace, it writes a record of the step time.
+    """
+    arms: dict[str, Remedies] = {"before": ()}
+    if search.kept:
+        arms["after"] = search.kept
+    paths = {}
+    for side, arm in arms.items():
         if arm in search.captures and search.captures[arm].traces:
-            found[side] = search.captures[arm].traces[0]
-        else:
-            step = {
-                "label": "step",
-                "time_us": search.step_us(arm),
-                "timing": "benchmark",
-                "no_floor": "it is a whole step",
-            }
-            (found.setdefault(side, search.folder / f"{side}.toml")).write_text(toml_table("m", step))
-    return found
+            paths[side] = search.captures[arm].traces[0]
+            continue
+        step = {
+            "label": "step",
+            "time_us": search.step_us(arm),
+            "timing": "benchmark",
+            "no_floor": "it is a whole step",
+        }
+        paths[side] = search.folder / f"{side}.toml"
+        paths[side].write_text(toml_table("m", step))
+    return paths
