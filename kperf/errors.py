@@ -1,4 +1,4 @@
-"""Errors that are meant for the user: each says what is wrong, where, and what to do."""
+"""Errors for the user. Each message says what is wrong, where, and what to do."""
 
 import difflib
 from collections.abc import Iterable
@@ -12,7 +12,7 @@ class KperfError(Exception):
 class InputError(KperfError):
     """One or more faults in a file."""
 
-    path: Path | None = None  # once the message names it
+    path: Path | None = None  # set once the message names the file
 
     @classmethod
     def at(cls, path: Path, line: int | None, problem: str) -> "InputError":
@@ -32,7 +32,7 @@ class InputError(KperfError):
 
 
 class NotForIngest(InputError):
-    """No reader recognises the file, or it is a trace of a process that never used a GPU."""
+    """The file is in no known format, or is a trace of a process that never used a GPU. In a folder, it is skipped."""
 
 
 class NoMatch(KperfError):
@@ -52,13 +52,13 @@ class NoDatabase(DatabaseError):
 
 
 def near(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:
-    """The choice that `word` most likely is a slip for."""
+    """Returns the choice that `word` is most likely a misspelling of, or None."""
     by_folded = {choice.casefold(): choice for choice in choices}
-    found = difflib.get_close_matches(word.casefold(), by_folded, n=1, cutoff=cutoff)
-    return by_folded[found[0]] if found else None
+    matches = difflib.get_close_matches(word.casefold(), by_folded, n=1, cutoff=cutoff)
+    return by_folded[matches[0]] if matches else None
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """A clause to append to a message about an unknown name; empty where nothing is near."""
+    """Returns a "did you mean" clause for a message about an unknown name, or "" if no choice is close."""
     match = near(word, choices)
     return f" (did you mean {match!r}?)" if match else ""

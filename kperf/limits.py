@@ -4,7 +4,7 @@ import os
 
 MIB = 1 << 20
 
-DOCUMENT_BYTES = 256 * MIB  # TOML, CSV, XML and JSON other than traces: these are read whole
+DOCUMENT_BYTES = 256 * MIB  # TOML, CSV, XML and JSON other than traces, which are read whole
 TRACE_JSON_BYTES = 32 * 1024 * MIB  # streamed
 ROCPROF_JSON_BYTES = 4 * 1024 * MIB  # read whole, but only its launches and calls are kept
 EVENT_BYTES = 64 * MIB  # one event of a streamed trace, or what surrounds the events
@@ -23,12 +23,12 @@ EXPRESSION_MAGNITUDE = 1e30
 QUERY_BYTES = 256 * MIB  # the result of one SQL query
 
 # What the database keeps of one run, so that a long trace takes little more room than a short one.
-SAMPLED_REGIMES = 64  # counting each rank's apart
-COLLECTIVES_LOGGED = 100_000  # of all its ranks
+SAMPLED_REGIMES = 64  # each rank's regimes count separately
+COLLECTIVES_LOGGED = 100_000  # over all its ranks
 RANKS_ADVISED = 16  # in a larger world, only the rank that sets the pace has findings
-SAMPLE_EVENTS = 150_000  # launches, host calls and ranges of one sample; a larger step is sampled in parts
+SAMPLE_EVENTS = 150_000  # launches, host calls and ranges in one sample; a larger step is sampled in parts
 
 
 def cores() -> int:
-    """That this process may use."""
+    """Returns the number of cores that this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

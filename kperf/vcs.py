@@ -1,4 +1,4 @@
-"""What git knows about a commit or a file. Without git, or outside a repository, it knows nothing."""
+"""Asks git about a commit or a file. Without git, or outside a repository, the answer is unknown."""
 
 import re
 import subprocess
@@ -11,28 +11,28 @@ _REMOTE = re.compile(r"(?:\w+://)?(?:[^@/]+@)?(github\.com|gitlab\.com)[:/]([\w.
 
 
 def _git(*arguments: str, folder: Path | None = None) -> str | None:
-    line = ["git", "--no-optional-locks", *arguments]  # or `git status` would rewrite the user's index
+    command = ["git", "--no-optional-locks", *arguments]  # or `git status` would rewrite the user's index
     try:
-        done = subprocess.run(line, cwd=folder, capture_output=True, text=True, timeout=30, check=True)
+        process = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=30, check=True)
     except (OSError, ValueError, subprocess.SubprocessError):
         return None
-    return done.stdout.strip()
+    return process.stdout.strip()
 
 
 def head() -> str | None:
-    """The checked-out commit, with `-dirty` if tracked files differ from it."""
+    """Returns the checked-out commit, with `-dirty` if tracked files differ from it."""
     commit = _git("rev-parse", "HEAD")
     return commit and commit + ("-dirty" if _git("status", "--porcelain", "--untracked-files=no") else "")
 
 
 class Commit(NamedTuple):
-    name: str  # its full hash if git knows it, else as it was given
+    name: str  # its full hash if git knows it, and otherwise the name as given
     time: datetime | None = None
-    depth: int | None = None  # its number of ancestors, which orders the commits of one second
+    depth: int | None = None  # its number of ancestors, which orders commits made in the same second
 
 
 def resolve(name: str) -> Commit:
-    """`HEAD~1`, a branch, a tag or a short hash, with or without `-dirty`."""
+    """Returns the commit that `HEAD~1`, a branch, a tag or a short hash names, with or without `-dirty`."""
     bare = name.removesuffix("-dirty")
     sha = _git("rev-parse", "--verify", "--quiet", f"{bare}^{{commit}}") if bare[:1] not in "-^" else None
     seconds = sha and _git("show", "--no-patch", "--no-show-signature", "--format=%ct", sha)
@@ -43,7 +43,7 @@ def resolve(name: str) -> Commit:
 
 
 def link_template(path: Path) -> str | None:
-    """For a committed, unchanged file on GitHub or GitLab: a link to its lines. No credential is kept."""
+    """Returns a link template for the lines of a committed, unchanged file on GitHub or GitLab, without credentials."""
     folder = path.absolute().parent
     remote = _REMOTE.fullmatch(_git("remote", "get-url", "origin", folder=folder) or "")
     tracked = remote and _git("ls-files", "--full-name", "--", path.name, folder=folder)

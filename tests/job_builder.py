@@ -1,4 +1,4 @@
-"""Builds the traces of a small job by playing it, so that its waits are known exactly. Times are in µs."""
+"""Builds the traces of a small job by simulating it, so that its waits are known exactly. Times are in µs."""
 
 import json
 from pathlib import Path
@@ -66,7 +66,7 @@ class Job:
         return self
 
     def save(self, folder, name="rank{}", *, only=None, ahead=None, since=None, hosts=None, numbered=True):
-        """By rank: `ahead` sets its clock forward, and `since` drops what began earlier."""
+        """Writes each rank's trace. By rank, `ahead` sets the clock forward, and `since` drops what began earlier."""
         for rank in only or self.ranks:
             events = [
                 event
@@ -83,12 +83,15 @@ class Job:
 
 
 def training(slow=None, steps=5, size=4, time_us=1000):
-    """Three layers of `time_us`, each with an all-reduce of about 200. `slow` has some ranks' own times."""
+    """Returns a job of three layers of `time_us`, each with an all-reduce of about 200 µs.
+
+    `slow` overrides the layer time for some ranks.
+    """
     job = Job(size)
     for step in range(steps):
         for layer in range(3):
-            own = slow(step) if callable(slow) else slow
-            job.compute(time_us, own).collective(200 + 37 * ((5 * step + layer) ** 2 % 7 - 3))
+            slow_times = slow(step) if callable(slow) else slow
+            job.compute(time_us, slow_times).collective(200 + 37 * ((5 * step + layer) ** 2 % 7 - 3))
         job.step()
     return job
 

@@ -44,7 +44,7 @@ def one(cli, name, *options, kernel="k", us=1000, before=(), inside=(), after=()
     return row
 
 
-def test_a_long_list_is_the_parameters_of_one_backward_pass(cli):
+def test_a_long_list_is_sized_from_the_parameters_of_one_backward_pass(cli):
     assert sizes(cli, scale(backward(backward(PyTorch(), 0), 20), 100, 268)) == [ALL]
 
 
@@ -52,7 +52,7 @@ def test_grids_tell_the_groups_of_parameters_apart(cli):
     assert sizes(cli, scale(scale(backward(PyTorch(), 0), 100, 266), 5000, 2)) == [5096, MATRICES]
 
 
-def test_any_other_group_takes_the_short_chunks_first(cli):
+def test_an_unknown_parameter_group_is_estimated_from_its_shortest_chunks(cli):
     assert sizes(cli, scale(backward(PyTorch(), 0), 100, 251)) == [4096 + 1000 + 1000000 % CHUNK + 248 * CHUNK]
 
 
@@ -85,7 +85,7 @@ def test_an_estimate_that_is_too_fast_is_withdrawn(cli):
     assert (row["floor_us"], "withdrawn" in row["floor_note"]) == (None, True)
 
 
-def test_a_short_list_is_recorded_and_its_kernel_names_the_type(cli):
+def test_a_short_list_has_recorded_shapes_and_takes_its_dtype_from_the_kernel(cli):
     lists = {"dims": [[[4, 8], [8]]] * 2 + [[]], "types": ["TensorList", "TensorList", "Scalar"]}
     row = one(cli, "aten::_foreach_add_", kernel=multi_tensor(2, BF16), **lists)
     assert (row["shape"], row["bytes"], row["flags"]) == ("op=foreach n=40 reads=2 writes=1 dtype=bf16", 240, "")
@@ -97,7 +97,7 @@ def test_a_foreach_op_that_loops_leaves_its_kernels_to_the_ops_inside(cli):
     assert [(row["label"], row["bytes"]) for row in cli.load(trace.save("t"))] == [("aten::sqrt", 512)]
 
 
-def test_an_optimizer_passes_its_gradient_twice(cli):
+def test_a_gradient_that_an_optimizer_passes_twice_is_read_once(cli):
     trace = PyTorch().range("Optimizer.step#Adam.step", 0, 50)
     for start in (10, 100):
         trace.op("aten::addcmul_", start, start + 9, dims=[[64]] * 3, types=["float"] * 3)
@@ -105,7 +105,7 @@ def test_an_optimizer_passes_its_gradient_twice(cli):
     assert sorted(row["bytes"] for row in cli.load(trace.save("t"))) == [3 * 256, 4 * 256]
 
 
-def test_inputs_that_are_too_fast_to_be_two_are_one(cli):
+def test_equal_inputs_count_once_if_the_op_is_too_fast_to_read_both(cli):
     row = one(cli, "aten::mul", us=125, dims=[[2**26]] * 2, types=["float"] * 2)
     assert (row["flags"], row["floor_us"] < 125) == ("estimated", True)
 
@@ -162,7 +162,7 @@ def test_index_takes_its_size_from_the_view_inside_it(cli):
         ("index_add", [[100, 8], [], [3], [3, 8]], [BF16, "Scalar", "long int", BF16], ["", "0"], 24 + 48 + 3200),
     ],
 )
-def test_bytes(cli, name, dims, types, values, size):
+def test_bytes_of_aten_ops(cli, name, dims, types, values, size):
     assert one(cli, f"aten::{name}", dims=dims, types=types, values=values)["bytes"] == size
 
 

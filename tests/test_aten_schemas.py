@@ -22,11 +22,11 @@ KERNELS = (
     "CatArrayBatchedCopy<c10::Half, int>",
 )
 CONTEXT = Context(tuple(Symbol("kernel", name) for name in KERNELS))
-X, FP32 = [6, 8], 6  # the shape of a tensor that is not named, and fp32's number among the types
+X, FP32 = [6, 8], 6  # the shape of any tensor that a test does not specify, and fp32's ScalarType number
 
 
 def record(name, schema, given):
-    """What the profiler writes. A tensor or a list of them is given as shapes; an optional argument may be None."""
+    """Returns the op as the profiler records it. Tensors are given as shapes, and an optional argument may be None."""
     dims, types, values = [], [], []
     for kind, argument in schema:
         default = {"Tensor": X, "Tensor[]": [X], "bool": False, "int[]": [1], "bool[]": [True] * 4, "ScalarType": FP32}
@@ -42,15 +42,15 @@ def record(name, schema, given):
 
 
 def works(pattern, needs=(), **given):
-    """The distinct bytes and FLOPs over all releases and overloads that have the arguments in `needs`."""
-    found = set()
+    """Returns the distinct bytes and FLOPs over all releases and overloads that have the arguments in `needs`."""
+    results = set()
     for name, schema in SCHEMAS:
         if re.fullmatch(pattern, name) and set(needs) <= {argument for _, argument in schema}:
             site = TABLE.site(record(name, schema, given), None, CONTEXT)
             assert site.work, (name, schema, site.no_floor)
             work = bundled().work(site.work)
-            found.add((work.bytes, work.flops))
-    return found
+            results.add((work.bytes, work.flops))
+    return results
 
 
 def test_every_listed_op_exists():
@@ -67,14 +67,14 @@ def test_every_listed_op_exists():
         ("_(flash|efficient)_attention", [2, 16, 4, 8]),
     ],
 )
-def test_attention(pattern, shape, backward, causal):
+def test_attention_work_in_every_release(pattern, shape, backward, causal):
     given = dict.fromkeys(("query", "key", "value"), shape) | {"is_causal": causal, "custom_mask_type": int(causal)}
     given |= dict.fromkeys(("compute_log_sumexp", "return_debug_mask", "bias_requires_grad"), not causal)
     given |= {"scale": 0.125, "dropout_p": 0.1, "cum_seq_q": [], "cum_seq_k": []}
     pairs = 2 * 4 * (16 * 17 // 2 if causal else 16 * 16)
     tensors, products = (8, 5) if backward else (4, 2)
-    found = works(pattern + ("_backward" if backward else "(_forward)?"), **given)
-    assert found == {(tensors * 2 * 1024, products * 2 * 8 * pairs)}
+    results = works(pattern + ("_backward" if backward else "(_forward)?"), **given)
+    assert results == {(tensors * 2 * 1024, products * 2 * 8 * pairs)}
 
 
 def test_sliding_windows():
@@ -84,7 +84,7 @@ def test_sliding_windows():
         assert works("_(flash|efficient)_attention_forward", window, **given, **window) == {(1024, 32 * pairs)}
 
 
-def test_products_and_their_output_types():
+def test_gemms_and_their_output_dtypes():
     flat = {"self": [4, 8], "mat2": [8, 16]}
     assert works("mm|_scaled_mm(_v2)?", ["out_dtype"], out_dtype=FP32, **flat) == {(2 * 160 + 4 * 64, 1024)}
     added = {"self": [16], "mat1": [4, 8], "mat2": [8, 16]}
@@ -94,7 +94,7 @@ def test_products_and_their_output_types():
     assert works("baddbmm_?", **batched) == {(3 * (2 * 160 + width * 64), 3072) for width in (2, 4)}
 
 
-def test_grouped_products():
+def test_grouped_gemms():
     grouped = r"_(scaled_)?grouped_mm\w*"
     assert works(grouped, self=[400, 8], mat2=[4, 8, 16], offs=[4]) == {(2 * (3200 + 512 + 6400), 2 * 400 * 128)}
     assert works(grouped, self=[8, 400], mat2=[400, 16], offs=[4]) == {(2 * (3200 + 6400 + 512), 2 * 400 * 128)}
@@ -145,7 +145,7 @@ def test_every_other_signature_fits_an_entry():
 
 @pytest.mark.parametrize("name", ["_scaled_dot_product_flash_attention", "_scaled_dot_product_cudnn_attention"])
 def test_a_signature_that_no_release_has_gives_no_floor(name):
-    schema = next(schema for each, schema in SCHEMAS if each == name and len(schema) == 7)
+    schema = next(schema for op_name, schema in SCHEMAS if op_name == name and len(schema) == 7)
     given = dict.fromkeys(("query", "key", "value"), (2, 4, 16, 8))
     for moved in ([*schema[:3], ("Tensor?", "new"), *schema[3:]], [*schema[:3], schema[4], schema[3], *schema[5:]]):
         assert TABLE.site(record(name, moved, given), None).no_floor == MISFIT

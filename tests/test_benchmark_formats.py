@@ -118,8 +118,8 @@ def reading(text, **options):
 
 
 def rows(text, **options):
-    found = reading(text, **options).measurements
-    return [(row.subject.label, row.subject.shape, row.subject.impl, row.times.time_us) for row in found]
+    rows = reading(text, **options).measurements
+    return [(row.subject.label, row.subject.shape, row.subject.impl, row.times.time_us) for row in rows]
 
 
 def test_a_triton_report_gets_ranks_and_floors(either):
@@ -149,7 +149,7 @@ def test_tritons_headers(header, cells, options, shape):
     assert rows(f"{header}\n{cells}\n", **options) == [("t", shape, "A", 2), ("t", shape, "B", 3)]
 
 
-def test_tables_as_people_pass_them_on():
+def test_tables_saved_by_spreadsheets_or_pasted_are_read():
     assert rows(f"```\n{LABELLED}```\n") == rows(f"My run, on Monday\n\n{LABELLED}") == rows(LABELLED)
     assert rows("A (us),B (us),N\n2,3,8\n", unit="us") == rows("N,A (us),B (us),Remarks\n8,2,3,fine\n", unit="us")
     assert rows('note,n,t\n"two\nlines",8,2\nok,9,3\n', column="time=t", unit="us")[0] == ("t", "n=8", None, 2)
@@ -171,10 +171,10 @@ def test_a_long_table_ranks_within_one_pass_on_one_gpu(cli):
     ]
 
 
-def test_one_op_for_unlike_rows_is_doubted():
-    found = reading(LONG, **SPEED, op="rms_norm rows={M / 2} N={H} dtype={dtype}")
-    assert {work.bytes for work in found.work} == {2 * (2 * 1024 + 1) * 1024}
-    assert "differ in pass (forward, backward)" in " ".join(found.warnings)
+def test_one_op_for_different_rows_gives_a_warning():
+    result = reading(LONG, **SPEED, op="rms_norm rows={M / 2} N={H} dtype={dtype}")
+    assert {work.bytes for work in result.work} == {2 * (2 * 1024 + 1) * 1024}
+    assert "differ in pass (forward, backward)" in " ".join(result.warnings)
 
 
 def test_a_refusal_gives_flags_that_work(cli):
@@ -185,9 +185,9 @@ def test_a_refusal_gives_flags_that_work(cli):
 
 
 def test_google_benchmark():
-    found = reading(GOOGLE)
+    result = reading(GOOGLE)
     assert [
-        (m.subject.label, m.subject.shape, m.times.time_us, m.times.calls, m.stated.bytes) for m in found.measurements
+        (m.subject.label, m.subject.shape, m.times.time_us, m.times.calls, m.stated.bytes) for m in result.measurements
     ] == [
         ("BM_norm", "case=ours arg0=8 N=64", 7, 30, None),
         ("BM_norm", "case=plain arg0=8 N=64", 21, None, None),
@@ -195,8 +195,8 @@ def test_google_benchmark():
         ("BM_copy", "arg0=2 timer=manual_time", 2000, 10, 2_000_000),
         ("BM_copy", "arg0=3 threads=2", 1e6, 10, None),
     ]
-    assert "BM_broken (no device), BM_later (too big)" in found.warnings[0]
-    assert "BigO" in found.warnings[1]
+    assert "BM_broken (no device), BM_later (too big)" in result.warnings[0]
+    assert "BigO" in result.warnings[1]
     assert rows(GOOGLE, column="time=cpu_time")[0][3] == 14
     assert rows(GOOGLE_CSV) == [("BM_a", "arg0=8", None, 3), ("BM_row_mean", "", None, 1250)]
 
@@ -210,8 +210,8 @@ def test_a_cpu_benchmark_has_no_floor_without_hardware(cli):
 
 
 def test_rows_that_lack_a_field_of_the_op_say_so():
-    found = reading(GOOGLE, op="rms_norm rows={0} N={N} dtype=f32")
-    assert [work.no_floor for work in found.work] == [None] * 2 + ["it has no field N for --op"] * 3
+    result = reading(GOOGLE, op="rms_norm rows={0} N={N} dtype=f32")
+    assert [work.no_floor for work in result.work] == [None] * 2 + ["it has no field N for --op"] * 3
 
 
 def test_pytest_benchmark():
@@ -236,9 +236,9 @@ def test_an_axis_of_nvbench_is_the_implementation_and_the_op_replaces_its_bytes(
 
 def test_a_timing_table_takes_the_options_too():
     text = "kernel,impl,N,params,time\nk,a,64,rows=8,2\nk,a,32,rows=8,1\n"
-    found = reading(text, unit="us", op="rms_norm rows={rows} N={N} dtype=bf16")
-    assert [work.bytes for work in found.work] == [2 * 17 * 64, 2 * 17 * 32]
-    assert not found.warnings
+    result = reading(text, unit="us", op="rms_norm rows={rows} N={N} dtype=bf16")
+    assert [work.bytes for work in result.work] == [2 * 17 * 64, 2 * 17 * 32]
+    assert not result.warnings
 
 
 def test_json_lines():
@@ -276,7 +276,7 @@ def test_json_lines():
         ('{\n"a": 1}\n{\n"a": 2}\n', {}, "t.txt:3: after its JSON comes another JSON document"),
     ],
 )
-def test_refusals(text, options, message):
+def test_unreadable_results_are_refused_with_a_remedy(text, options, message):
     with pytest.raises(KperfError, match=re.escape(message)):
         reading(text, **options)
 
@@ -319,7 +319,11 @@ def test_options_are_remembered_and_runs_refresh_verify_export_and_compare(cli, 
         *NAMED,
         "--op",
         op,
-        *(each for k in ("pass=forward", "metric=speed", "gpu_name=NVIDIA H200") for each in ("--where", k)),
+        *(
+            word
+            for condition in ("pass=forward", "metric=speed", "gpu_name=NVIDIA H200")
+            for word in ("--where", condition)
+        ),
     )
     before = figures("t")
     assert "again" not in cli("ingest", "t.csv", *flags).stdout

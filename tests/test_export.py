@@ -29,8 +29,8 @@ def test_an_export_ingests_to_the_same_figures(cli, tmp_path, name):
     provenance = {"source_file", "source_sha256", "line_start", "line_end", "record_hash", "source_rows", "op"}
     for view in ("kernels", "regimes", "measurement_kernels", "implementations"):
         ours, theirs = (
-            [{k: v for k, v in row.items() if k not in provenance} for row in each.sql(f"SELECT * FROM {view}")]
-            for each in (cli, other)
+            [{k: v for k, v in row.items() if k not in provenance} for row in database.sql(f"SELECT * FROM {view}")]
+            for database in (cli, other)
         )
         assert theirs == ours
 

@@ -33,14 +33,14 @@ GPU = hardware.Profile(
         (Row(40), (None, None, None, None, None, "no_floor")),
     ],
 )
-def test_floors(facts, expected):
-    found = floor(facts, GPU)
-    assert (found.floor_us, found.sol_pct, found.roof, found.bound, found.recoverable_us, found.flags) == expected
+def test_floors_sol_and_flags_of_a_row(facts, expected):
+    result = floor(facts, GPU)
+    assert (result.floor_us, result.sol_pct, result.roof, result.bound, result.recoverable_us, result.flags) == expected
 
 
 def test_recoverable_time_per_step_and_regime():
-    found = floor(Row(40, bytes=10**6, flops=0, calls=8, steps=2, regime_own_us=1000), GPU)
-    assert (found.recoverable_step_us, found.recoverable_pct) == (120, 24)
+    result = floor(Row(40, bytes=10**6, flops=0, calls=8, steps=2, regime_own_us=1000), GPU)
+    assert (result.recoverable_step_us, result.recoverable_pct) == (120, 24)
 
 
 @needs_corpus

@@ -36,7 +36,7 @@ def generated(cli, name, tensors, numbers=(), time_us=1000, **recorded):
         ("triton_red_fused_nll_loss_forward_5", [([64, 9000], "float"), ([2], "float")], [2, 32], 256 + 8),
     ],
 )
-def test_each_tensor_is_charged_once_and_no_more_than_the_loop_touches(cli, name, tensors, numbers, moved):
+def test_each_tensor_counts_once_and_no_more_than_the_loop_touches(cli, name, tensors, numbers, moved):
     row = generated(cli, name, tensors, numbers)
     assert (row["bytes"], row["flags"]) == (moved, "estimated")
 
@@ -57,7 +57,7 @@ def test_each_tensor_is_charged_once_and_no_more_than_the_loop_touches(cli, name
         ("triton_red_fused__softmax_9", [[64, 32], [64]], [64, 32], 2048 + 64),
     ],
 )
-def test_a_tensor_that_must_be_read_and_written_is_charged_twice(cli, name, shapes, numbers, elements):
+def test_a_tensor_that_is_updated_in_place_counts_twice(cli, name, shapes, numbers, elements):
     assert generated(cli, name, [(shape, BF16) for shape in shapes], numbers)["bytes"] == 2 * elements
 
 
@@ -66,7 +66,7 @@ def test_an_estimate_that_the_time_refutes_is_withdrawn(cli):
     assert (row["floor_us"], row["flags"], "withdrawn" in row["floor_note"]) == (None, "no_floor", True)
 
 
-def test_inductors_own_counts_come_first(cli):
+def test_inductors_own_counts_take_precedence(cli):
     row = generated(cli, "triton_tem_fused_flex_attention_0", [([64, 32], BF16)], kernel_num_gb=0.5, kernel_flop=10**9)
     assert (row["bytes"], row["flops"], row["peak_class"]) == (5 * 10**8, 10**9, "bf16")
 
@@ -103,5 +103,5 @@ def test_a_compiled_model_has_floors_and_none_is_suspect(cli):
         ("_Zebra", "_Zebra"),
     ],
 )
-def test_labels(name, label):
+def test_labels_of_hard_to_read_kernels(name, label):
     assert names.labels([name]) == {name: label}

@@ -108,7 +108,7 @@ def test_the_peaks_agree_with_the_number_of_sms(name):
     assert 1.35 < ghz < 2.95
 
 
-def test_the_list_shows_peaks_links_and_the_last_cache(cli):
+def test_the_list_shows_peaks_links_and_the_last_level_cache(cli):
     rows = {row["hardware"]: row for row in cli.rows("hardware")}
     keys = ("fp64_tflops", "int8_tflops", "host_link_gbs", "gpu_link_gbs", "l2_mib", "llc_mib")
     assert [rows["mi300x"][key] for key in keys] == [163.4, 2614.9, 64, 448, 32, 256]
@@ -130,7 +130,7 @@ def test_a_profile_may_name_its_sources(cli, tmp_path):
 
 
 def trace(name, *devices):
-    """A kernel on each device, which is given as its SMs, its GiB of memory and its capability."""
+    """Returns a trace with one kernel on each device. A device is given as its SMs, GiB of memory and capability."""
     path = PyTorch().range("c bytes=5300000", 0, 10).kernel("k", 5, 15, 1).save("t")
     document = json.loads(path.read_text())
     kernel = document["traceEvents"].pop()
@@ -158,7 +158,7 @@ def trace(name, *devices):
         ("", [(304, 192, 9, 4), (304, 256, 9, 4)], None, "Its GPUs differ"),
     ],
 )
-def test_a_gpu_without_a_name_is_told_by_its_figures(cli, name, devices, expected, said):
+def test_a_gpu_without_a_name_is_identified_by_its_sms_and_memory(cli, name, devices, expected, said):
     cli("ingest", trace(name, *devices))
     assert {row["hardware"] for row in cli.rows("table")} == {expected}
     assert any(said in row["warning"] for row in cli.sql("SELECT warning FROM run_warning"))
@@ -180,7 +180,7 @@ def warnings(cli):
         ("Radeon 8060S Graphics", (20, 62.5, 11, 5), "strix-halo"),
     ],
 )
-def test_figures_that_agree_with_the_name_pass_in_silence(cli, name, device, expected):
+def test_sizes_that_agree_with_the_name_give_no_warning(cli, name, device, expected):
     assert {row["hardware"] for row in cli.load(trace(name, device))} == {expected}
     assert "--hardware" not in warnings(cli)
 
@@ -195,7 +195,7 @@ def test_figures_that_agree_with_the_name_pass_in_silence(cli, name, device, exp
         ("AMD Instinct MI250X/MI250", (104, 64, 9, 0), "mi210"),
     ],
 )
-def test_figures_that_contradict_the_name_choose_the_profile(cli, name, device, expected):
+def test_sizes_that_contradict_the_name_choose_the_profile(cli, name, device, expected):
     assert {row["hardware"] for row in cli.load(trace(name, device))} == {expected}
     assert f"Only the profile {expected} fits" in warnings(cli)
 
@@ -209,12 +209,12 @@ def test_figures_that_contradict_the_name_choose_the_profile(cli, name, device, 
         ("NVIDIA H200", [(132, 139.8, 9, 0), (16, 16, 9, 0)], "Its GPUs differ"),
     ],
 )
-def test_a_slice_gets_no_floors_from_the_whole_gpu(cli, name, devices, said):
+def test_a_mig_slice_gets_no_floors_from_the_whole_gpu(cli, name, devices, said):
     assert {row["floor_us"] for row in cli.load(trace(name, *devices))} == {None}
     assert said in warnings(cli)
 
 
-def test_a_slice_can_have_a_profile_of_its_own(cli, tmp_path):
+def test_a_mig_slice_can_have_its_own_profile(cli, tmp_path):
     mine = '[hardware.slice]\nreported_names = ["NVIDIA H200 (16 SMs, 16 GiB)"]\nbandwidth_gbs = 530\n'
     cli("hardware", "add", write(tmp_path / "gpu.toml", mine))
     [row] = cli.load(trace("NVIDIA H200", (16, 16, 9, 0)))
@@ -241,7 +241,7 @@ def test_a_real_name_and_the_users_choice_are_not_overruled(cli, tmp_path):
     assert cli.load(trace("AMD Radeon Graphics", (304, 192, 9, 4)))[-1]["hardware"] == "mine"
 
 
-def test_an_export_is_told_by_its_figures_too(cli, tmp_path):
+def test_an_nsys_exports_gpu_is_identified_by_its_sizes_too(cli, tmp_path):
     path = Export("NVIDIA Graphics Device").sequence("k").save(tmp_path / "t.sqlite")
     figures = {"smCount": 148, "totalMemory": 178 * GIB, "computeMajor": 10, "computeMinor": 0}
     with closing(sqlite3.connect(path)) as db, db:
@@ -251,7 +251,7 @@ def test_an_export_is_told_by_its_figures_too(cli, tmp_path):
     assert {row["source"] for row in cli.rows("hardware")} == {"bundled"}
 
 
-def test_a_profile_from_a_file_gives_way_to_a_bundled_one(cli, tmp_path, monkeypatch):
+def test_a_bundled_profile_replaces_one_built_from_a_file(cli, tmp_path, monkeypatch):
     with monkeypatch.context() as older:
         older.delitem(hardware.bundled(), "mi355x")  # the last, so the order survives
         path = Export("AMD Instinct MI355X").sequence(("c bytes=8000000", "k")).save(tmp_path / "t.sqlite")

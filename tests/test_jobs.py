@@ -36,11 +36,16 @@ def sizes(cli):
 def test_the_public_jobs_agree_with_an_independent_reading(cli, name, stragglers):
     expected = json.loads((RANKS / "expected.json").read_text())[name]
     cli("ingest", RANKS / name)
-    found = {(row["kind"], row["bytes"]): row for row in cli.rows("collectives", "--job", name)}
-    assert len(found) == len(expected["collectives"])
-    for each in expected["collectives"]:
-        row = found[each["kind"], each["bytes"]]
-        figures = (each["count"], each["min_dur_median_us"], each["algbw_GBs"], each["busbw_GBs"])
+    rows = {(row["kind"], row["bytes"]): row for row in cli.rows("collectives", "--job", name)}
+    assert len(rows) == len(expected["collectives"])
+    for collective in expected["collectives"]:
+        row = rows[collective["kind"], collective["bytes"]]
+        figures = (
+            collective["count"],
+            collective["min_dur_median_us"],
+            collective["algbw_GBs"],
+            collective["busbw_GBs"],
+        )
         assert (row["calls"], row["time_us"], row["algbw_gbs"], row["busbw_gbs"]) == pytest.approx(figures, abs=1e-3)
     ranks = cli.rows("ranks")
     assert [row["last_arrivals"] for row in ranks] == expected["last_to_arrive"]
@@ -60,7 +65,7 @@ def test_a_lone_rank_gets_sizes_and_is_told_that_its_times_include_waiting(cli):
 
 
 def test_a_real_job_with_groups_sends_and_a_sleeping_rank(cli):
-    """benchmarks/programs/job.py. A stopwatch gave 146.8 ms a step with the delay, and 73.0 without."""
+    """Checks a trace of benchmarks/programs/job.py, whose step took 146.8 ms with the delay and 73.0 ms without."""
     cli("ingest", DEMO / "late-loader")
     assert {(row["kind"], row["bytes"], row["group_size"], row["calls"]) for row in cli.rows("collectives")} == {
         ("allreduce", 262144, 2, 8),
@@ -104,7 +109,7 @@ def test_a_late_host_is_named_with_its_site(cli):
     assert (finding["site"], finding["gain_us"]) == ("rank 1, read_shard", pytest.approx(5000, rel=0.01))
 
 
-def test_wandering_lateness_blames_nobody(cli):
+def test_no_straggler_is_named_if_the_late_rank_keeps_changing(cli):
     cli("ingest", training(lambda step: {(0, 1, 2, 3, 1)[step]: 2000}).save("job"))
     assert "No one rank is at fault: lateness wanders" in cli("ranks").stdout
     assert "straggler" not in {row["kind"] for row in cli.rows("advise")}
@@ -317,7 +322,7 @@ def test_odd_arguments_cost_only_the_size(cli, args):
         ("ncclDevKernel_Generic", ""),
     ],
 )
-def test_kinds(name, kind):
+def test_kinds_of_collectives_by_name(name, kind):
     assert messages.kind_of(name) == kind
 
 
@@ -336,7 +341,7 @@ def test_ranks_of_a_launcher_name_their_runs_apart(monkeypatch):
     assert naming.named("base", naming.rank_of_this_process(), None) == {"run": "base.rank3", "as_job": "base"}
 
 
-def test_in_a_large_job_only_the_pace_has_findings(cli):
+def test_in_a_large_job_only_the_rank_that_sets_the_pace_has_findings(cli):
     cli("ingest", training({11: 1500}, size=17, steps=2).save("job"))
     assert {row["run"] for row in cli.sql("SELECT run FROM findings")} == {"rank11"}
     assert "only the rank that sets the pace has findings" in cli("advise", "--run", "rank3").stdout

@@ -23,7 +23,10 @@ STEP = "execute_2_context_0(sq0sk0sqsq0sqsk0)_generation_2(sq2sk100sqsq2sqsk100)
 
 
 def recorded(call):
-    """A call is a name and arguments: `h4x64` is a tensor of a type in TYPES, and `7:` skips to that position."""
+    """Returns a recorded op from a name and arguments: `h4x64` is a tensor, with its dtype from TYPES.
+
+    `7:` skips to that argument position.
+    """
     name, *words = call.split()
     arguments = []
     for word in words:
@@ -38,7 +41,7 @@ def recorded(call):
 
 
 def run(cli, call):
-    """After a `>` come the ops inside the call, and after an `@` its kernel's name."""
+    """Returns the ingested row of a call. Its nested ops follow a `>`, and its kernel's name follows an `@`."""
     calls, _, kernel = call.partition(" @ ")
     trace = PyTorch().range(STEP, 0, 100)
     for depth, (name, arguments) in enumerate(map(recorded, calls.split(" > "))):
@@ -49,7 +52,7 @@ def run(cli, call):
 
 N = 4 * 64  # the elements of most tensors here
 NORM, QUANT, ADD_QUANT = (4 * N + 128, 4 * N), (3 * N + 128, 4 * N), (7 * N + 128, 5 * N)
-# Products have M=4, N=32 and K=64.
+# GEMMs have M=4, N=32 and K=64.
 PRODUCT = 2 * 4 * 32 * 64
 A16, A8 = (2 * (256 + 2048 + 128), PRODUCT), (256 + 2048 + 2 * 128, PRODUCT)
 W4, W8 = (2 * 256 + 1024 + 2 * 128, PRODUCT), (2 * 256 + 2048 + 2 * 128, PRODUCT)
@@ -239,11 +242,11 @@ def test_other_signatures_and_partial_work_have_no_floor(cli, call):
         (f"flash_attn_3::fwd {BATCHED} 24:True -1 -1 0", None),
         (f"vllm::inplace_fused_experts h2x64 h4x64x64 h4x64x32 {ROUTED}", "uniformly"),
         ("_Linear h32x64 h4x64 @ nvjet_tst", None),
-        ("_Linear h32x64 h4x64 @ nvjet_qqtst", "already quantised"),
+        ("_Linear h32x64 h4x64 @ nvjet_qqtst", "already quantized"),
         (f"{LAYER} > aten::unbind b2x999x16x2x16", "matmuls run in fp8"),
     ],
 )
-def test_what_is_assumed_is_said(cli, call, assumption):
+def test_assumptions_are_shown_in_the_floor_note(cli, call, assumption):
     row = run(cli, call)
     assert ("estimated" in row["flags"]) == bool(assumption)
     assert not assumption or assumption in row["floor_note"]
@@ -287,7 +290,7 @@ FORWARD_LAYER = "vllm::moe_forward h2x64 h2x4 > aten::view i2x2 > aten::view"
         (f"{LAYER} > aiter::pa_fwd_asm h2x4x16 e999x2x1x16x16", "bf16"),
     ],
 )
-def test_the_peak_is_that_of_the_type_that_is_multiplied(cli, call, peak):
+def test_the_peak_is_that_of_the_gemms_precision(cli, call, peak):
     assert run(cli, call)["peak_class"] == peak
 
 

@@ -17,7 +17,7 @@ START_UP = ["normal"] * 30 + ["fill", "tune"] * 400
 
 
 def steps(tmp_path, names, loop=None, slow=()):
-    """The number of steps, and the launches' worth of time in one. Every launch has another grid."""
+    """Returns the number of steps, and a step's length in launches. Every launch has a different grid."""
     export, now = Export(), 0
     for number, name in enumerate(names):
         now += 10 + (100_000 if number in slow else 0)
@@ -44,14 +44,16 @@ def steps(tmp_path, names, loop=None, slow=()):
         (["a", "b", "a"], None),
     ],
 )
-def test_loops(tmp_path, names, expected):
+def test_steps_are_inferred_from_repeating_kernels(tmp_path, names, expected):
     assert steps(tmp_path, names) == expected
 
 
 @given(head=st.integers(0, 86), tail=st.integers(0, 86), repeats=st.integers(3, 6), start_up=st.booleans())
-def test_ragged_ends_change_nothing(tmp_path, head, tail, repeats, start_up):
-    found, length = steps(tmp_path, (START_UP if start_up else TRAIN[87 - head :]) + TRAIN * repeats + TRAIN[:tail])
-    assert (found - repeats in (0, 1), length) == (True, 87)
+def test_partial_steps_at_the_edges_change_nothing(tmp_path, head, tail, repeats, start_up):
+    step_count, length = steps(
+        tmp_path, (START_UP if start_up else TRAIN[87 - head :]) + TRAIN * repeats + TRAIN[:tail]
+    )
+    assert (step_count - repeats in (0, 1), length) == (True, 87)
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -92,7 +94,7 @@ def test_layers_that_lead_to_a_head_are_one_pass(tmp_path, head_us, expected):
     ] == expected
 
 
-def test_a_last_turn_that_ends_before_the_pause_is_no_step(tmp_path):
+def test_a_last_iteration_that_ends_before_the_pause_is_not_a_step(tmp_path):
     body = [f"k{number}" for number in range(12)]
     names = [name for extra in (0, 1, 0, 0, 1) for name in (*body[:4], *["scale"] * extra, *body[4:], "norm")] + body
     pauses = [number for number, name in enumerate(names) if name == "norm"]

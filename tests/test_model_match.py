@@ -13,7 +13,7 @@ DECODER = json.loads((DEMO / "decoder.config.json").read_text())
 LOAD = ("--batch", 2, "--context", 1024)
 SMALL = {"model_type": "llama", "hidden_size": 4096, "intermediate_size": 14336, "vocab_size": 32000}
 SMALL |= {"num_hidden_layers": 3, "num_attention_heads": 32, "num_key_value_heads": 8, "torch_dtype": "bfloat16"}
-MB_US = 1e6 / 4.0e6  # that a kernel takes for a megabyte of weights
+MB_US = 1e6 / 4.0e6  # the time that a kernel takes per megabyte of weights
 
 
 def config(keys):
@@ -21,7 +21,7 @@ def config(keys):
 
 
 def engine(layer, head=("gemv", 262), layers=3):
-    """Steps of layers, whose launches are a name and the megabytes that it reads."""
+    """Returns a trace of decode steps. Each launch of a layer is given as its name and the megabytes that it reads."""
     export, now = Export(), 0.0
     for _ in range(4):
         start = now
@@ -39,14 +39,14 @@ def ops(rows):
 def test_an_unannotated_export_gets_the_ops_that_its_annotated_twin_declares(cli):
     rows = cli.load(TRACE, *config(DECODER), *LOAD)
     truth = by_label([row for row in read_csv(H200 / "expected/graph-node.csv") if row["regime"] == "decode"])
-    found = {row["label"]: row for row in rows if row["op"]}
-    assert found.keys() == {label for label, row in truth.items() if row["bytes"]} - {"residual"}
-    for label, row in found.items():
+    by_label_with_op = {row["label"]: row for row in rows if row["op"]}
+    assert by_label_with_op.keys() == {label for label, row in truth.items() if row["bytes"]} - {"residual"}
+    for label, row in by_label_with_op.items():
         assert [str(row[key]) for key in ("shape", "calls", "launches", "bytes")] == [
             truth[label][key] for key in ("shape", "calls", "launches", "bytes")
         ]
         assert "estimated" in row["flags"]
-    assert sum(row["share_pct"] for row in found.values()) > 85
+    assert sum(row["share_pct"] for row in by_label_with_op.values()) > 85
 
 
 def test_the_limit_opens_the_advice_and_is_in_the_view(cli):
@@ -97,10 +97,10 @@ def test_what_is_missing_is_named(cli):
     assert "--batch goes with --model-config" in cli.refuses("ingest", DEMO / "fused.sqlite", "--batch", 2)
 
 
-def test_one_kernel_for_all_weights_is_told_apart_by_its_place(cli):
+def test_one_kernel_for_all_weights_is_matched_by_its_position(cli):
     layer = [("gemv", 34), ("gemv", 8), ("gemv", 8), ("softmax_free_attn", 4), ("gemv", 34), *[("gemv", 117)] * 3]
-    found = ops(cli.load(engine(layer), *config(SMALL), "--batch", 1, "--context", 1024))
-    assert {label: shape for label, shape in found.items() if label != "attn"} == {
+    matched_ops = ops(cli.load(engine(layer), *config(SMALL), "--batch", 1, "--context", 1024))
+    assert {label: shape for label, shape in matched_ops.items() if label != "attn"} == {
         **dict.fromkeys(("q_proj", "o_proj"), "op=gemm M=1 N=4096 K=4096"),
         **dict.fromkeys(("k_proj", "v_proj"), "op=gemm M=1 N=1024 K=4096"),
         **dict.fromkeys(("gate_proj", "up_proj"), "op=gemm M=1 N=14336 K=4096"),
@@ -109,7 +109,7 @@ def test_one_kernel_for_all_weights_is_told_apart_by_its_place(cli):
     }
 
 
-def test_attention_may_be_two_products_and_a_softmax(cli):
+def test_attention_may_be_two_gemms_and_a_softmax(cli):
     layer = [
         ("gemv", 50),
         ("gemm_qk", 2),
@@ -164,7 +164,9 @@ def test_latent_attention_reads_one_latent_for_each_token(cli):
 def test_long_names_are_short_and_cutlass_families_stay_apart():
     tensile = "Cijk_Alik_Bljk_BBS_BH_Bias_HA_S_SAV_UserArgs_MT32x32x256_MI16x16x1_SN_" + "LDSB1_" * 60
     kernel = "void cutlass::device_kernel<cutlass::gemm::kernel::GemmUniversal<{}>::GemmKernel>(int)"
-    families = [kernel.format(each) for each in ("cutlass::gemm::GroupProblemShape<int>", "MainloopSm90TmaGmma<3>")]
+    families = [
+        kernel.format(argument) for argument in ("cutlass::gemm::GroupProblemShape<int>", "MainloopSm90TmaGmma<3>")
+    ]
     labels = names.labels([tensile, *families])
     assert labels[tensile] == "Cijk_Alik_Bljk_BBS_MT32x32x256"
     assert [labels[name] for name in families] == [
@@ -196,11 +198,11 @@ def test_serving_engines(cli, trace, model, needed_pct):
 def test_gemma_agrees_with_its_trace_with_shapes(cli):
     engines = CORPUS / "engines"
     model = ("--model-config", engines / "gemma2.config.json", "--batch", 1, "--context", 512)
-    found = ops(row for row in cli.load(engines / "gemma2.sqlite", *model) if row["regime"] == "step")
-    assert len(found) == 9
+    matched_ops = ops(row for row in cli.load(engines / "gemma2.sqlite", *model) if row["regime"] == "step")
+    assert len(matched_ops) == 9
     cli("ingest", engines / "gemma2.json.gz")
     recorded = {row["shape"] for row in cli.sql("SELECT shape FROM kernels WHERE run = 'gemma2' AND op = 'gemm'")}
-    assert {f"{shape} dtype=bf16" for shape in found.values() if "gemm" in shape} <= recorded
+    assert {f"{shape} dtype=bf16" for shape in matched_ops.values() if "gemm" in shape} <= recorded
 
 
 @needs_corpus

@@ -56,24 +56,24 @@ def windows(model):
 
 
 def counted(config):
-    """The text model's parameters on the meta device, and the whole config."""
+    """Returns the text model's parameter count on the meta device, and its complete config."""
     try:
         import torch
         import transformers
     except ImportError:
         unavailable("transformers")
-    whole = transformers.AutoConfig.for_model(**json.loads(json.dumps(config)))
-    has_images = hasattr(whole, "vision_config")
+    full_config = transformers.AutoConfig.for_model(**json.loads(json.dumps(config)))
+    has_images = hasattr(full_config, "vision_config")
     with torch.device("meta"):
         model = (
             transformers.AutoModelForImageTextToText if has_images else transformers.AutoModelForCausalLM
-        ).from_config(whole)
+        ).from_config(full_config)
     text = [
-        each
-        for name, each in model.named_parameters()
+        parameter
+        for name, parameter in model.named_parameters()
         if not has_images or "language_model" in name or "lm_head" in name
     ]
-    return sum(each.numel() for each in text), whole
+    return sum(parameter.numel() for parameter in text), full_config
 
 
 BIASED = {"attention_bias": True, "mlp_bias": True, "lm_head_bias": True, "qkv_bias": False}
@@ -126,22 +126,22 @@ NESTED = {
 
 def test_every_family_is_compared():
     assert {families()[name].name for name in (*VARIED, *NESTED.values())} == {
-        each.name for each in families().values()
+        family.name for family in families().values()
     }
 
 
 @pytest.mark.parametrize("name", VARIED)
 def test_parameters_and_windows_are_those_of_transformers(name, read):
-    least = {"model_type": name, "pad_token_id": 0} | ({"num_experts_per_tok": 2} if name == "deepseek_v2" else {})
-    varied = least | SMALL | BIASED | NORMED | {"num_key_value_heads": 2} | VARIED[name]
-    parameters, whole = counted(least)
-    assert read(whole.to_dict()).parameters == parameters
-    for config in (least | SMALL, varied | {"tie_word_embeddings": True}, varied | {"tie_word_embeddings": False}):
-        model, (parameters, whole) = read(config), counted(config)
+    minimal = {"model_type": name, "pad_token_id": 0} | ({"num_experts_per_tok": 2} if name == "deepseek_v2" else {})
+    varied = minimal | SMALL | BIASED | NORMED | {"num_key_value_heads": 2} | VARIED[name]
+    parameters, full_config = counted(minimal)
+    assert read(full_config.to_dict()).parameters == parameters
+    for config in (minimal | SMALL, varied | {"tie_word_embeddings": True}, varied | {"tie_word_embeddings": False}):
+        model, (parameters, full_config) = read(config), counted(config)
         assert model.parameters == parameters
         assert model.stored_bytes == 2 * parameters or any(layer.unknown for layer in model.layers)
-        window = getattr(whole, "sliding_window", None) or getattr(whole, "attention_chunk_size", None)
-        kinds = getattr(whole, "layer_types", None) or ["sliding_attention"] * 7
+        window = getattr(full_config, "sliding_window", None) or getattr(full_config, "attention_chunk_size", None)
+        kinds = getattr(full_config, "layer_types", None) or ["sliding_attention"] * 7
         wanted = [{"full_attention": None, "linear_attention": "linear attention"}.get(kind, window) for kind in kinds]
         assert [layer.unknown or layer.attention.window for layer in model.layers] == wanted
         for index in range(7):
@@ -153,8 +153,8 @@ def test_parameters_and_windows_are_those_of_transformers(name, read):
 def test_the_text_model_of_a_nested_config(name, is_tied, read):
     tied = {"tie_word_embeddings": is_tied}
     config = {"model_type": name, "text_config": SMALL | tied | {"model_type": NESTED[name], "pad_token_id": 0}} | tied
-    parameters, whole = counted(config)
-    assert read(config).parameters == read(whole.to_dict()).parameters == parameters
+    parameters, full_config = counted(config)
+    assert read(config).parameters == read(full_config.to_dict()).parameters == parameters
 
 
 @pytest.mark.parametrize("name", ["llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text"])
@@ -190,7 +190,7 @@ def test_the_fields_of_a_family_are_documented():
     page = (ROOT / "docs/models.md").read_text()
     assert [
         name
-        for name in (*Family.__struct_fields__[1:], *(each.name for each in families().values()))
+        for name in (*Family.__struct_fields__[1:], *(family.name for family in families().values()))
         if f"`{name}`" not in page
     ] == []
 
@@ -211,7 +211,7 @@ def test_an_unknown_layer_is_named_and_has_no_weights(read, kperf, tmp_path):
     ]
 
 
-# Quantisation and tensor parallelism
+# Quantization and tensor parallelism
 
 
 def compressed(weights, inputs=None, **more):
@@ -239,7 +239,7 @@ VALUES = 768 * 1024
         (compressed({"num_bits": 4, "group_size": 128}), "int4", "bf16", VALUES / 2 + VALUES / 128 * 2),
     ],
 )
-def test_quantised_weights(stated, dtype, peak_class, size, read):
+def test_quantized_weights(stated, dtype, peak_class, size, read):
     model = read(LLAMA | {"quantization_config": stated})
     up = weights(model)["up_proj"]
     assert (up.dtype, up.peak_class, up.bytes, model.head.dtype, model.kv_dtype) == (
@@ -264,12 +264,12 @@ def test_quantised_weights(stated, dtype, peak_class, size, read):
         ("vision_tower.encoder.layers.5.self_attn.o_proj", []),
     ],
 )
-def test_modules_that_are_left_alone(entry, wide, read):
+def test_excluded_modules_are_not_quantized(entry, wide, read):
     model = read(DEEPSEEK | {"quantization_config": {"quant_method": "fp8", "modules_to_not_convert": [entry]}})
-    assert {role for role, each in weights(model, 5).items() if each.dtype == "bf16"} == {"router", *wide}
+    assert {role for role, weight in weights(model, 5).items() if weight.dtype == "bf16"} == {"router", *wide}
 
 
-def test_gptq_may_treat_modules_apart(read):
+def test_gptq_may_quantize_modules_differently(read):
     stated = {
         "quant_method": "gptq",
         "bits": 4,
@@ -277,7 +277,7 @@ def test_gptq_may_treat_modules_apart(read):
         "dynamic": {"-:.*o_proj": {}, "+:.*down_proj": {"bits": 8}},
     }
     model = read(LLAMA | {"quantization_config": stated})
-    assert [each.dtype for each in (*model.layers[0].weights[2:], model.head)] == [
+    assert [weight.dtype for weight in (*model.layers[0].weights[2:], model.head)] == [
         "int4",
         "bf16",
         "int4",
@@ -287,15 +287,15 @@ def test_gptq_may_treat_modules_apart(read):
     ]
 
 
-def test_mxfp4_narrows_only_experts():
+def test_mxfp4_quantizes_only_experts():
     model = model_config.read(MODELS / "gpt-oss-20b.config.json")
-    assert {role for role, each in weights(model).items() if each.dtype == "mxfp4"} == {
+    assert {role for role, weight in weights(model).items() if weight.dtype == "mxfp4"} == {
         role for role in ROLES if "experts" in role
     }
     assert model.stored_bytes == pytest.approx(13.76e9, rel=0.001)  # the size of its checkpoint
 
 
-def test_the_caches_type_and_model_optimizers_own_file(read, tmp_path):
+def test_the_kv_cache_dtype_and_model_optimizers_separate_file(read, tmp_path):
     assert read(LLAMA | {"quantization_config": compressed(FP8, kv_cache_scheme=FP8)}).kv_dtype == "fp8"
     stated = {"quant_algo": "NVFP4", "kv_cache_quant_algo": "FP8", "exclude_modules": ["lm_head", "model.layers.0*"]}
     (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": stated}))
@@ -318,8 +318,8 @@ def test_tensor_parallelism(read):
     assert [(weight.n, weight.k) for weight in model.layers[0].weights] == sizes
     assert (model.layers[0].attention, model.head.n) == (Attention(4, 1, 32, 32, 64), 125)
     assert model.parameters == read(LLAMA).parameters
-    whole, halved = read(DEEPSEEK), read(DEEPSEEK, tp=2)
-    assert [role for role, each in weights(halved, 5).items() if each == weights(whole, 5)[role]] == [
+    unsharded, halved = read(DEEPSEEK), read(DEEPSEEK, tp=2)
+    assert [role for role, weight in weights(halved, 5).items() if weight == weights(unsharded, 5)[role]] == [
         "q_a_proj",
         "kv_a_proj",
         "router",
@@ -352,7 +352,7 @@ def test_prefill_runs_the_head_once_and_reads_no_cache(read):
 @pytest.mark.parametrize(
     ("kind", "entries"), [("full_attention", 1000), ("sliding_attention", 64), ("chunked_attention", 40)]
 )
-def test_a_window_bounds_the_cache(kind, entries, read):
+def test_a_sliding_window_bounds_the_kv_cache(kind, entries, read):
     model = read(LLAMA | {"layer_types": [kind] * 7, "sliding_window": 64, "attention_chunk_size": 64})
     long, short = limit.work(model, Load(3, 3, 3000)), limit.work(model, Load(3, 3, 3))
     assert long.bytes - short.bytes == 3 * 7 * (entries - 1) * 256 * 2
@@ -363,14 +363,14 @@ def test_experts_are_read_as_random_tokens_reach_them(read):
     expert = weights(read(DEEPSEEK), 5)["experts_up_proj"]
     random = np.random.default_rng(0)
     drawn = np.mean(
-        [len({each for _ in range(32) for each in random.choice(256, 8, replace=False)}) for _ in range(100)]
+        [len({expert for _ in range(32) for expert in random.choice(256, 8, replace=False)}) for _ in range(100)]
     )
     assert [limit.experts_reached(expert, tokens) for tokens in (1, 32, 10**6)] == pytest.approx(
         [8, drawn, 256], rel=0.01
     )
 
 
-def test_floors():
+def test_memory_and_compute_floors_of_a_step():
     profile = Profile(
         "p",
         ceilings={name: Ceiling(value, "stated") for name, value in (("bandwidth", 1000), ("bf16", 100), ("fp8", 200))},
@@ -379,7 +379,7 @@ def test_floors():
     assert limit.floors_us(10**9, {"tf32": 1}, profile) == (1000, None)
 
 
-def test_the_command(kperf, tmp_path):
+def test_the_limit_command(kperf, tmp_path):
     rows = kperf.rows("limit", MODELS / "qwen3-8b.config.json", "--hardware", "H200,rtx-3090", "--batch", "1,64")
     assert [(row["hardware"], row["batch"], row["fits"]) for row in rows] == [
         ("h200", 1, True),
@@ -432,7 +432,10 @@ def test_the_command_uses_the_databases_profiles(kperf, tmp_path):
         ({"text_config": LLAMA | {"vocab_size": -1}}, "text_config.vocab_size must be"),
         (LLAMA | {"quantization_config": {"quant_method": "aqlm"}}, "quant_method is 'aqlm'.* It knows awq, "),
         (LLAMA | {"quantization_config": {"quant_method": "gptq", "bits": 3}}, "bits must be 4 or 8"),
-        (LLAMA | {"quantization_config": {"quant_method": "fp8", "ignored_layers": ["re:("]}}, "no regular expression"),
+        (
+            LLAMA | {"quantization_config": {"quant_method": "fp8", "ignored_layers": ["re:("]}},
+            "not a regular expression",
+        ),
     ],
 )
 def test_a_bad_config(config, message, read):
@@ -440,7 +443,7 @@ def test_a_bad_config(config, message, read):
         read(config)
 
 
-def test_no_value_of_any_key_is_a_fault_of_kperfs(read):
+def test_no_value_of_any_key_causes_a_crash(read):
     def changed(table):
         for key, value in table.items():
             inner = changed(value) if isinstance(value, dict) else []
@@ -465,9 +468,9 @@ def test_no_value_of_any_key_is_a_fault_of_kperfs(read):
         for name in ("llama4_text", "qwen2_moe", "qwen3_next", "gemma3_text", "deepseek_v3")
     ]
     for config in (*configs, *(LLAMA | {"num_hidden_layers": 1, "quantization_config": method} for method in methods)):
-        for each in changed(config):
+        for variant in changed(config):
             try:
-                model = read(each)
+                model = read(variant)
             except KperfError:
                 continue
             assert limit.of_decode(model, bundled()["h200"], 2, 100).model_floor_us > 0
@@ -505,7 +508,7 @@ MLP = {
 
 
 def write_gguf(path, architecture="llama", block=ATTENTION | MLP, keys=(), is_tied=False, **options):
-    """Two layers. Returns the bytes and the values of all tensors."""
+    """Writes a model with two layers, and returns the bytes and the elements of all its tensors."""
     writer = gguf.GGUFWriter(path, architecture, **options)
     for key, value in (
         {"block_count": 2, "attention.head_count": 4, "attention.head_count_kv": 2} | dict(keys)
@@ -514,7 +517,7 @@ def write_gguf(path, architecture="llama", block=ATTENTION | MLP, keys=(), is_ti
     writer.add_token_list([str(number) for number in range(5000)])
     writer.add_token_scores([0.0] * 5000)
     tensors = {"token_embd": (Q.Q4_0, 100, 256)} | ({} if is_tied else {"output": (Q.Q6_K, 100, 256)})
-    tensors |= {f"blk.{index}.{name}": each for index in range(2) for name, each in block.items()}
+    tensors |= {f"blk.{index}.{name}": tensor for index in range(2) for name, tensor in block.items()}
     size = values = 0
     for name, (kind, *shape) in tensors.items():
         data = np.zeros(gguf.quant_shape_to_byte_shape(shape, kind), np.uint8)
@@ -597,7 +600,7 @@ def test_a_bad_gguf_file(tmp_path):
     whole = path.read_bytes()
     for size in (*range(0, 400, 7), 30_000, 79_500, len(whole) // 2, len(whole) - 1):
         path.write_bytes(whole[:size])
-        with pytest.raises(KperfError, match="is cut short"):
+        with pytest.raises(KperfError, match="is truncated"):
             model_config.read(path)
     write_gguf(path, "rwkv7")
     with pytest.raises(KperfError, match="'rwkv7', which kperf cannot describe"):

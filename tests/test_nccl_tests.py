@@ -72,7 +72,7 @@ def test_more_ranks_than_a_machine_holds_span_machines(cli):
     assert "spans machines" in ceilings(cli)[1 << 24][1]
 
 
-def test_a_test_with_no_name_is_told_from_its_figures_or_refused(cli):
+def test_an_unnamed_test_is_identified_from_its_results_or_refused(cli):
     [row] = cli.load(write(Path("a.txt"), output({1 << 28: 1500}, program="")))
     assert row["label"] == "allreduce"
     unnamed = output({1 << 28: 1500}, program="", redop="none", factor=0.75)
@@ -81,7 +81,7 @@ def test_a_test_with_no_name_is_told_from_its_figures_or_refused(cli):
     assert cli.load(write(Path("alltoall.txt"), unnamed))[-1]["label"] == "alltoall"
 
 
-def test_labels_noise_several_tests_and_a_cut_line(cli):
+def test_line_prefixes_log_noise_several_tests_and_a_truncated_line(cli):
     text = (
         output(TIMES) + "node:7:7 [0] NCCL INFO Connected\n" + output({4096: 9, 8192: 1234}, program="broadcast_perf")
     )
@@ -94,7 +94,7 @@ def test_labels_noise_several_tests_and_a_cut_line(cli):
     assert [row["time_us"] for row in cli.sql("SELECT time_us FROM kernels ORDER BY id")] == [*TIMES.values(), 9]
 
 
-def test_a_log_without_its_closing_lines_may_be_cut(cli):
+def test_a_log_without_its_closing_lines_may_be_truncated(cli):
     whole = (ROOT / "tests/fixtures/faults/nccl-tests-binary-named-perf-mpi.log").read_text()
     assert "cut short" not in cli("ingest", write(Path("whole.log"), whole)).stderr
     assert "may be cut short" in cli("ingest", write(Path("cut.log"), whole[: whole.index("   268435456  ")])).stderr

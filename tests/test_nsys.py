@@ -225,7 +225,7 @@ def test_launches_as_a_dataframe():
 
 
 @needs_corpus
-def test_short_names_are_those_of_nsys_and_labels_tell_namesakes_apart(cli):
+def test_short_names_match_nsys_and_labels_distinguish_equal_short_names(cli):
     for path in [*CORPUS.glob("public/nsys/*"), *CORPUS.glob("h200/*.sqlite")]:
         with closing(sqlite3.connect(f"file:{path}?immutable=1", uri=True)) as db:
             query = "select distinct a.value, b.value from CUPTI_ACTIVITY_KIND_KERNEL join StringIds a on a.id = demangledName join StringIds b on b.id = shortName"
@@ -244,7 +244,7 @@ def test_two_gpus_and_launches_without_an_api_call():
     assert (~kernels["label"].str.startswith("aten::")).sum() == expected["launches_without_runtime_call"]
 
 
-def test_an_op_whose_range_holds_another_has_no_floor(cli):
+def test_an_op_whose_range_contains_another_has_no_floor(cli):
     export = Export().range("block op=gemm M=4096 N=4096 K=4096 dtype=bf16", 0, 100).kernel("prepare", 5, 10, 1)
     export.range("copy op=copy n=1000 dtype=bf16", 20, 40).kernel("gemm", 25, 300, 21)
     rows = by_label(cli.load(export.save(Path("t.sqlite"))))

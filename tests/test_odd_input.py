@@ -73,12 +73,12 @@ def test_tables_in_another_letter_case_add_to_the_others(cli):
         ("kernel,time_us\ngemm,5\nTotal,5\n", [5], "line 3: it is taken for a row of totals"),
     ],
 )
-def test_doubtful_rows_are_named(cli, text, times, warning):
+def test_ambiguous_rows_give_a_warning(cli, text, times, warning):
     assert warning in cli("ingest", write(Path("t.csv"), text)).stderr
     assert [row["time_us"] for row in cli.sql("SELECT time_us FROM kernels ORDER BY id")] == times
 
 
-def test_a_last_number_with_no_line_end_is_stored_only_if_it_is_whole(cli):
+def test_a_last_number_with_no_line_end_is_stored_only_if_it_is_complete(cli):
     table = "kernel,time_us\ngemm,5.25\nadd,1.50\nnorm,12.75"
     assert "t.csv:4: the file ends in '12.7' with no line end" in cli.refuses(
         "ingest", write(Path("t.csv"), table[:-1])
@@ -145,5 +145,5 @@ def test_nested_ranges_are_limited(cli, depth, is_refused):
     export = Export().kernel("k", 6000, 6001, 5999)
     for level in range(depth):
         export.range("r", level, 12000 - level)
-    said = cli("ingest", export.save(Path("t.sqlite")), code=2 if is_refused else 0).stderr
-    assert ("nest deeper" in said) == is_refused
+    stderr = cli("ingest", export.save(Path("t.sqlite")), code=2 if is_refused else 0).stderr
+    assert ("nest deeper" in stderr) == is_refused

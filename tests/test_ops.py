@@ -1,4 +1,4 @@
-"""Each figure here is counted by hand or by brute force, or is published; none comes from the library's formulas."""
+"""Checks the op library. Each expected value is derived independently, by brute force, or is published."""
 
 from itertools import product
 
@@ -37,7 +37,7 @@ def work(text):
             5772738035712,
             "bf16",
         ),
-        # By hand.
+        # Derived from each op's definition.
         ("gemm batch=3 M=2 N=4 K=8 dtype=fp16", 3 * (32 + 64 + 16), 384, "fp16"),
         ("gemm M=1 N=4 K=256 dtype=fp16 wdtype=int4 group=128", 512 + 512 + 8 * 2 + 8, 2048, "fp16"),
         ("gemm M=1 N=4 K=64 dtype=bf16 wdtype=mxfp4", 128 + 128 + 8 + 8, 512, "bf16"),
@@ -82,9 +82,9 @@ def work(text):
         ("copy n=10 dtype=fp32 out_dtype=bf16", 60, 0, "fp32"),
     ],
 )
-def test_formulas(text, moved, flops, peak_class):
-    found = work(text)
-    assert (found.bytes, found.flops, found.peak_class, found.unused) == (moved, flops, peak_class, ())
+def test_bytes_and_flops_of_declared_ops(text, moved, flops, peak_class):
+    result = work(text)
+    assert (result.bytes, result.flops, result.peak_class, result.unused) == (moved, flops, peak_class, ())
 
 
 @pytest.mark.parametrize(
@@ -111,8 +111,8 @@ def test_attention_counts_exactly_the_unmasked_pairs():
     for q_len, kv_len, window in product(range(1, 7), range(1, 7), range(8)):
         queries = range(kv_len - q_len, kv_len)
         pairs = [(q, k) for q in queries for k in range(kv_len) if k <= q and (not window or q - k < window)]
-        found = work(f"attention q_len={q_len} kv_len={kv_len} window={window} heads=1 head_dim=1 causal=1 dtype=fp8")
-        assert (found.flops, found.bytes) == (4 * len(pairs), 2 * q_len + 2 * len({k for _, k in pairs}))
+        result = work(f"attention q_len={q_len} kv_len={kv_len} window={window} heads=1 head_dim=1 causal=1 dtype=fp8")
+        assert (result.flops, result.bytes) == (4 * len(pairs), 2 * q_len + 2 * len({k for _, k in pairs}))
 
 
 @pytest.mark.parametrize(
@@ -175,8 +175,8 @@ def test_users_extend_the_library(cli, tmp_path):
 @pytest.mark.parametrize("op", ["rms_norm", "layer_norm", "layer_norm_backward", "add_rms_norm", "rms_norm_quant"])
 def test_a_norm_takes_a_shape(op):
     def figures(keys):
-        found = work(f"{op} {keys} dtype=bf16")
-        return found.bytes, found.flops, found.unused
+        result = work(f"{op} {keys} dtype=bf16")
+        return result.bytes, result.flops, result.unused
 
     assert figures("shape=2048x4096") == figures("shape=4x512x4096") == figures("rows=2048 N=4096")
     assert figures("shape=8x4x16 N=64") == figures("rows=8 N=64")

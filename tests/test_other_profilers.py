@@ -25,7 +25,7 @@ def test_public_files_agree_with_their_expected_figures(cli, name):
         return
     rows = cli.load(path)
     gpus = expected["gpu"] if isinstance(expected["gpu"], list) else [expected["gpu"]]
-    gpus = ["mi210"] if name.startswith("kineto/mi250") else gpus  # told by its figures
+    gpus = ["mi210"] if name.startswith("kineto/mi250") else gpus  # identified by its SM count and memory
     assert {row["hardware"] for row in rows} == {gpu and Catalog().name_of(gpu) for gpu in gpus}
     assert str(max(rows, key=lambda row: row["time_us"])["label"]) in cli("table").stdout
     assert " % " in cli("top").stdout
@@ -137,7 +137,7 @@ def test_an_ncu_report_that_ncu_refuses(cli, tmp_path, monkeypatch):
     assert "r.ncu-rep: `ncu --import` gave no kernels: ==ERROR== Unable to open" in error
 
 
-def test_without_ncu_a_report_names_the_command_and_spoils_no_folder(cli, tmp_path, monkeypatch):
+def test_without_ncu_a_report_names_the_command_and_does_not_fail_its_folder(cli, tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
     report = write(tmp_path / "out/r.ncu-rep", b"NVR\0")
     export = write(report.with_suffix(".csv"), RAW_PAGE)
@@ -153,7 +153,7 @@ def test_a_summary_below_program_output(cli, tmp_path):
     ]
 
 
-def test_a_cut_summary_keeps_shares_of_the_whole(cli, tmp_path):
+def test_a_truncated_summary_keeps_shares_of_the_total(cli, tmp_path):
     assert [row["share_pct"] for row in cli.load(write(tmp_path / "s.csv", SUMMARY.rsplit("25.0", 1)[0]))] == [75]
 
 
@@ -264,5 +264,5 @@ def test_an_op_of_which_ncu_saw_only_a_part_has_no_floor(cli):
     header = "ID,Kernel Name,thread Domain:Push/Pop_Range:PL_Type:PL_Value:CLR_Type:Color:Msg_Type:Msg,gpu__time_duration.sum,dram__bytes.sum\n,,,us,byte\n"
     stack = '"1  ""<default domain>:{} op=copy n=500000000 dtype=bf16:none:none:none:none:none:none"" "'
     rows = f"0,first,{stack.format('whole')},600,2000000000\n1,second,{stack.format('part')},500,1000000000\n"
-    found = by_label(cli.load(write(Path("ncu.csv"), header + rows), "--hardware", "h200"))
-    assert (round(found["whole"]["sol_pct"]), found["part"]["sol_pct"]) == (74, None)
+    rows_by_label = by_label(cli.load(write(Path("ncu.csv"), header + rows), "--hardware", "h200"))
+    assert (round(rows_by_label["whole"]["sol_pct"]), rows_by_label["part"]["sol_pct"]) == (74, None)

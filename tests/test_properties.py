@@ -41,7 +41,7 @@ LAUNCHES = st.lists(
 RANGES = st.lists(
     st.tuples(st.sampled_from(TEXTS), st.integers(0, 40), st.integers(1, 40)),
     max_size=8,
-    unique_by=lambda each: each[1],
+    unique_by=lambda item: item[1],
 )
 _numbers = itertools.count()
 
@@ -77,10 +77,10 @@ def test_each_launch_gets_the_op_that_a_plain_search_finds(tmp_path, launches, r
         ]
         label = max(around)[1] if around else name
         expected[label] = expected.get(label, 0) + 1
-    found = {}
+    labels_by_launch = {}
     for row in read(export_of(tmp_path, launches, ranges), ReadOptions()).measurements:
-        found[row.subject.label] = found.get(row.subject.label, 0) + row.times.launches
-    assert found == expected
+        labels_by_launch[row.subject.label] = labels_by_launch.get(row.subject.label, 0) + row.times.launches
+    assert labels_by_launch == expected
 
 
 @given(launches=LAUNCHES, ranges=RANGES, shuffler=st.randoms())
@@ -117,7 +117,7 @@ def test_export_then_ingest_changes_nothing(tmp_path, keys):
     cli("ingest", write(tmp_path / "a.toml", "".join(record(**key) for key in keys)))
     cli("export", "a", "-o", "b.toml")
     rows = cli.load("b.toml")
-    same = (
+    query = (
         "label",
         "regime",
         "shape",
@@ -130,8 +130,8 @@ def test_export_then_ingest_changes_nothing(tmp_path, keys):
         "recoverable_us",
         "flags",
     )
-    assert [[row[key] for key in same] for row in rows[len(keys) :]] == [
-        [row[key] for key in same] for row in rows[: len(keys)]
+    assert [[row[key] for key in query] for row in rows[len(keys) :]] == [
+        [row[key] for key in query] for row in rows[: len(keys)]
     ]
 
 
@@ -242,7 +242,7 @@ JUNK = [
 
 
 def mutated(text, chance):
-    """Replaces a number or a word, or cuts the text short."""
+    """Returns the text with a number or a word replaced, or truncated."""
     if chance.random() < 0.1:
         return text[: chance.randrange(len(text))]
     spans = [match.span() for match in re.finditer(r'"[^"\n]*"|[\w.]+|\[[^\[\]]*\]', text)]
@@ -304,5 +304,5 @@ def test_rows_are_grouped_in_sorted_order_however_long_their_runs(runs):
 @given(st.lists(st.integers(-5, 9)), st.lists(st.integers(-9, 20)), st.sampled_from([1, 10**12]))
 def test_lookup_finds_the_first_row_whether_the_keys_are_dense_or_not(keys, wanted, spacing):
     rows = arrays.lookup(spacing * np.array(keys, np.int64), spacing * np.array(wanted, np.int64))
-    assert rows.tolist() == [keys.index(each) if each in keys else -1 for each in wanted]
-    assert arrays.pick(np.array(keys, np.int64), rows, 99).tolist() == [each if each in keys else 99 for each in wanted]
+    assert rows.tolist() == [keys.index(key) if key in keys else -1 for key in wanted]
+    assert arrays.pick(np.array(keys, np.int64), rows, 99).tolist() == [key if key in keys else 99 for key in wanted]

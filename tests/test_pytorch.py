@@ -55,7 +55,7 @@ def test_nearly_all_of_the_decoder_gets_a_floor(cli):
     assert share_with_floor(cli.load(h200("decoder.kineto.json.gz"))) > 0.95
 
 
-def test_convolutions_attention_and_products_agree_with_pytorchs_flop_counter(cli):
+def test_convolutions_attention_and_gemms_agree_with_pytorchs_flop_counter(cli):
     rows = cli.load(H200 / "aten-zoo.kineto.json.gz")
     ours = Counter()
     for row in rows:
@@ -166,8 +166,8 @@ def test_a_bare_backslash_is_refused_with_its_position(cli, tmp_path):
 
 def test_block_boundaries_and_look_alike_seams_change_nothing(cli, tmp_path, monkeypatch):
     document = json.loads(gzip.decompress(h200("decoder.kineto.json.gz").read_bytes()))
-    for each in document["traceEvents"][::7]:
-        each["note"] = ['}, {"a": 1}, {', [{}, {}]]
+    for event in document["traceEvents"][::7]:
+        event["note"] = ['}, {"a": 1}, {', [{}, {}]]
     document["stackFrames"] = [{"a": 1}] * 2000
     whole = cli.load(h200("decoder.kineto.json.gz"))
     monkeypatch.setattr(json_stream, "_BLOCK", 3001)
@@ -189,7 +189,7 @@ def test_a_trace_that_is_read_in_parts_is_the_same(name, monkeypatch, tmp_path):
     monkeypatch.setattr(kineto, "_PART_BYTES", 1)
     monkeypatch.setattr(kineto, "_LOADING_BYTES", 0)
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(3))
-    assert kineto._on_all_cores(path) is not None
+    assert kineto._read_in_parallel(path) is not None
     with np.printoptions(threshold=10**9):
         assert repr(kineto.read(path)) == repr(whole)
     write(path, path.read_bytes()[:-200_000])
@@ -200,12 +200,12 @@ def test_a_trace_that_is_read_in_parts_is_the_same(name, monkeypatch, tmp_path):
 @pytest.mark.parametrize("us", [0, 8_796_093_022_100, 1_700_000_000_000_000])
 @pytest.mark.parametrize("quote", ["", '"'])
 def test_times_keep_their_nanoseconds_on_any_clock(us, quote, tmp_path):
-    spelt = [f"{quote}{us + whole}.{ns:03}{quote}" for whole, ns in enumerate((1, 499, 500, 999))]
-    events = ",".join(f'{{"ph": "X", "cat": "kernel", "name": "k", "ts": {ts}, "dur": 0.001}}' for ts in spelt)
+    timestamps = [f"{quote}{us + offset}.{ns:03}{quote}" for offset, ns in enumerate((1, 499, 500, 999))]
+    events = ",".join(f'{{"ph": "X", "cat": "kernel", "name": "k", "ts": {ts}, "dur": 0.001}}' for ts in timestamps)
     launches = kineto.read(write(tmp_path / "t.json", f'{{"traceEvents": [{events}]}}')).launches
     assert (launches.start.tolist(), launches.end.tolist()) == ([0, 1498, 2499, 3998], [1, 1499, 2500, 3999])
 
 
-def test_a_time_that_is_no_number_is_refused(cli, tmp_path):
+def test_a_time_that_is_not_a_number_is_refused(cli, tmp_path):
     path = trace(tmp_path, event("kernel", "a", 0, 1) | {"ts": "soon"})
     assert f"{path.name}: an event's ts or dur is not a number" in cli.refuses("ingest", path)

@@ -62,7 +62,7 @@ def test_clauses_of_notes_and_the_keys_that_override_them(cli, tmp_path):
     assert rows[1]["recoverable_pct"] == pytest.approx(50 * (100 - 989.5 / 57.2716) / 100)
 
 
-def test_an_op_stands_for_bytes_and_flops(cli, tmp_path):
+def test_an_op_replaces_bytes_and_flops(cli, tmp_path):
     keys = {"op": "gemm", "M": 2, "N": 4096, "K": 768, "dtype": "bf16", "author": "x"}
     text = record(label="right", wdtype="nvfp4", **keys) + record(label="slip", wdtyp="nvfp4", **keys)
     result = cli("ingest", write(tmp_path / "m.toml", text))
@@ -75,7 +75,7 @@ def test_an_op_stands_for_bytes_and_flops(cli, tmp_path):
 
 def test_stated_floors_are_checked_and_never_used(cli, tmp_path):
     stated = [{"pct_of_floor": 10.4}, {"pct_of_floor": 10.6}, {"floor_us": 20}]
-    rows = cli.load(write(tmp_path / "m.toml", "".join(record(bytes=45024000, **each) for each in stated)))
+    rows = cli.load(write(tmp_path / "m.toml", "".join(record(bytes=45024000, **keys) for keys in stated)))
     assert [(row["floor_us"], row["flags"]) for row in rows] == [(10, ""), (10, "mismatch"), (10, "mismatch")]
 
 

@@ -42,11 +42,11 @@ def test_json_with_markers_calls_and_copies(cli):
     }
     text = json.dumps({"rocprofiler-sdk-tool": [process]})
     rows = by_label(cli.load(write(Path("1_results.json"), text)))
-    found = {
+    rows_by_key = {
         label: (row["regime"], row["shape"], row["time_us"], row["device"], row["hardware"])
         for label, row in rows.items()
     }
-    assert found == {
+    assert rows_by_key == {
         "scale": ("decode", "grid=4x2x1", 40, 2, "mi300x"),
         "[memcpy HtoD]": ("decode", "bytes=640000", 20, 2, "mi300x"),
     }
@@ -54,7 +54,7 @@ def test_json_with_markers_calls_and_copies(cli):
 
 
 @needs_corpus
-def test_real_json(cli):
+def test_a_real_rocprofv3_json_file(cli):
     rows = cli.load(CORPUS / "public/rocprof/mi350x_results.json.gz")
     assert {row["hardware"] for row in rows} == {"mi350x"}
     assert sum(row["launches"] for row in rows) == 43_915

@@ -9,7 +9,7 @@ KERNELS = ["gemm", "relu", "gemm", "relu"] * 2
 
 
 def layers(trace, rows, start=0, *, captured=False, named=True, us=3, grids=True):
-    """Eight ops on so many rows: run eagerly, or only recorded into a graph."""
+    """Adds eight ops on this many rows, which either run eagerly or are only captured into a graph."""
     if captured:
         trace.call("cudaStreamBeginCapture", start).call("cudaStreamEndCapture", start + 95)
     for number, kernel in enumerate(KERNELS):
@@ -99,7 +99,7 @@ def test_an_export_takes_ops_from_a_pytorch_trace(cli, tmp_path):
     ("step", "rows"),
     [("step[DECODE bs=7]", 8), ("step[DECODE bs=9]", 16), ("step[DECODE bs=17]", None), ("step", None)],
 )
-def test_of_many_graphs_the_steps_batch_chooses_and_nothing_is_guessed(cli, named, step, rows):
+def test_the_steps_batch_selects_among_many_graphs_and_nothing_is_guessed(cli, named, step, rows):
     capture = layers(layers(PyTorch(), 8, captured=True, named=named), 16, 200, captured=True, named=named).save(
         "capture"
     )

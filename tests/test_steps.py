@@ -1,4 +1,4 @@
-"""The step as a stopwatch has it, and the causes of idle time."""
+"""Checks each step's wall time, and the causes of idle time."""
 
 import json
 import sqlite3
@@ -24,12 +24,12 @@ def waits(cli):
 
 
 @needs_corpus
-def test_the_clinic_agrees_with_an_independent_reading(cli):
+def test_the_development_set_agrees_with_an_independent_reading(cli):
     expected = [row for row in read_csv(CORPUS / "clinic/expected.csv") if ".before" in row["file"]]
     cli("ingest", *(CORPUS / "clinic" / row["file"] for row in expected))
-    found = {row["run"]: row for row in cli.sql("SELECT * FROM regimes")}
+    by_run = {row["run"]: row for row in cli.sql("SELECT * FROM regimes")}
     for row in expected:
-        ours, step_us = found[row["file"].removesuffix(".json.gz")], float(row["step_us"])
+        ours, step_us = by_run[row["file"].removesuffix(".json.gz")], float(row["step_us"])
         assert (ours["steps"], ours["step_us"]) == (3, pytest.approx(step_us, rel=0.02))
         assert ours["host_wait_us"] == pytest.approx(float(row["host_wait_us"]), abs=0.02 * step_us)
     loader = cli("top", "--run", "c07.before").stdout
@@ -53,18 +53,18 @@ def test_the_clinic_agrees_with_an_independent_reading(cli):
     ],
 )
 def test_unprepared_traces(cli, name, regime, steps, figures, most_host_pct):
-    found = regimes(cli, CORPUS / name)[regime]
-    assert found["steps"] == steps
-    assert {key: found[key] for key in figures} == pytest.approx(figures, rel=0.02)
-    assert found["host_wait_us"] <= most_host_pct / 100 * found["step_us"]
+    row = regimes(cli, CORPUS / name)[regime]
+    assert row["steps"] == steps
+    assert {key: row[key] for key in figures} == pytest.approx(figures, rel=0.02)
+    assert row["host_wait_us"] <= most_host_pct / 100 * row["step_us"]
     assert ("torch.cuda.graph" in cli("top").stdout) == ("generate" in name)
 
 
 @needs_corpus
 @pytest.mark.parametrize("name", ["generate.before.sqlite", "generate.before.json.gz"])
 def test_the_inner_loop_of_generate_is_its_decode_steps(cli, name):
-    found = regimes(cli, CORPUS / "clinic" / name, "--loop", "inner")["step"]
-    assert found["steps"] == 5 * (7 if "sqlite" in name else 3)
+    row = regimes(cli, CORPUS / "clinic" / name, "--loop", "inner")["step"]
+    assert row["steps"] == 5 * (7 if "sqlite" in name else 3)
 
 
 def test_leftovers_are_kept_but_count_nowhere(cli):
@@ -84,8 +84,8 @@ def test_leftovers_are_kept_but_count_nowhere(cli):
 
 def test_a_step_begins_when_earlier_work_ends_even_if_the_trace_lacks_it(cli):
     trace = PyTorch().range("ProfilerStep#1", 0, 50).kernel("k", 5000, 6000, 10)
-    found = regimes(cli, trace.range("ProfilerStep#2", 50, 100).kernel("k", 6001, 7000, 60))["ProfilerStep"]
-    assert (found["step_us"], found["host_wait_us"]) == (1000, 0)
+    regime = regimes(cli, trace.range("ProfilerStep#2", 50, 100).kernel("k", 6001, 7000, 60))["ProfilerStep"]
+    assert (regime["step_us"], found["host_wait_us"]) == (1000, 0)
     assert [(row["number"], row["step_us"], row["busy_us"]) for row in cli.sql("SELECT * FROM steps")] == [
         (1, 1000, 1000),
         (2, 1000, 999),
@@ -109,8 +109,8 @@ def test_each_cause_and_site(cli):
     trace.kernel("stuck", 700, 800, 420).frame("train.py(9): log", 790, 1000).frame(
         "torch/_tensor.py(1): norm", 800, 990
     )
-    found = regimes(cli, trace)["step"]
-    assert (found["busy_us"], found["host_wait_us"]) == (294, 602)
+    row = regimes(cli, trace)["step"]
+    assert (row["busy_us"], row["host_wait_us"]) == (294, 602)
     assert waits(cli) == {
         ("host", "enumerate(DataLoader)#_Iter.__next__"): 300,
         ("host", "aten::linear"): 102,
@@ -125,8 +125,8 @@ def test_another_process_on_the_gpu_is_not_the_hosts_fault(cli, tmp_path):
     export = (
         Export().range("step", 0, 100).kernel("a", 1, 10, 0).kernel("theirs", 10, 90, 5, pid=2).kernel("b", 90, 100, 89)
     )
-    found = regimes(cli, export.save(tmp_path / "t.sqlite"))["step"]
-    assert (found["other_us"], found["host_wait_us"]) == (80, 0)
+    row = regimes(cli, export.save(tmp_path / "t.sqlite"))["step"]
+    assert (row["other_us"], row["host_wait_us"]) == (80, 0)
 
 
 def test_a_blocking_copy_that_was_issued_in_time_is_not_a_late_host(cli):
@@ -140,8 +140,8 @@ def test_without_api_calls_the_host_is_never_blamed(cli, tmp_path):
     export = Export()
     for n in range(6):
         export.kernel("a", 100 * n, 100 * n + 10).kernel("b", 100 * n + 10, 100 * n + 20)
-    found = regimes(cli, export.save(tmp_path / "t.sqlite"))["step"]
-    assert (found["steps"], found["step_us"], found["host_wait_us"]) == (6, 100, None)
+    row = regimes(cli, export.save(tmp_path / "t.sqlite"))["step"]
+    assert (row["steps"], row["step_us"], row["host_wait_us"]) == (6, 100, None)
     assert "this file has no API calls" in cli("top").stdout
 
 
@@ -191,7 +191,7 @@ def test_engines_names_for_a_step(cli, tmp_path, text, regime, requests, tokens)
     assert cli.sql("SELECT requests, tokens FROM steps") == [{"requests": requests, "tokens": tokens}]
 
 
-def test_an_engines_step_lasts_until_the_next_unless_the_engine_rests(either):
+def test_an_engines_step_lasts_until_the_next_unless_the_engine_is_idle(either):
     trace = PyTorch()
     for start, batch in ((0, 2), (1000, 2), (2000, 4), (3000, 4), (900_000, 4)):
         trace.range(f"execute_context_0(0)_generation_{batch}({batch})", start, start + 100)
@@ -239,8 +239,8 @@ def test_a_librarys_ranges_are_phases_of_an_inferred_step(cli):
         trace.range("Optimizer.step#Adam.step", start + 30, start + 40).kernel(
             "adam", start + 70, start + 90, start + 31
         )
-    found = regimes(cli, trace)
-    assert [(name, row["steps"], row["step_us"]) for name, row in found.items()] == [
+    by_regime = regimes(cli, trace)
+    assert [(name, row["steps"], row["step_us"]) for name, row in by_regime.items()] == [
         ("step", 4, pytest.approx(100, abs=3))
     ]
     assert by_label(cli.rows("table"))["adam"]["phase"] == "Optimizer.step#Adam.step"
@@ -285,9 +285,9 @@ def test_what_counts_as_a_collective(name, expected):
     assert vocabulary.is_collective(name) == expected
 
 
-def test_jax(cli, tmp_path):
-    found = regimes(cli, CLINIC / "jax.trace.json.gz")["step"]
-    assert (found["steps"], found["p50_us"]) == (7, pytest.approx(6540, rel=0.01))
+def test_the_steps_of_a_jax_trace(cli, tmp_path):
+    row = regimes(cli, CLINIC / "jax.trace.json.gz")["step"]
+    assert (row["steps"], row["p50_us"]) == (7, pytest.approx(6540, rel=0.01))
     assert by_label(cli.rows("table", "--by", "label"))["fusion_104"]["calls"] == 14
     assert "host.trace.json.gz" in cli.refuses("ingest", write(tmp_path / "host.xplane.pb", b"\n\x01\0"))
 
@@ -333,7 +333,10 @@ def test_a_sample_holds_a_step_with_its_calls_and_ranges(cli):
         93_000,
     )
     inner = step.ranges[launch.range]
-    assert [step.texts[each.text].name for each in (inner, step.ranges[inner.parent])] == ["aten::mm", "aten::linear"]
+    assert [step.texts[step_range.text].name for step_range in (inner, step.ranges[inner.parent])] == [
+        "aten::mm",
+        "aten::linear",
+    ]
 
 
 def test_every_step_of_a_run_is_listed(tmp_path):

@@ -1,1 +1,1 @@
-"""Several ranks together: which runs are one job, which collectives are one, and who waits for whom."""
+"""Analyses several ranks together: which runs form one job, which collectives match, and who waits for whom."""

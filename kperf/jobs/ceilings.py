@@ -1,4 +1,4 @@
-"""The least time for a collective: what nccl-tests measured on such GPUs, or else the data sheet's link."""
+"""Computes a collective's floor: from nccl-tests results on the same kind of GPU, or else from the link's peak."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -12,13 +12,13 @@ from kperf.records.runs import Run
 from kperf.roofline.hardware import Profile
 
 UNKNOWN_LINK = "the group spans machines, and their link is unknown"
-# A table says nothing past its ends, unless latency rules at the one or bandwidth at the other.
-_LATENCY_BOUND = 64 * 1024
-_BANDWIDTH_BOUND = 64 * limits.MIB
+# A table is extrapolated only if its smallest size is latency-bound, or its largest is bandwidth-bound.
+_LATENCY_BOUND_BYTES = 64 * 1024
+_BANDWIDTH_BOUND_BYTES = 64 * limits.MIB
 
 
 class Timed(NamedTuple):
-    """A row of nccl-tests."""
+    """One result of nccl-tests."""
 
     run: str
     hardware: str | None
@@ -31,7 +31,7 @@ class Timed(NamedTuple):
 
 class CollectiveFloor(NamedTuple):
     floor_us: float | None
-    source: str  # or why there is no floor
+    source: str  # where the floor comes from, or why there is none
 
 
 class Collective(NamedTuple):
@@ -43,31 +43,34 @@ class Collective(NamedTuple):
 
 
 def timed(runs: Iterable[Run]) -> list[Timed]:
-    """The rows of these runs of nccl-tests."""
-    found = []
+    """Returns the correct rows of these runs of nccl-tests."""
+    results = []
     for run in runs:
         for row in (row for row in run.rows if row.correct is not False):
             sizes = (row.number(key) for key in ("bytes", "group_size", "machines"))
-            found.append(Timed(run.name, row.hardware, shapes.parse(row.shape)["collective"], *sizes, row.time_us))  # type: ignore[call-arg]
-    return found
+            results.append(Timed(run.name, row.hardware, shapes.parse(row.shape)["collective"], *sizes, row.time_us))  # type: ignore[call-arg]
+    return results
 
 
 def _family(hardware: str | None) -> str | None:
-    """GPUs that differ only in their memory have the same links."""
+    """Returns the profile's name without its memory size, since GPUs that differ only in that have the same links."""
     return re.sub(r"-\d+gb$", "", hardware) if hardware else None
 
 
 def ceiling(wanted: Collective, profile: Profile | None, timed: Sequence[Timed], time_us: float) -> CollectiveFloor:
-    """`time_us` is what it took. An all-reduce that beats a ring was reduced in the switch, so its bytes count once."""
+    """Returns the floor of a collective that took `time_us`.
+
+    An all-reduce that beats a ring was reduced in the switch, so its bytes count only once.
+    """
     if wanted.bytes is None or not wanted.kind:
         return CollectiveFloor(None, "the trace does not state its size")
     if (factor := messages.bus_factor(wanted.kind, wanted.group_size)) is None:
         return CollectiveFloor(None, "the trace does not state its group's size")
     if profile is None:
         return CollectiveFloor(None, "the GPU is unknown; ingest with --hardware")
-    alike = [row for row in timed if _family(row.hardware) == _family(profile.name) and _fits(row, wanted)]
-    if alike and (tested_us := _interpolated(alike, wanted.bytes)):
-        return CollectiveFloor(tested_us, f"nccl-tests ({', '.join(dict.fromkeys(row.run for row in alike))})")
+    comparable = [row for row in timed if _family(row.hardware) == _family(profile.name) and _fits(row, wanted)]
+    if comparable and (measured_us := _interpolated(comparable, wanted.bytes)):
+        return CollectiveFloor(measured_us, f"nccl-tests ({', '.join(dict.fromkeys(row.run for row in comparable))})")
     if wanted.spans_machines:
         return CollectiveFloor(None, UNKNOWN_LINK)
     if (link := profile.ceiling("gpu_link")) is None:
@@ -81,12 +84,13 @@ def ceiling(wanted: Collective, profile: Profile | None, timed: Sequence[Timed],
 
 
 def _fits(row: Timed, wanted: Collective) -> bool:
-    if wanted.kind in messages.POINT_TO_POINT:  # the test is a ring, which its slowest link holds up
+    if wanted.kind in messages.POINT_TO_POINT:  # the test is a ring, which is limited by its slowest link
         return row.kind == "sendrecv" and (row.machines > 1) == wanted.spans_machines
-    is_placed_alike = (
-        row.machines == wanted.machines if wanted.machines else (row.machines > 1) == wanted.spans_machines
-    )
-    return (row.kind, row.group_size) == (wanted.kind, wanted.group_size) and is_placed_alike
+    if wanted.machines:
+        has_same_placement = row.machines == wanted.machines
+    else:
+        has_same_placement = (row.machines > 1) == wanted.spans_machines
+    return (row.kind, row.group_size) == (wanted.kind, wanted.group_size) and has_same_placement
 
 
 def _interpolated(rows: Sequence[Timed], size: int) -> float | None:
@@ -94,7 +98,7 @@ def _interpolated(rows: Sequence[Timed], size: int) -> float | None:
     best = [min(row.time_us for row in rows if row.bytes == size) for size in sizes]
     times = np.minimum.accumulate(best[::-1])[::-1]  # a message could always be padded to a size that is faster
     if size > sizes[-1]:
-        return float(times[-1] * size / sizes[-1]) if sizes[-1] >= _BANDWIDTH_BOUND else None
-    if size < sizes[0] > _LATENCY_BOUND:
+        return float(times[-1] * size / sizes[-1]) if sizes[-1] >= _BANDWIDTH_BOUND_BYTES else None
+    if size < sizes[0] and sizes[0] > _LATENCY_BOUND_BYTES:
         return None
-    return float(np.interp(size, sizes, times))  # latency plus bytes over bandwidth is a line
+    return float(np.interp(size, sizes, times))  # latency + bytes / bandwidth is linear in the size

@@ -15,9 +15,15 @@ from kperf.trace.arrays import split
 from kperf.trace.builder import Interned
 from kperf.trace.tables import NEVER, NONE, Bools, Ints
 
-_PATIENCE = 3  # ranks in a row that pair with nobody; the rest of their group is then given up
-_NAMELESS = 1  # the channel of collectives whose trace says nothing of their group
-_APART_NS = 20_000  # between the ends of two groups' collectives
+_MAX_FAILURES = 3  # after this many ranks in a row pair with no other, the rest of their group is skipped
+_UNNAMED_CHANNEL = 1  # holds the collectives whose trace does not describe their group
+
+# Unnamed groups that run in lockstep are separated by when their collectives end.
+_MIN_GROUP_GAP_NS = 20_000  # the ends of two groups are at least this far apart,
+_MIN_GROUP_GAP_RATIO = 4  # and this many median gaps
+_MIN_RANKS_TO_SPLIT = 4  # two groups of two
+_MIN_SPLIT_REPEATS = 3  # a split must recur this often,
+_SPLIT_ONE_IN = 5  # and in one collective out of this many
 
 
 class Group(NamedTuple):
@@ -29,70 +35,76 @@ class Group(NamedTuple):
 
 @dataclass(frozen=True)
 class Matched:
-    """Columns beside each rank's log."""
+    """The matched groups, and for each rank, columns with one entry per collective of its log."""
 
     groups: list[Group] = field(default_factory=list)
-    group: list[Ints] = field(default_factory=list)  # or NONE
-    transfer: list[Ints] = field(default_factory=list)  # nanoseconds, or NONE where waiting cannot be told apart
-    is_last: list[Bools] = field(default_factory=list)
-    is_whole: list[Bools] = field(default_factory=list)  # every rank of its group has it
+    group: list[Ints] = field(default_factory=list)  # index into `groups`, or NONE
+    transfer: list[Ints] = field(default_factory=list)  # nanoseconds, or NONE if it cannot be separated from waiting
+    is_last: list[Bools] = field(default_factory=list)  # this rank was the last to arrive
+    is_whole: list[Bools] = field(default_factory=list)  # the collective was found on every rank of its group
 
 
 def match(ranks: Sequence[Rank], world_size: int | None) -> Matched:
     sizes = [len(rank.entries) for rank in ranks]
-    found = Matched(
-        [],
-        *([np.full(size, NONE) for size in sizes] for _ in range(2)),
-        *([np.zeros(size, bool) for size in sizes] for _ in range(2)),
+    matched = Matched(
+        group=[np.full(size, NONE) for size in sizes],
+        transfer=[np.full(size, NONE) for size in sizes],
+        is_last=[np.zeros(size, bool) for size in sizes],
+        is_whole=[np.zeros(size, bool) for size in sizes],
     )
     for channel, series in _channels(ranks, (world_size or len(ranks)) == 2).items():
-        left = sorted(series, key=lambda index: -len(series[index]))
+        unpaired = sorted(series, key=lambda index: -len(series[index]))
         failures = 0
-        while len(left) > 1 and failures < _PATIENCE:
-            lead, *others = left
+        while len(unpaired) > 1 and failures < _MAX_FAILURES:
+            lead, *others = unpaired
             tried = {
                 index: pair(series[lead], series[index], ranks[lead].shares_clock_with(ranks[index]))
                 for index in others
             }
             paired = {index: pairs for index, pairs in tried.items() if pairs and len(pairs.first)}
-            left = [index for index in others if index not in paired]
+            unpaired = [index for index in others if index not in paired]
             failures = 0 if paired else failures + 1
             if paired:
-                _add(found, series, lead, paired, is_nameless=channel == _NAMELESS)
-    return found
+                _add_group(matched, series, lead, paired, is_unnamed=channel == _UNNAMED_CHANNEL)
+    return matched
 
 
 def _channel(message: Message, rank: int, is_pair: bool) -> Hashable | None:
-    """What the ranks that share a collective have in common. None if its other ranks cannot be known."""
+    """Returns a key that is equal on all ranks that share the collective, or None if those ranks cannot be known."""
     group = (message.group, message.first, message.group_size)
     if message.group_size == 1:
         return None
     if message.kind not in messages.POINT_TO_POINT:
         return group
-    place = message.place
+    group_rank = message.place
     peer = message.peer
     if message.peer_rank is not None:
-        place = rank
+        group_rank = rank
         peer = message.peer_rank
-    elif place is None and message.first is not None and message.stride:
-        place = (rank - message.first) // message.stride
-    if place is None or peer is None:
+    elif group_rank is None and message.first is not None and message.stride:
+        group_rank = (rank - message.first) // message.stride
+    if group_rank is None or peer is None:
         return (*group, "both ways") if is_pair or (message.group_size == 2 and message.group) else None
-    ends = {"send": (place, peer), "recv": (peer, place), "sendrecv": ("both ways", *sorted((place, peer)))}
+    ends = {
+        "send": (group_rank, peer),
+        "recv": (peer, group_rank),
+        "sendrecv": ("both ways", *sorted((group_rank, peer))),
+    }
     return *group, *ends[message.kind]
 
 
 def _signature(message: Message) -> Hashable:
     if message.kind in messages.POINT_TO_POINT:
         return message.bytes
-    is_uneven = message.kind in ("alltoall", "gather", "scatter")  # each rank may bring another size
+    is_uneven = message.kind in ("alltoall", "gather", "scatter")  # each rank may contribute a different size
     return message.kind, None if is_uneven else message.bytes or message.share
 
 
 def _channels(ranks: Sequence[Rank], is_pair: bool) -> dict[int, dict[int, Collectives]]:
-    channels = Interned({None: 0, ("", None, None): _NAMELESS})
+    """Returns the collectives by channel, and then by the index of their rank."""
+    channels = Interned({None: 0, ("", None, None): _UNNAMED_CHANNEL})
     signatures = Interned()
-    found: dict[int, dict[int, Collectives]] = defaultdict(dict)
+    by_channel: dict[int, dict[int, Collectives]] = defaultdict(dict)
     for index, rank in enumerate(ranks):
         log = rank.entries
         described = [
@@ -105,17 +117,23 @@ def _channels(ranks: Sequence[Rank], is_pair: bool) -> dict[int, dict[int, Colle
             for message in rank.messages
         ]
         channel, signature, together, is_p2p = np.array(described, np.int64).reshape(-1, 4)[log.message].T
-        sequence = np.where(is_p2p, NONE, log.sequence)  # a rank counts its sends to all peers in one series
-        whole = Collectives(np.arange(len(log)), signature, sequence, log.start, log.end, together.astype(bool))
+        sequence = np.where(is_p2p, NONE, log.sequence)  # a rank numbers its sends to all peers in one sequence
+        all_collectives = Collectives(
+            np.arange(len(log)), signature, sequence, log.start, log.end, together.astype(bool)
+        )
         for number, rows in split(channel).items():
             if number:
-                found[number][index] = whole.take(rows)
-    return found
+                by_channel[number][index] = all_collectives.take(rows)
+    return by_channel
 
 
-def _add(
-    found: Matched, series: dict[int, Collectives], lead: int, paired: dict[int, Pairs], is_nameless: bool
+def _add_group(
+    matched: Matched, series: dict[int, Collectives], lead: int, paired: dict[int, Pairs], is_unnamed: bool
 ) -> None:
+    """Adds to `matched` the group of the rank `lead` and the ranks paired with it.
+
+    A collective's transfer time is its shortest duration on any rank. The rest of a rank's time is waiting.
+    """
     ours = series[lead]
     members = [lead, *paired]
     rows = np.full((len(members), len(ours)), NONE)
@@ -124,55 +142,63 @@ def _add(
     rows[0] = ours.row
     duration[0] = ours.end - ours.start
     arrival[0] = ours.start
-    for place, (index, (first, second, clock)) in enumerate(paired.items(), 1):
+    for member, (index, (first, second, clock)) in enumerate(paired.items(), 1):
         theirs = series[index].take(second)
-        rows[place, first] = theirs.row
-        duration[place, first] = theirs.end - theirs.start
-        # With no common clock, the two are taken to end together.
-        arrival[place, first] = clock.set_back(theirs.start) if clock else ours.end[first] - duration[place, first]
+        rows[member, first] = theirs.row
+        duration[member, first] = theirs.end - theirs.start
+        # With no common clock, assume that the two end together.
+        arrival[member, first] = clock.set_back(theirs.start) if clock else ours.end[first] - duration[member, first]
     shortest = duration.min(axis=0)
     last = arrival.argmax(axis=0)
     is_whole = (rows != NONE).all(axis=0)
 
-    # At the edges of a capture some ranks lack a collective, perhaps the last to arrive. Its like tell its time.
-    usual = {kind: int(np.median(shortest[is_whole][alike])) for kind, alike in split(ours.signature[is_whole]).items()}
-    for place, index in enumerate(members):
-        own = series[index]
-        like = np.array([usual.get(kind, NONE) for kind in own.signature.tolist()])
-        found.transfer[index][own.row] = np.minimum(like, own.end - own.start)
-        found.transfer[index][rows[place, is_whole]] = shortest[is_whole]
-        found.is_whole[index][rows[place, is_whole]] = True
-        found.is_last[index][rows[place, is_whole & (last == place)]] = True
-        found.group[index][own.row] = len(found.groups)
-    apart = _apart(arrival + duration, is_whole & ours.together) if is_nameless else {}
+    # At the edges of a capture some ranks lack a collective, perhaps the last to arrive. Its transfer time is then
+    # taken from collectives of the same kind and size.
+    median_by_kind = {
+        kind: int(np.median(shortest[is_whole][of_kind])) for kind, of_kind in split(ours.signature[is_whole]).items()
+    }
+    for member, index in enumerate(members):
+        collectives = series[index]
+        typical = np.array([median_by_kind.get(kind, NONE) for kind in collectives.signature.tolist()])
+        matched.transfer[index][collectives.row] = np.minimum(typical, collectives.end - collectives.start)
+        matched.transfer[index][rows[member, is_whole]] = shortest[is_whole]
+        matched.is_whole[index][rows[member, is_whole]] = True
+        matched.is_last[index][rows[member, is_whole & (last == member)]] = True
+        matched.group[index][collectives.row] = len(matched.groups)
+    subgroups = _lockstep_subgroups(arrival + duration, is_whole & ours.together) if is_unnamed else {}
     is_split = np.zeros(len(ours), bool)
-    for columns in apart.values():
+    for columns in subgroups.values():
         is_split[columns] = True
-    found.groups.append(Group(members, np.where(is_split, NONE, rows)))
-    for places, columns in apart.items():
-        part = np.ix_(places, columns)
-        for number, (place, own_rows) in enumerate(zip(places, rows[part], strict=True)):
-            found.transfer[members[place]][own_rows] = duration[part].min(axis=0)
-            found.is_last[members[place]][own_rows] = arrival[part].argmax(axis=0) == number
-            found.group[members[place]][own_rows] = len(found.groups)
-        found.groups.append(Group([members[place] for place in places], rows[part]))
+    matched.groups.append(Group(members, np.where(is_split, NONE, rows)))
+    for subgroup, columns in subgroups.items():
+        part = np.ix_(subgroup, columns)
+        for number, (member, member_rows) in enumerate(zip(subgroup, rows[part], strict=True)):
+            matched.transfer[members[member]][member_rows] = duration[part].min(axis=0)
+            matched.is_last[members[member]][member_rows] = arrival[part].argmax(axis=0) == number
+            matched.group[members[member]][member_rows] = len(matched.groups)
+        matched.groups.append(Group([members[member] for member in subgroup], rows[part]))
 
 
-def _apart(ends: Ints, chosen: Bools) -> dict[tuple[int, ...], list[int]]:
-    """Groups that run in lockstep, with their collectives. Each ends as one, and at another time than the others.
+def _lockstep_subgroups(ends: Ints, chosen: Bools) -> dict[tuple[int, ...], list[int]]:
+    """Returns the subgroups of ranks that run in lockstep, each with the columns of its collectives.
 
-    Ends also scatter by chance, so a split counts only if its groups are equally large, and if it recurs.
+    The ranks of a subgroup end together, and at a different time from the others. Ends also scatter by chance, so a
+    split counts only if its subgroups are equally large, and if it recurs.
     """
     splits = defaultdict(list)
-    for column in np.flatnonzero(chosen).tolist() if len(ends) >= 4 else ():
+    if len(ends) < _MIN_RANKS_TO_SPLIT:
+        return {}
+    for column in np.flatnonzero(chosen).tolist():
         order = np.argsort(ends[:, column])
         gaps = np.diff(ends[order, column])
-        is_wide = gaps > max(_APART_NS, 4 * np.median(gaps))
+        is_wide = gaps > max(_MIN_GROUP_GAP_NS, _MIN_GROUP_GAP_RATIO * np.median(gaps))
         parts = np.split(order, np.flatnonzero(is_wide) + 1)
-        if len(parts) > 1 and {len(part) for part in parts} == {len(parts[0])} != {1}:
+        sizes = {len(part) for part in parts}
+        if len(parts) > 1 and len(sizes) == 1 and sizes != {1}:
             splits[frozenset(tuple(sorted(part.tolist())) for part in parts)].append(column)
-    found: dict[tuple[int, ...], list[int]] = defaultdict(list)
+    subgroups: dict[tuple[int, ...], list[int]] = defaultdict(list)
     for groups, columns in splits.items():
-        for places in sorted(groups) if len(columns) >= max(3, chosen.sum() / 5) else ():
-            found[places] += columns
-    return found
+        if len(columns) >= max(_MIN_SPLIT_REPEATS, chosen.sum() / _SPLIT_ONE_IN):
+            for members in sorted(groups):
+                subgroups[members] += columns
+    return subgroups

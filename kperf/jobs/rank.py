@@ -1,4 +1,4 @@
-"""One rank of a job, with its log as arrays."""
+"""Describes one rank of a job, with its log of collectives as arrays."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -26,17 +26,28 @@ class Entries(Columns):
     @classmethod
     def of(cls, log: Log) -> "Entries":
         start = np.array(log.start, np.int64) + log.origin
-        columns = (log.message, log.sequence, start, start + np.array(log.duration, np.int64))
-        rest = (log.exposed, log.head, log.tail, log.line, log.step)
-        return cls(*(np.array(column, np.int64) for column in (*columns, *rest)))
+        return cls(
+            message=np.array(log.message, np.int64),
+            sequence=np.array(log.sequence, np.int64),
+            start=start,
+            end=start + np.array(log.duration, np.int64),
+            exposed=np.array(log.exposed, np.int64),
+            head=np.array(log.head, np.int64),
+            tail=np.array(log.tail, np.int64),
+            line=np.array(log.line, np.int64),
+            step=np.array(log.step, np.int64),
+        )
 
     def exposed_in_last(self, length: Ints) -> Ints:
-        """The exposed part of so many nanoseconds at each one's end. Between head and tail it is spread evenly."""
+        """Returns the exposed time within the last `length` nanoseconds of each collective.
+
+        Between the head and the tail, exposed time is assumed to be spread evenly.
+        """
         middle = self.end - self.start - self.head - self.tail
         in_middle = np.clip(length - self.tail, 0, middle) / np.maximum(middle, 1)
         spread = np.round(in_middle * (self.exposed - self.head - self.tail)).astype(np.int64)
-        found: Ints = np.minimum(length, self.tail) + spread + np.clip(length - self.tail - middle, 0, self.head)
-        return found
+        exposed: Ints = np.minimum(length, self.tail) + spread + np.clip(length - self.tail - middle, 0, self.head)
+        return exposed
 
 
 @dataclass(frozen=True)
@@ -48,5 +59,5 @@ class Rank:
     entries: Entries
 
     def shares_clock_with(self, other: "Rank") -> bool:
-        """Two files of one machine may still count from different moments, so only one file is sure to."""
+        """Returns whether both ranks are in one file. Two files from one machine may count from different origins."""
         return self.run_id == other.run_id

@@ -1,1 +1,1 @@
-"""Model configs, GGUF files, quantization and sharding, and the least time that a step can take."""
+"""Model configs, GGUF files, quantization and sharding, and the minimum time of a model's step."""

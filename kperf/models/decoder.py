@@ -1,4 +1,4 @@
-"""A decoder as its config describes it, and what one step asks of it. Sizes are those on one GPU."""
+"""Describes a decoder and the workload of one step. Sizes are those on one GPU."""
 
 from math import ceil
 from typing import NamedTuple
@@ -7,23 +7,23 @@ from kperf.records.dtypes import DTYPES
 
 
 class Weight(NamedTuple):
-    """One matrix, which turns `k` values into `n`."""
+    """One weight matrix, with `k` inputs and `n` outputs."""
 
     role: str  # such as q_proj; see ROLES
     n: int
     k: int
     dtype: str
-    peak_class: str  # of the unit that multiplies it: an engine may quantise the activations, or widen the weights
-    experts: int = 0  # each has a matrix of this size. 0 for a dense one
+    peak_class: str  # the precision of its GEMM: an engine may quantize the activations, or dequantize the weights
+    experts: int = 0  # each expert has a matrix of this size; 0 for a dense weight
     top_k: int = 0
-    group: int = 0  # values along k that share a scale, as in op=gemm. 0 if there are none, or the type includes them
+    group: int = 0  # elements along k per scale, as in op=gemm; 0 if there are no scales, or the dtype includes them
     group_n: int = 1  # rows that share a scale
     scale_width: float = 0  # bytes of one scale, with its zero point
-    bias_width: float = 0  # bytes of one of the bias's n values. 0 if there is no bias
+    bias_width: float = 0  # bytes per element of the bias, or 0 if there is none
 
     @property
     def bytes(self) -> int:
-        """Of one matrix, with its scales and its bias."""
+        """Returns the size of one matrix, with its scales and its bias."""
         scales = ceil(self.k / self.group) * ceil(self.n / self.group_n) if self.group else 0
         return round(self.n * self.k * DTYPES[self.dtype].width + scales * self.scale_width + self.n * self.bias_width)
 
@@ -40,15 +40,15 @@ class Attention(NamedTuple):
     kv_heads: int
     head_dim: int
     v_head_dim: int
-    kv_dim: int  # what one KV head caches for a token. Latent attention has one head, whose key holds the value
+    kv_dim: int  # elements that one KV head caches per token; MLA has one head, whose key includes the value
     window: int | None = None
     chunked: bool = False  # the window does not slide: a query sees only its own chunk of that many tokens
 
 
 class Layer(NamedTuple):
-    weights: tuple[Weight, ...]  # in the order of ROLES. Matrices that a checkpoint joins, as Phi's does, stand apart
+    weights: tuple[Weight, ...]  # in the order of ROLES; matrices that a checkpoint fuses, as Phi's does, are separate
     attention: Attention | None
-    unknown: str | None = None  # what kperf cannot describe of it, such as "linear attention". That has no weights here
+    unknown: str | None = None  # a part that kperf cannot describe, such as "linear attention", and has no weights for
 
 
 class Model(NamedTuple):
@@ -62,13 +62,13 @@ class Model(NamedTuple):
     stored_bytes: int  # of all the weights on one GPU, with the embedding
     vector_bytes: int = 0  # of the norms and other small weights, which every step reads
     embedding_dtype: str | None = None  # if it is not `dtype`
-    tp: int = 1  # the GPUs that share each layer
+    tp: int = 1  # the tensor-parallel size
 
 
 class Load(NamedTuple):
-    """One step, or the mean of several."""
+    """The workload of one step, or the mean of several."""
 
     requests: float
-    tokens: float  # that are new in this step
+    tokens: float  # new tokens in this step
     context: float | None = None  # the sum of the requests' lengths
-    pairs: float | None = None  # of a query and a key that it sees, with no window
+    pairs: float | None = None  # unmasked query-key pairs, ignoring any sliding window

@@ -1,4 +1,4 @@
-"""The keys and the list of tensors of a GGUF file. The file is mapped, and the tensors' data is never touched."""
+"""Reads the keys and the tensor list of a GGUF file. The file is mapped, and the tensors' data is never touched."""
 
 import struct
 from pathlib import Path
@@ -20,7 +20,7 @@ class Tensor(NamedTuple):
 
 
 class _Reader(GGUFReader):
-    """Steps over long lists. To parse a tokenizer's would take many seconds, and a damaged length would never end."""
+    """A reader that skips long lists. A tokenizer's would take many seconds to parse, and a corrupt length forever."""
 
     def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
         if raw_type != GGUFValueType.ARRAY:
@@ -50,12 +50,14 @@ def read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
         if "GGMLQuantizationType" in str(error):
             problem = "has a type of tensor that the gguf package does not know; run `pip install -U gguf`"
         else:
-            problem = f"is cut short, or is not a GGUF file ({error!s:.80}); download it again"
+            problem = f"is truncated, or is not a GGUF file ({error!s:.80}); download it again"
         raise InputError.at(path, None, problem) from error
     tensors = {}
     for tensor in reader.tensors:
         if (dtype := dtypes.find(tensor.tensor_type.name)) is None:
-            raise InputError.at(path, None, f"{tensor.name} has the type {tensor.tensor_type.name}, which kperf lacks")
+            raise InputError.at(
+                path, None, f"{tensor.name} has the type {tensor.tensor_type.name}, which kperf does not know"
+            )
         shape = tuple(map(int, tensor.shape))
         if not shape or not all(shape):
             raise InputError.at(path, None, f"{tensor.name} is empty; convert the model again")

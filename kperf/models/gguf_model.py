@@ -33,27 +33,27 @@ def is_gguf(path: Path) -> bool:
 
 
 def parts(path: Path) -> list[Path]:
-    """All the files of a model that is split, given any of them."""
+    """Returns all the files of a split model, given any one of them."""
     if not (split := re.fullmatch(r"(.*)-\d{5}-of-(?!0{5})(\d{5})\.gguf", path.name)):
         return [path]
-    found = [path.with_name(f"{split[1]}-{n + 1:05}-of-{split[2]}.gguf") for n in range(int(split[2]))]
-    if missing := next((each for each in found if not each.is_file()), None):
+    paths = [path.with_name(f"{split[1]}-{index + 1:05}-of-{split[2]}.gguf") for index in range(int(split[2]))]
+    if missing := next((part for part in paths if not part.is_file()), None):
         raise InputError.at(path, None, f"is one part of a model; put {missing.name} beside it")
-    return found
+    return paths
 
 
 def read(path: Path, kv_dtype: str | None, tp: int) -> Model:
     from kperf.models import gguf_header
 
-    headers = [gguf_header.read(each) for each in parts(path)]
-    tensors = {name: tensor for _, own in headers for name, tensor in own.items()}
+    headers = [gguf_header.read(part) for part in parts(path)]
+    tensors = {name: tensor for _, part_tensors in headers for name, tensor in part_tensors.items()}
     general = Keys(path, headers[0][0])
     if general.count("split.count") > len(headers):
         raise InputError.at(path, None, "is one part of a model; name the parts as in NAME-00001-of-00002.gguf")
     family, keys = _family(general)
-    # The layers that draft further tokens come last, and a plain step does not run them.
-    count = keys.size("block_count", most=MOST_LAYERS)
-    count -= keys.size("nextn_predict_layers", 0, least=0, most=count - 1)
+    # The draft layers for multi-token prediction come last, and a plain step does not run them.
+    count = keys.size("block_count", maximum=MOST_LAYERS)
+    count -= keys.size("nextn_predict_layers", 0, minimum=0, maximum=count - 1)
     blocks: list[dict[str, Tensor]] = [{} for _ in range(count)]
     outside = {}
     for name, tensor in tensors.items():
@@ -69,30 +69,42 @@ def read(path: Path, kv_dtype: str | None, tp: int) -> Model:
     embedding = outside["token_embd.weight"]
     is_tied = "output.weight" not in outside
     head = _weight("lm_head", outside.get("output.weight", embedding), outside.get("output.bias"))
-    used = [(name, each) for own in (outside, *blocks) for name, each in own.items()]
-    parameters = sum(each.values for name, each in used if not name.startswith(_NOT_PARAMETERS))
-    vectors = sum(each.bytes for name, each in used if "norm" in name or "sinks" in name)
-    # llama.cpp keeps activations in fp32, and the cache in fp16 unless it is told otherwise.
-    whole = Model(
-        family.name, head.k, "fp32", kv_dtype or "fp16", layers, head, parameters, 0, vectors, embedding.dtype
+    used = [(name, tensor) for named in (outside, *blocks) for name, tensor in named.items()]
+    parameters = sum(tensor.values for name, tensor in used if not name.startswith(_NOT_PARAMETERS))
+    vectors = sum(tensor.bytes for name, tensor in used if "norm" in name or "sinks" in name)
+    # llama.cpp keeps activations in fp32, and the KV cache in fp16 by default.
+    unsharded = Model(
+        name=family.name,
+        hidden=head.k,
+        dtype="fp32",
+        kv_dtype=kv_dtype or "fp16",
+        layers=layers,
+        head=head,
+        parameters=parameters,
+        stored_bytes=0,
+        vector_bytes=vectors,
+        embedding_dtype=embedding.dtype,
     )
-    undescribed = sum(each.bytes for _, each in used) - sharded(path, whole, 1, is_tied).stored_bytes
-    return sharded(path, whole, tp, is_tied, undescribed)
+    undescribed = sum(tensor.bytes for _, tensor in used) - sharded(path, unsharded, 1, is_tied).stored_bytes
+    return sharded(path, unsharded, tp, is_tied, undescribed)
 
 
 def _family(general: Keys) -> tuple[Family, Keys]:
     name = general.text("general.architecture")
-    known = {each: family for family in families().values() for each in family.gguf}
+    known = {architecture: family for family in families().values() for architecture in family.gguf}
     if name not in known:
         problem = f"is {name!r:.60}, which kperf cannot describe. It knows {', '.join(sorted(known))}"
         raise general.fault("general.architecture", problem)
     prefix = f"{name}."
-    own = {key.removeprefix(prefix): value for key, value in general.values.items() if key.startswith(prefix)}
-    return known[name], Keys(general.path, own, prefix)
+    values = {key.removeprefix(prefix): value for key, value in general.values.items() if key.startswith(prefix)}
+    return known[name], Keys(general.path, values, prefix)
 
 
 def _windows(family: Family, keys: Keys, count: int) -> list[tuple[int | None, bool]]:
-    """Each layer's window, and whether that is a chunk. Most files leave the pattern to their family."""
+    """Returns each layer's attention window, and whether it is a chunk.
+
+    Most files leave the pattern to their family.
+    """
     stated: dict[str, Any] = {}
     if keys.has("attention.sliding_window"):
         stated = dict.fromkeys(("sliding_window", "attention_chunk_size"), keys.count("attention.sliding_window"))
@@ -116,58 +128,63 @@ def _weight(role: str, tensor: "Tensor", bias: "Tensor | None") -> Weight:
 def _layer(keys: Keys, index: int, block: dict[str, "Tensor"], window: int | None, is_chunked: bool) -> Layer:
     is_linear = any(name.startswith("ssm_") for name in block)
     roles = _FEED_FORWARD if is_linear else _ATTENTION | _FEED_FORWARD
-    found = {
+    by_role = {
         role: _weight(role, block[f"{name}.weight"], block.get(f"{name}.bias"))
         for name, role in roles.items()
         if f"{name}.weight" in block
     }
-    strange = [name for name, each in block.items() if len(each.shape) > 1 and name.rpartition(".")[0] not in roles]
-    unknown = "linear attention" if is_linear else f"the tensor {strange[0]}" if strange else None
+    unknown_tensors = [
+        name for name, tensor in block.items() if len(tensor.shape) > 1 and name.rpartition(".")[0] not in roles
+    ]
+    unknown = "linear attention" if is_linear else f"the tensor {unknown_tensors[0]}" if unknown_tensors else None
     for prefix in ("", "experts_"):
-        up = found.get(f"{prefix}up_proj")
-        down = found.get(f"{prefix}down_proj")
-        if up and down and up.n == 2 * down.k and f"{prefix}gate_proj" not in found:
-            found |= {role: up._replace(role=role, n=down.k) for role in (f"{prefix}gate_proj", up.role)}
+        up = by_role.get(f"{prefix}up_proj")
+        down = by_role.get(f"{prefix}down_proj")
+        if up and down and up.n == 2 * down.k and f"{prefix}gate_proj" not in by_role:
+            by_role |= {role: up._replace(role=role, n=down.k) for role in (f"{prefix}gate_proj", up.role)}
     attention = None
     if not is_linear:
         try:
-            attention = _attention(keys, index, found)._replace(window=window, chunked=is_chunked)
+            attention = _attention(keys, index, by_role)._replace(window=window, chunked=is_chunked)
         except KeyError as error:
             unknown = unknown or f"attention without {error.args[0]}"
-    weights = (found[role] for role in ROLES if role in found)
+    weights = (by_role[role] for role in ROLES if role in by_role)
     routed = (
-        weight._replace(top_k=keys.size("expert_used_count", most=weight.experts)) if weight.experts else weight
+        weight._replace(top_k=keys.size("expert_used_count", maximum=weight.experts)) if weight.experts else weight
         for weight in weights
     )
     return Layer(tuple(routed), attention, unknown)
 
 
-def _attention(keys: Keys, index: int, found: dict[str, Weight]) -> Attention:
-    """Also parts the matrices in `found` that the file joins, and joins those that it parts."""
+def _attention(keys: Keys, index: int, by_role: dict[str, Weight]) -> Attention:
+    """Returns a layer's attention.
+
+    It also splits the matrices in `by_role` that the file fuses, and fuses split ones.
+    """
 
     def size(key: str, default: int | None = None) -> int:
         value = keys.values.get(key)
-        own = value[index] if isinstance(value, list) and index < len(value) else value
-        return Keys(keys.path, {} if own is None else {key: own}, keys.prefix).size(key, default)
+        layer_value = value[index] if isinstance(value, list) and index < len(value) else value
+        return Keys(keys.path, {} if layer_value is None else {key: layer_value}, keys.prefix).size(key, default)
 
     heads = size("attention.head_count")
-    value_dim = found["o_proj"].k // heads
-    if "kv_a_proj" in found:
-        if "v_b_proj" in found:
-            values = found["v_b_proj"]
-            part = found["k_b_proj"]
-            # The two may differ in type, and the narrower keeps the floor a bound.
-            narrower = min(values, part, key=lambda each: each.bytes / each.n / each.k)
-            found["kv_b_proj"] = narrower._replace(
-                role="kv_b_proj", n=values.n + part.n * part.k // values.k, k=values.k
+    value_dim = by_role["o_proj"].k // heads
+    if "kv_a_proj" in by_role:
+        if "v_b_proj" in by_role:
+            value_part = by_role["v_b_proj"]
+            key_part = by_role["k_b_proj"]
+            # The two may differ in dtype. Using the lower precision keeps the floor a lower bound.
+            smaller = min(value_part, key_part, key=lambda weight: weight.bytes / weight.n / weight.k)
+            by_role["kv_b_proj"] = smaller._replace(
+                role="kv_b_proj", n=value_part.n + key_part.n * key_part.k // value_part.k, k=value_part.k
             )
-        queries = found.get("q_b_proj") or found["q_proj"]
-        return Attention(heads, 1, queries.n // heads, value_dim, found["kv_a_proj"].n)
+        queries = by_role.get("q_b_proj") or by_role["q_proj"]
+        return Attention(heads, 1, queries.n // heads, value_dim, by_role["kv_a_proj"].n)
     kv_heads = size("attention.head_count_kv", heads)
-    if joined := found.get("qkv_proj"):
+    if joined := by_role.get("qkv_proj"):
         rows = {"q_proj": heads, "k_proj": kv_heads, "v_proj": kv_heads}
-        found |= {role: joined._replace(role=role, n=joined.n * n // sum(rows.values())) for role, n in rows.items()}
-    if found["v_proj"].n != kv_heads * value_dim or "q_proj" not in found:
+        by_role |= {role: joined._replace(role=role, n=joined.n * n // sum(rows.values())) for role, n in rows.items()}
+    if by_role["v_proj"].n != kv_heads * value_dim or "q_proj" not in by_role:
         raise keys.fault("attention.head_count_kv", f"does not fit the tensors of blk.{index}; convert the model again")
-    key_dim = found["k_proj"].n // kv_heads
+    key_dim = by_role["k_proj"].n // kv_heads
     return Attention(heads, kv_heads, key_dim, value_dim, key_dim + value_dim)

@@ -1,4 +1,4 @@
-"""The least that one step of a decoder must move and compute on one GPU, whatever the engine."""
+"""Computes the minimum bytes and FLOPs of one step of a decoder on one GPU, whatever the engine."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -11,18 +11,18 @@ from kperf.roofline.hardware import Catalog, Profile
 from kperf.wording import count
 
 USABLE_MEMORY = 0.95  # of the nominal size; the driver and the engine's context take the rest
-# The unit that does the work of one that the GPU lacks.
-_STAND_INS = {"fp8": "bf16", "fp4": "bf16", "int8": "bf16", "tf32": "fp32"}
+# The peak class that is used when the GPU lacks a precision.
+_FALLBACK_PEAKS = {"fp8": "bf16", "fp4": "bf16", "int8": "bf16", "tf32": "fp32"}
 
 
 class StepWork(NamedTuple):
     bytes: int
     flops: dict[str, int]  # by peak class
-    left_out: tuple[str, ...]  # what the figures lack; they are a lower bound all the same
+    left_out: tuple[str, ...]  # what is not counted; the totals are still a lower bound
 
 
 class Limit(NamedTuple):
-    """Of a decode step."""
+    """The minimum time of a decode step, and whether the model fits in memory."""
 
     hardware: str
     batch: int
@@ -41,10 +41,12 @@ class Limit(NamedTuple):
 
 
 def work(model: Model, load: Load) -> StepWork:
-    """Requests are taken to be of equal length, and their lengths include the new tokens."""
+    """Returns the step's work. Requests are assumed to be equally long, and their lengths include the new tokens."""
     flops: dict[str, float] = defaultdict(float)
-    rows = min(load.tokens / model.tp, model.head.n) * model.hidden * DTYPES[model.embedding_dtype or model.dtype].width
-    size = model.vector_bytes + model.head.bytes + rows
+    embedding_bytes = (
+        min(load.tokens / model.tp, model.head.n) * model.hidden * DTYPES[model.embedding_dtype or model.dtype].width
+    )
+    size = model.vector_bytes + model.head.bytes + embedding_bytes
     flops[model.head.peak_class] += 2 * load.requests * model.head.n * model.head.k
     cache = DTYPES[model.kv_dtype]
     for layer in model.layers:
@@ -52,9 +54,9 @@ def work(model: Model, load: Load) -> StepWork:
             size += weight.bytes * experts_reached(weight, load.tokens)
             flops[weight.peak_class] += 2 * load.tokens * (weight.top_k or 1) * weight.n * weight.k
         if attention := layer.attention:
-            old, pairs = _seen(attention, load)
-            size += (old + load.tokens) * attention.kv_heads * attention.kv_dim * cache.width
-            flops[cache.peak_class.replace("fp32", "tf32")] += _attention_flops(layer, attention, old, pairs)
+            cached, pairs = _attended(attention, load)
+            size += (cached + load.tokens) * attention.kv_heads * attention.kv_dim * cache.width
+            flops[cache.peak_class.replace("fp32", "tf32")] += _attention_flops(layer, attention, cached, pairs)
     left_out = (*unknown_layers(model), *(["the KV cache"] if load.context is None else []))
     return StepWork(round(size), {name: round(value) for name, value in flops.items() if value}, left_out)
 
@@ -65,17 +67,17 @@ def unknown_layers(model: Model) -> list[str]:
 
 
 def experts_reached(weight: Weight, tokens: float) -> float:
-    """The mean number of distinct experts that tokens choose at random. A dense matrix counts as one."""
+    """Returns the expected number of experts that randomly routed tokens reach. A dense matrix counts as one."""
     return weight.experts * (1 - (1 - weight.top_k / weight.experts) ** tokens) if weight.experts else 1.0
 
 
-def _seen(attention: Attention, load: Load) -> tuple[float, float]:
-    """The entries that are read from the cache, and the pairs of a query and a key."""
+def _attended(attention: Attention, load: Load) -> tuple[float, float]:
+    """Returns the entries that are read from the KV cache, and the number of unmasked query-key pairs."""
     if load.requests <= 0:
         return 0, 0
     new = load.tokens / load.requests
     window = attention.window
-    old = max((load.context or 0) / load.requests - new, 0)
+    cached = max((load.context or 0) / load.requests - new, 0)
 
     def pairs_up_to(length: float) -> float:
         if window is None or length <= window:
@@ -84,29 +86,29 @@ def _seen(attention: Attention, load: Load) -> tuple[float, float]:
             return length // window * pairs_up_to(window) + pairs_up_to(length % window)
         return pairs_up_to(window) + (length - window) * window
 
-    pairs = load.requests * (pairs_up_to(old + new) - pairs_up_to(old))
+    pairs = load.requests * (pairs_up_to(cached + new) - pairs_up_to(cached))
     if load.pairs is not None:
         pairs = load.pairs if window is None else min(load.pairs, pairs)
     if window is not None:
-        old = old % window if attention.chunked else min(old, window - 1)
-    return load.requests * old, pairs
+        cached = cached % window if attention.chunked else min(cached, window - 1)
+    return load.requests * cached, pairs
 
 
-def _attention_flops(layer: Layer, attention: Attention, old: float, pairs: float) -> float:
-    plain = 2 * attention.heads * (attention.head_dim + attention.v_head_dim) * pairs
-    if (widening := next((weight for weight in layer.weights if weight.role == "kv_b_proj"), None)) is None:
-        return plain
-    # Latent attention either widens the cached entries again, or works on them as they are.
-    absorbed = 2 * attention.heads * (attention.kv_dim + widening.k) * pairs
-    return min(plain + 2 * old * widening.n * widening.k, absorbed)
+def _attention_flops(layer: Layer, attention: Attention, cached: float, pairs: float) -> float:
+    standard = 2 * attention.heads * (attention.head_dim + attention.v_head_dim) * pairs
+    if (up_projection := next((weight for weight in layer.weights if weight.role == "kv_b_proj"), None)) is None:
+        return standard
+    # MLA either decompresses the cached entries again, or works on the latents with absorbed weights.
+    absorbed = 2 * attention.heads * (attention.kv_dim + up_projection.k) * pairs
+    return min(standard + 2 * cached * up_projection.n * up_projection.k, absorbed)
 
 
 def floors_us(bytes: int, flops: Mapping[str, int], profile: Profile) -> tuple[float, float | None]:
-    """The memory floor, and the compute floor, which is None if a peak is unknown."""
+    """Returns the memory floor, and the compute floor, which is None if a peak is unknown."""
     memory_us = bytes / profile.ceilings["bandwidth"].value / 1e3
     compute_us = 0.0
     for name, value in flops.items():
-        if peak := profile.ceiling(name) or profile.ceiling(_STAND_INS.get(name)):
+        if peak := profile.ceiling(name) or profile.ceiling(_FALLBACK_PEAKS.get(name)):
             compute_us += value / peak.value / 1e6
         elif value:
             return memory_us, None
@@ -114,16 +116,18 @@ def floors_us(bytes: int, flops: Mapping[str, int], profile: Profile) -> tuple[f
 
 
 def cache_bytes(model: Model, batch: int, context: int) -> int:
-    """What the cache must hold once each request has that many tokens."""
+    """Returns the size of the KV cache once each request has `context` tokens."""
     layers = (layer.attention for layer in model.layers if layer.attention)
     values = sum(min(context, layer.window or context) * layer.kv_heads * layer.kv_dim for layer in layers)
     return round(batch * values * DTYPES[model.kv_dtype].width)
 
 
 def memory_bytes(profile: Profile) -> int | None:
-    """The nominal size. A user's profile has that of the bundled one whose GPU it names."""
-    alike = filter(None, map(Catalog().find, (profile.name, *profile.reported_names)))
-    return next((device.memory_gib * 2**30 for each in alike if (device := identity.devices().get(each.name))), None)
+    """Returns the GPU's nominal memory size. A user's profile gets that of the bundled profile whose GPU it names."""
+    bundled = filter(None, map(Catalog().find, (profile.name, *profile.reported_names)))
+    return next(
+        (device.memory_gib * 2**30 for known in bundled if (device := identity.devices().get(known.name))), None
+    )
 
 
 def of_decode(model: Model, profile: Profile, batch: int, context: int) -> Limit:
@@ -135,8 +139,18 @@ def of_decode(model: Model, profile: Profile, batch: int, context: int) -> Limit
     memory = memory_bytes(profile)
     fits = None if memory is None else needed <= USABLE_MEMORY * memory
     return Limit(
-        *(profile.name, batch, context, step.bytes, sum(step.flops.values()), memory_us, compute_us, floor_us),
-        *(batch / floor_us * 1e6, roof, needed, memory),
+        hardware=profile.name,
+        batch=batch,
+        context=context,
+        step_bytes=step.bytes,
+        step_flops=sum(step.flops.values()),
+        memory_floor_us=memory_us,
+        compute_floor_us=compute_us,
+        model_floor_us=floor_us,
+        max_tokens_per_s=batch / floor_us * 1e6,
+        roof=roof,
+        needed_bytes=needed,
+        memory_bytes=memory,
         fits=None if fits and step.left_out else fits,
         left_out="; ".join(step.left_out) or None,
     )

@@ -11,9 +11,9 @@ from kperf.parsing import files
 from kperf.records import dtypes
 
 _ACTIVATIONS = ("bf16", "fp16", "fp32")
-_PLAIN = ("full_attention", "sliding_attention", "chunked_attention")
-# Other models borrow a known model_type, and these keys give them away.
-_FOREIGN = {
+_STANDARD_ATTENTION = ("full_attention", "sliding_attention", "chunked_attention")
+# Other architectures reuse a known model_type, and these keys reveal them.
+_UNSUPPORTED_KEYS = {
     "layers_block_type": "Mamba layers",
     "hybrid_override_pattern": "Mamba layers",
     "linear_attn_config": "linear attention",
@@ -33,37 +33,37 @@ def read(path: Path, kv_dtype: str | None = None, tp: int = 1) -> Model:
     outer = _document(path)
     family, keys = _text_model(outer)
     decoder = _Decoder(family, keys, _dtype(keys, outer))
-    scheme = quantization.read(stated := _quantisation(outer), family)
-    count = keys.size("num_hidden_layers", most=MOST_LAYERS)
+    scheme = quantization.read(stated := _quantization_settings(outer), family)
+    count = keys.size("num_hidden_layers", maximum=MOST_LAYERS)
     layers = list(map(decoder.layer, layer_kinds(family, keys, count), decoder.sparse_layers(count)))
     head = decoder.weight("lm_head", keys.size("vocab_size"), decoder.hidden, decoder.has_bias("head"))
     is_tied = _is_tied(family, outer)
     vectors = sum(map(decoder.vectors, layers)) + decoder.norm(decoder.hidden)
     parameters = vectors + _parameters(head) + (0 if is_tied else head.n * head.k)
     parameters += sum(sum(map(_parameters, layer.weights)) + decoder.undescribed(layer) for layer in layers)
-    whole = Model(
-        family.name,
-        decoder.hidden,
-        decoder.dtype,
-        kv_dtype or scheme.kv_dtype or decoder.dtype,
-        tuple(scheme.layer(layer, index) for index, layer in enumerate(layers)),
-        head if is_tied else scheme.head(head),
-        parameters,
+    unsharded = Model(
+        name=family.name,
+        hidden=decoder.hidden,
+        dtype=decoder.dtype,
+        kv_dtype=kv_dtype or scheme.kv_dtype or decoder.dtype,
+        layers=tuple(scheme.layer(layer, index) for index, layer in enumerate(layers)),
+        head=head if is_tied else scheme.head(head),
+        parameters=parameters,
         stored_bytes=0,
         vector_bytes=round(vectors * decoder.width),
     )
-    if scheme.narrows and (whole.layers, whole.head) == (tuple(layers), head):
-        problem = "the quantisation applies to no matrix that kperf knows; name modules as in mlp.up_proj, or remove it"
+    if scheme.quantizes and (unsharded.layers, unsharded.head) == (tuple(layers), head):
+        problem = "the quantization applies to no matrix that kperf knows; name modules as in mlp.up_proj, or remove it"
         raise InputError.at(stated.path, None, problem)
-    return sharded(path, whole, tp, is_tied)
+    return sharded(path, unsharded, tp, is_tied)
 
 
 def files_of(path: Path) -> list[Path]:
-    """The files that the description rests on."""
+    """Returns the files that the model's description is read from."""
     path = _main_file(path)
     if gguf_model.is_gguf(path):
         return gguf_model.parts(path)
-    return list(dict.fromkeys([path, _quantisation(_document(path)).path]))
+    return list(dict.fromkeys([path, _quantization_settings(_document(path)).path]))
 
 
 def _main_file(path: Path) -> Path:
@@ -74,12 +74,12 @@ def _main_file(path: Path) -> Path:
     if (path / "config.json").is_file():
         return path / "config.json"
     # A file named mmproj holds the image encoder of the model beside it.
-    found = sorted({gguf_model.parts(each)[0] for each in path.glob("*.gguf") if "mmproj" not in each.name})
-    if len(found) > 1:
-        raise InputError.at(path, None, f"holds several GGUF models; name one, such as {found[0].name}")
-    if not found:
+    models = sorted({gguf_model.parts(file)[0] for file in path.glob("*.gguf") if "mmproj" not in file.name})
+    if len(models) > 1:
+        raise InputError.at(path, None, f"holds several GGUF models; name one, such as {models[0].name}")
+    if not models:
         raise InputError.at(path, None, "holds no config.json and no GGUF file; name the model's own folder")
-    return found[0]
+    return models[0]
 
 
 def _document(path: Path) -> Keys:
@@ -90,11 +90,11 @@ def _document(path: Path) -> Keys:
     return Keys(path, document)
 
 
-def _quantisation(outer: Keys) -> Keys:
-    """Model Optimizer may keep its settings in a file of their own."""
+def _quantization_settings(outer: Keys) -> Keys:
+    """Returns the quantization settings. NVIDIA Model Optimizer may keep them in a separate file."""
     tables = (
-        each.table(each.first("quantization_config", "compression_config"))
-        for each in (outer, outer.table("text_config"))
+        level.table(level.first("quantization_config", "compression_config"))
+        for level in (outer, outer.table("text_config"))
     )
     stated = next((table for table in tables if table.values), Keys(outer.path, {}))
     beside = outer.path.with_name("hf_quant_config.json")
@@ -108,22 +108,22 @@ def _quantisation(outer: Keys) -> Keys:
 
 
 def _text_model(outer: Keys) -> tuple[Family, Keys]:
-    """The family, and its keys with their defaults."""
+    """Returns the text model's family, and its keys with their defaults."""
     keys = outer.table("text_config") if outer.has("text_config") else outer
     named = keys if keys.has("model_type") else outer
     if not named.has("model_type"):
         raise named.fault("model_type", "is missing; name the model's own config.json, which has that key")
     name = named.text("model_type")
     if (family := families().get(name)) is None:
-        known = ", ".join(sorted({each.name for each in families().values()}))
+        known = ", ".join(sorted({known_family.name for known_family in families().values()}))
         problem = f"is {name!r:.60}, which kperf cannot describe{suggest(name, families())}. It knows {known}"
         raise named.fault("model_type", problem)
-    for key, what in (_FOREIGN | ({} if family.latent else {"kv_lora_rank": "latent attention"})).items():
+    for key, what in (_UNSUPPORTED_KEYS | ({} if family.latent else {"kv_lora_rank": "latent attention"})).items():
         if keys.values.get(key):
             raise keys.fault(key, f"means {what}, which kperf cannot describe in {family.name}; check model_type")
-    if any("Classification" in each for each in outer.listed("architectures", str)):
+    if any("Classification" in architecture for architecture in outer.listed("architectures", str)):
         raise outer.fault("architectures", "names a classifier; kperf describes only models that generate tokens")
-    # transformers saves a nested config without the sizes that are its family's defaults.
+    # transformers omits the sizes that are the family's defaults when it saves a nested config.
     defaults = family.defaults | ({} if keys is outer else family.nested)
     return family, Keys(keys.path, {**defaults, **keys.values}, keys.prefix)
 
@@ -138,7 +138,7 @@ def _dtype(keys: Keys, outer: Keys) -> str:
 
 
 def _is_tied(family: Family, outer: Keys) -> bool:
-    """Releases of transformers differ in which of the two levels holds the key."""
+    """Returns whether the head shares the embedding's weights. transformers puts the key at either level."""
     key = "tie_word_embeddings"
     stated = [table.flag(key) for table in (outer, outer.table("text_config")) if table.has(key)]
     return any(stated) if stated else bool(family.defaults.get(key))
@@ -149,7 +149,7 @@ def _parameters(weight: Weight) -> int:
 
 
 class _Decoder:
-    """Builds whole layers, before quantisation."""
+    """Builds unsharded layers, before quantization."""
 
     def __init__(self, family: Family, keys: Keys, dtype: str) -> None:
         self.family = family
@@ -170,7 +170,7 @@ class _Decoder:
         return Weight(role, n, k, self.dtype, peak_class(self.dtype), bias_width=self.width * has_bias)
 
     def sparse_layers(self, count: int) -> list[bool]:
-        """Which layers have experts. Each family uses only one of these ways to say so."""
+        """Returns whether each layer has experts. Each family uses only one of these keys to say so."""
         keys = self.keys
         if not self.experts:
             return [False] * count
@@ -182,22 +182,25 @@ class _Decoder:
         dense = keys.listed("mlp_only_layers", int)
         frequency = keys.size("moe_layer_freq", 1)
         step = keys.size(keys.first("decoder_sparse_step", "interleave_moe_layer_step"), 1)
-        return [i >= first and i not in dense and i % frequency == 0 and (i + 1) % step == 0 for i in range(count)]
+        return [
+            index >= first and index not in dense and index % frequency == 0 and (index + 1) % step == 0
+            for index in range(count)
+        ]
 
     def layer(self, kind: str, is_sparse: bool) -> Layer:
-        if kind not in _PLAIN and (kind, self.family.windows) != ("linear_attention", "linear"):
+        if kind not in _STANDARD_ATTENTION and (kind, self.family.windows) != ("linear_attention", "linear"):
             return Layer((), None, kind.replace("_", " ")[:60] or "no kind")  # its MLP may differ as well
         size = self.family.dense_size
-        mlp = self._mixture() if is_sparse else self._mlp("", self.keys.size(size), self.has_bias("mlp"))
-        if kind not in _PLAIN:
+        mlp = self._moe() if is_sparse else self._mlp("", self.keys.size(size), self.has_bias("mlp"))
+        if kind not in _STANDARD_ATTENTION:
             return Layer(tuple(mlp), None, "linear attention")
-        weights, attention = self._latent() if self.family.latent else self._grouped()
+        weights, attention = self._latent_attention() if self.family.latent else self._grouped_query_attention()
         weights.append(self.weight("o_proj", self.hidden, self.heads * attention.v_head_dim, self.has_bias("o")))
         window = window_of(kind, self.keys)
         is_chunked = bool(window) and kind == "chunked_attention"
         return Layer((*weights, *mlp), attention._replace(window=window, chunked=is_chunked))
 
-    def _grouped(self) -> tuple[list[Weight], Attention]:
+    def _grouped_query_attention(self) -> tuple[list[Weight], Attention]:
         keys = self.keys
         heads = self.heads
         kv_heads = keys.size("num_key_value_heads", heads)
@@ -211,7 +214,7 @@ class _Decoder:
         weights = [self.weight(role, n * dim, self.hidden, self.has_bias("qkv")) for role, n in rows.items()]
         return weights, Attention(heads, kv_heads, dim, dim, 2 * dim)
 
-    def _latent(self) -> tuple[list[Weight], Attention]:
+    def _latent_attention(self) -> tuple[list[Weight], Attention]:
         keys = self.keys
         heads = self.heads
         has_bias = self.has_bias("qkv")
@@ -230,14 +233,14 @@ class _Decoder:
 
     def _mlp(self, prefix: str, size: int, has_bias: bool) -> list[Weight]:
         roles = ("gate_proj", "up_proj") if self.family.gated_mlp else ("up_proj",)
-        widening = [self.weight(prefix + role, size, self.hidden, has_bias) for role in roles]
-        return [*widening, self.weight(f"{prefix}down_proj", self.hidden, size, has_bias)]
+        up_weights = [self.weight(prefix + role, size, self.hidden, has_bias) for role in roles]
+        return [*up_weights, self.weight(f"{prefix}down_proj", self.hidden, size, has_bias)]
 
-    def _mixture(self) -> list[Weight]:
+    def _moe(self) -> list[Weight]:
         keys = self.keys
         family = self.family
         has_bias = self.has_bias("experts")
-        top_k = keys.size("num_experts_per_tok", most=self.experts)
+        top_k = keys.size("num_experts_per_tok", maximum=self.experts)
         routed = self._mlp("experts_", keys.size(family.expert_size or ""), has_bias)
         weights = [self.weight("router", self.experts, self.hidden, has_bias)]
         weights += [weight._replace(experts=self.experts, top_k=top_k) for weight in routed]
@@ -250,20 +253,20 @@ class _Decoder:
         return size * (1 + self.has_bias("norm"))
 
     def vectors(self, layer: Layer) -> int:
-        """The parameters of a layer's norms and attention sinks."""
-        found = self.family.norms * self.norm(self.hidden) if layer.weights else 0
+        """Returns the number of parameters in a layer's norms and attention sinks."""
+        count = self.family.norms * self.norm(self.hidden) if layer.weights else 0
         if layer.attention:
-            found += 2 * self.norm(layer.attention.head_dim) * self.keys.switch(self.family.qk_norm)
-            found += self.heads * self.family.sinks
-        return found + sum(weight.k for weight in layer.weights if weight.role in ("q_b_proj", "kv_b_proj"))
+            count += 2 * self.norm(layer.attention.head_dim) * self.keys.switch(self.family.qk_norm)
+            count += self.heads * self.family.sinks
+        return count + sum(weight.k for weight in layer.weights if weight.role in ("q_b_proj", "kv_b_proj"))
 
     def undescribed(self, layer: Layer) -> int:
-        """The parameters of Qwen's linear attention, which count towards the model's size."""
+        """Returns the number of parameters in Qwen's linear attention, which count towards the model's size."""
         if not (layer.unknown and layer.weights):
             return 0
         size = self.keys.size
         heads = size("linear_num_value_heads")
         dim = size("linear_value_head_dim")
         convolved = 2 * size("linear_num_key_heads") * size("linear_key_head_dim") + heads * dim
-        products = self.hidden * (convolved + 2 * heads * dim + 2 * heads)
-        return products + convolved * size("linear_conv_kernel_dim") + 2 * heads + dim
+        projections = self.hidden * (convolved + 2 * heads * dim + 2 * heads)
+        return projections + convolved * size("linear_conv_kernel_dim") + 2 * heads + dim

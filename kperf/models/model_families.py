@@ -1,4 +1,4 @@
-"""The families of data/models.toml, and checked access to the keys of a model's config."""
+"""Loads the model families of data/models.toml, and gives checked access to the keys of a model's config."""
 
 import json
 from collections.abc import Mapping
@@ -17,7 +17,7 @@ _Part = Literal["qkv", "o", "mlp", "experts", "head", "norm"]
 
 
 class Family(msgspec.Struct, forbid_unknown_fields=True):
-    """docs/models.md describes the fields."""
+    """A model family. docs/models.md describes the fields."""
 
     name: str
     aliases: tuple[str, ...] = ()
@@ -41,14 +41,14 @@ class Family(msgspec.Struct, forbid_unknown_fields=True):
 
 @cache
 def families() -> dict[str, Family]:
-    """By each `model_type` that means one."""
+    """Returns the families by `model_type`, including aliases."""
     entries: dict[str, dict[str, Any]] = {}
     for name, entry in files.read_toml(files.DATA / "models.toml")["family"].items():
         base = entries[entry.pop("like")] if "like" in entry else {}
         defaults = base.get("defaults", {}) | entry.get("defaults", {})
         entries[name] = base | {"name": name, "aliases": [], "gguf": []} | entry | {"defaults": defaults}
-    found = msgspec.convert(list(entries.values()), list[Family])
-    return {name: family for family in found for name in (family.name, *family.aliases)}
+    converted = msgspec.convert(list(entries.values()), list[Family])
+    return {name: family for family in converted for name in (family.name, *family.aliases)}
 
 
 class Keys:
@@ -63,7 +63,7 @@ class Keys:
         return self.values.get(key) is not None
 
     def first(self, *keys: str) -> str:
-        """Of several names for one thing, the one that is used."""
+        """Returns the first of these synonymous keys that the config has, or else the first key."""
         return next(filter(self.has, keys), keys[0])
 
     def fault(self, key: str, problem: str) -> InputError:
@@ -74,17 +74,17 @@ class Keys:
             return self.fault(key, f"is missing; add it, as {wanted}")
         return self.fault(key, f"must be {wanted}, not {json.dumps(self.values[key], default=str):.60}")
 
-    def size(self, key: str, default: int | None = None, least: int = 1, most: int = LARGEST_SIZE) -> int:
+    def size(self, key: str, default: int | None = None, minimum: int = 1, maximum: int = LARGEST_SIZE) -> int:
         value = self.values.get(key)
         if value is None and default is not None:
             return default
-        if type(value) is not int or not least <= value <= most:
-            raise self.wrong(key, f"a whole number from {least} to {most:,}")
+        if type(value) is not int or not minimum <= value <= maximum:
+            raise self.wrong(key, f"a whole number from {minimum} to {maximum:,}")
         return value
 
     def count(self, key: str) -> int:
-        """Missing, null and 0 all mean none."""
-        return self.size(key, 0, least=0)
+        """Returns a count, for which a missing key, null and 0 all give 0."""
+        return self.size(key, 0, minimum=0)
 
     def flag(self, key: str, default: bool = False) -> bool:
         if self.has(key) and self.values[key] not in (True, False):
@@ -102,14 +102,13 @@ class Keys:
 
     def listed(self, key: str, kind: type) -> list[Any]:
         value = self.values[key] if self.has(key) else []
-        if not isinstance(value, list) or not all(isinstance(each, kind) for each in value):
-            raise self.wrong(
-                key, f"a list of {'names' if kind is str else 'whole numbers' if kind is int else 'lists'}"
-            )
+        if not isinstance(value, list) or not all(isinstance(item, kind) for item in value):
+            nouns: dict[type, str] = {str: "names", int: "whole numbers"}
+            raise self.wrong(key, f"a list of {nouns.get(kind, 'lists')}")
         return value
 
     def per_layer(self, key: str, kind: type, layers: int) -> list[Any]:
-        """A longer list is that of a model whose last layers were cut off."""
+        """Returns a list with one entry per layer. A longer list is from a model whose last layers were removed."""
         if 0 < len(value := self.listed(key, kind)) < layers:
             raise self.fault(key, f"has {len(value)} entries for {layers} layers; give one for each layer")
         return value[:layers]
@@ -122,7 +121,7 @@ class Keys:
 
 
 def layer_kinds(family: Family, keys: Keys, layers: int) -> list[str]:
-    """Each layer's kind of attention, in the words of `layer_types`."""
+    """Returns each layer's kind of attention, named as in `layer_types`."""
     if stated := keys.per_layer("layer_types", str, layers):
         return stated
 
@@ -149,5 +148,6 @@ def layer_kinds(family: Family, keys: Keys, layers: int) -> list[str]:
 def window_of(kind: str, keys: Keys) -> int | None:
     if kind == "chunked_attention":
         return keys.count("attention_chunk_size") or None
-    slides = kind == "sliding_attention" and keys.flag("use_sliding_window", True)
-    return keys.count("sliding_window") or None if slides else None
+    if kind == "sliding_attention" and keys.flag("use_sliding_window", True):
+        return keys.count("sliding_window") or None
+    return None

@@ -1,4 +1,4 @@
-"""Arithmetic expressions from TOML files. Each node becomes a small function of ours, so they cannot run code."""
+"""Evaluates arithmetic expressions from TOML files. Each node becomes one of our closures, so they cannot run code."""
 
 import ast
 import math
@@ -108,7 +108,7 @@ class Expression:
 
 
 def _compiled(node: ast.expr | None) -> _Node:
-    """Walking the tree once, and not for every value, makes a formula several times as fast."""
+    """Returns the node as a closure, which is several times faster than walking the tree for every value."""
     match node:
         case None:  # a bound that a slice leaves out
             return lambda lookup, functions: None
@@ -154,7 +154,7 @@ def _arithmetic(function: Callable[[Any, Any], Any], left: _Node, right: _Node) 
         a = left(lookup, functions)
         b = right(lookup, functions)
         if type(a) is type(b) is int and abs(result := function(a, b)) <= limits.EXPRESSION_MAGNITUDE:
-            return result  # the usual case, without the cost of three calls
+            return result  # the common case, without the cost of three calls
         return number(function(number(a), number(b)))
 
     return value

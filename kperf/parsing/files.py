@@ -1,4 +1,4 @@
-"""Reading users' files within the limits: bytes, text, TOML and JSON."""
+"""Reads users' files within the limits, as bytes, text, TOML or JSON."""
 
 import gzip
 import hashlib
@@ -18,8 +18,10 @@ from kperf.errors import InputError
 DATA = Path(__file__).parents[1] / "data"
 _NESTING = (dict, list)
 _NUMBERS = (int, float)
-# What a web page or a word processor puts in place of the plain character, and looks just like it.
-_PASTED = {
+_GZIP_RATIO = 15  # about what gzip achieves on a trace
+_UNCHECKED_BYTES = 32 * limits.MIB  # a file may expand to this size at any ratio
+# Characters that a web page or a word processor substitutes for plain ones, and that look the same.
+_LOOKALIKES = {
     "\xa0": "a no-break space",
     "\u201c": "a curly quote",
     "\u2018": "a curly quote",
@@ -29,6 +31,7 @@ _PASTED = {
 
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
+    """Turns errors from reading or decompressing the file into an `InputError`."""
     try:
         yield
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
@@ -38,7 +41,11 @@ def reading(path: Path) -> Iterator[None]:
 
 
 def sha256(path: Path) -> str:
-    """In large blocks: hashlib.file_digest's small ones each wait for the GIL while another thread works."""
+    """Returns the file's hash.
+
+    It reads large blocks, since each of `hashlib.file_digest`'s small ones waits for the GIL while another thread
+    works.
+    """
     digest = hashlib.sha256()
     with reading(path), path.open("rb") as file:
         while block := file.read(8 * limits.MIB):
@@ -47,12 +54,12 @@ def sha256(path: Path) -> str:
 
 
 def likely_size(path: Path) -> int:
-    """Once it is decompressed. gzip packs a trace about 15 times."""
-    return path.stat().st_size * (15 if path.suffix == ".gz" else 1)
+    """Returns an estimate of the file's size after decompression."""
+    return path.stat().st_size * (_GZIP_RATIO if path.suffix == ".gz" else 1)
 
 
 def blocks(path: Path, size: int, limit: int) -> Iterator[bytes]:
-    """The file's content, decompressed if it is gzip, refusing more than `limit` bytes."""
+    """Yields the file's content, decompressed if it is gzip, and refuses more than `limit` bytes."""
     too_large = f"is larger than the limit of {limit // limits.MIB:,} MiB for its format; split it"
     with reading(path), path.open("rb") as raw:
         packed = raw.peek(2)[:2] == b"\x1f\x8b"
@@ -64,14 +71,14 @@ def blocks(path: Path, size: int, limit: int) -> Iterator[bytes]:
             total += len(block)
             if total > limit:
                 raise InputError.at(path, None, too_large)
-            if total > max(32 * limits.MIB, raw.tell() * limits.DECOMPRESSION_RATIO):
+            if total > max(_UNCHECKED_BYTES, raw.tell() * limits.DECOMPRESSION_RATIO):
                 problem = f"expands more than the limit of {limits.DECOMPRESSION_RATIO} times; decompress it yourself"
                 raise InputError.at(path, None, problem)
             yield block
 
 
 def read_text(path: Path) -> str:
-    """UTF-8, or UTF-16 with a byte order mark. The result has Unix line ends."""
+    """Returns the text of a file in UTF-8, or in UTF-16 with a byte order mark, with Unix line ends."""
     data = b"".join(blocks(path, 4 * limits.MIB, limits.DOCUMENT_BYTES))
     try:
         text: str = webencodings.decode(data, "utf-8", errors="strict")[0]
@@ -83,9 +90,9 @@ def read_text(path: Path) -> str:
 
 def read_toml(path: Path, text: str | None = None) -> dict[str, Any]:
     try:
-        return _shallow(path, lambda: tomli.loads(read_text(path) if text is None else text))  # type: ignore[no-any-return]
+        return _parse_with_depth_limit(path, lambda: tomli.loads(read_text(path) if text is None else text))  # type: ignore[no-any-return]
     except tomli.TOMLDecodeError as error:
-        pasted = _PASTED.get(error.doc[error.pos : error.pos + 1])
+        pasted = _LOOKALIKES.get(error.doc[error.pos : error.pos + 1])
         remedy = f"It has {pasted} there; type a plain one" if pasted else "Quote text, and write numbers as 1234.5"
         problem = f"not valid TOML at column {error.colno}: {error.msg}. {remedy}"
         raise InputError.at(path, error.lineno, problem) from error
@@ -94,9 +101,9 @@ def read_toml(path: Path, text: str | None = None) -> dict[str, Any]:
 
 
 def read_json(path: Path, text: str | None = None, line: int | None = None) -> Any:
-    """`line` is for a text that is one line of its file."""
+    """Returns the parsed JSON. If `text` is one line of the file, `line` is its number."""
     try:
-        return _shallow(path, lambda: json.loads(read_text(path) if text is None else text))
+        return _parse_with_depth_limit(path, lambda: json.loads(read_text(path) if text is None else text))
     except json.JSONDecodeError as error:
         problem = f"not valid JSON at column {error.colno}: {error.msg}. If it is truncated, export it again"
         if error.msg == "Extra data":
@@ -107,7 +114,8 @@ def read_json(path: Path, text: str | None = None, line: int | None = None) -> A
         raise InputError.at(path, line, f"not valid JSON: {error}") from error
 
 
-def _shallow(path: Path, parse: Callable[[], Any]) -> Any:
+def _parse_with_depth_limit(path: Path, parse: Callable[[], Any]) -> Any:
+    """Returns the result of `parse`, or raises an error if it nests deeper than the limit."""
     too_deep = InputError.at(path, None, f"nests deeper than the limit of {limits.DOCUMENT_DEPTH} levels")
     try:
         document = parse()
@@ -123,15 +131,15 @@ def _shallow(path: Path, parse: Callable[[], Any]) -> Any:
 
 
 def tidy(text: str) -> str:
-    """Text pasted from a page brings no-break spaces."""
+    """Returns the text stripped, and without the no-break spaces that pasting from a web page brings."""
     return text.replace("\xa0", " ").strip()
 
 
 def folded(table: dict[str, Any]) -> dict[str, Any]:
-    """The table with its keys in lower case, since people type them in any."""
+    """Returns the table with its keys in lower case, since people type them in any case."""
     return {key.strip().lower(): value for key, value in table.items()}
 
 
 def is_number(value: object) -> bool:
-    """True for a finite int or float; TOML and JSON booleans are not numbers."""
+    """Returns whether the value is a finite int or float. TOML and JSON booleans are not numbers."""
     return isinstance(value, _NUMBERS) and not isinstance(value, bool) and abs(value) < 1e300

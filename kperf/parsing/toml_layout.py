@@ -1,4 +1,4 @@
-"""Where the tables and keys of a TOML file stand. tomli gives values, but no lines."""
+"""Finds the lines of a TOML file's tables and keys, which tomli does not report."""
 
 import re
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from typing import NamedTuple
 _STRING_OR_COMMENT = re.compile(
     r'"""(?:[^"\\]++|\\.|""?(?!"))*+"{3,5}' r"|'''.*?'{3,5}" r'|"(?:[^"\\\n]++|\\.)*+"' r"|'[^'\n]*'|#[^\n]*", re.S
 )
-_SEVERAL_LINES = re.compile(r"=[ \t]*[\[{]")  # a list or an inline table, which may have them
+_SEVERAL_LINES = re.compile(r"=[ \t]*[\[{]")  # a list or an inline table, which may span lines
 _HEADER = re.compile(r"""\s*(\[\[?)\s*["']?([^\]."'\s]*)["']?\s*(\.?)""")
 _NAME = re.compile(r""""[^"]*"|'[^']*'|[\w-]+""")
 _DOTTED = re.compile(rf"[\s\[]*((?:(?:{_NAME.pattern})\s*\.?\s*)*+)")
@@ -25,9 +25,9 @@ def _masked(match: re.Match[str]) -> str:
 
 
 def array_tables(text: str) -> list[TableLines]:
-    """Each `[[name]]` of valid TOML with its sub-tables, without the comments and blank lines after it."""
+    """Returns the lines of each `[[name]]` in valid TOML, with sub-tables but without trailing comments or blanks."""
     lines = text.split("\n")
-    # Only a value of several lines can hold a line that looks like a header or a comment.
+    # Only a multi-line value can hold a line that looks like a header or a comment.
     is_plain = not _SEVERAL_LINES.search(text) and '"""' not in text and "'''" not in text
     masked = lines if is_plain else _STRING_OR_COMMENT.sub(_masked, text).split("\n")
     spans: list[TableLines] = []
@@ -57,15 +57,15 @@ def _headers(masked: list[str], is_plain: bool) -> Iterator[int]:
 
 
 def line_of(key: str, lines: list[str], span: TableLines) -> int:
-    """The line of a key; the header's where the table lacks it."""
+    """Returns the line of a key, or of the table's header if the table lacks the key."""
     start = re.compile(rf"""\s*["']?{re.escape(key)}["']?\s*[=.]""", re.I)
-    return next((n for n in range(span.first, span.last + 1) if start.match(lines[n - 1])), span.first)
+    return next((number for number in range(span.first, span.last + 1) if start.match(lines[number - 1])), span.first)
 
 
 def lines_of_keys(text: str) -> dict[Place, int]:
-    """The line of each table and of each key that begins a line, by its path of names and indices."""
-    found: dict[Place, int] = {}
-    counts: dict[Place, int] = {}  # of the arrays of tables
+    """Returns the line of each table and of each key that begins a line, by its path of names and indices."""
+    lines: dict[Place, int] = {}
+    counts: dict[Place, int] = {}  # the latest index of each array of tables
     table: Place = ()
     depth = 0
     masked = _STRING_OR_COMMENT.sub(_masked, text).split("\n")
@@ -76,12 +76,12 @@ def lines_of_keys(text: str) -> dict[Place, int]:
             place = () if is_header else table
             for position, name in enumerate(names, 1):
                 place += (name,)
-                found.setdefault(place, number)
+                lines.setdefault(place, number)
                 if position == len(names) and bare.lstrip().startswith("[["):
                     counts[place] = counts.get(place, -1) + 1
                 if place in counts:
                     place += (counts[place],)
-                    found.setdefault(place, number)
+                    lines.setdefault(place, number)
             table = place if is_header else table
         depth += bare.count("[") + bare.count("{") - bare.count("]") - bare.count("}")
-    return found
+    return lines

@@ -1,4 +1,4 @@
-"""The plain records that readers produce and the database stores. None stands for unknown."""
+"""The plain records that readers produce and the database stores. None means unknown."""
 
 import hashlib
 import re
@@ -14,9 +14,9 @@ from kperf.records import dtypes
 from kperf.records.steps import Lane, Timeline
 
 EMPTY_SHA256 = hashlib.sha256(b"").hexdigest()
-# What a measurement's calls are: an attributed op, or one bare launch of some kind.
+# What a measurement's calls are: an attributed op, or a single launch of some kind.
 KINDS = ("op", "kernel", "collective", "memset", "memcpy", "graph")
-# How its time was taken. Times from ncu are of kernels run alone, with flushed caches.
+# How a measurement was timed. ncu runs kernels alone, with flushed caches.
 TIMINGS = ("trace", "ncu", "benchmark", "record")
 # Peak classes of copies, whose ceiling is the link to the host or to another GPU.
 LINKS = ("host_link", "gpu_link")
@@ -30,12 +30,12 @@ def record_hash(text: str) -> str:
 
 
 def is_time(time_us: float) -> bool:
-    """False for zero, negative, NaN, infinite and absurd times."""
+    """Returns whether the time is usable: not zero, negative, NaN, infinite or absurd."""
     return limits.TIME_US[0] <= time_us <= limits.TIME_US[1]
 
 
 class Estimate(NamedTuple):
-    """A figure for three outlooks, ordered by the gain that it gives."""
+    """A value in three scenarios, ordered by the gain that each gives."""
 
     low: float
     likely: float
@@ -67,7 +67,7 @@ class Subject(NamedTuple):
     impl: str | None = None
     workload: str | None = None
     dtype: str | None = None
-    comparable: bool = True  # False keeps a rival out of the ratio
+    comparable: bool = True  # False leaves an implementation out of speed ratios
     leftover: bool = False  # launched before the capture began
     correct: bool | None = None  # whether its result agrees with the reference's
 
@@ -84,7 +84,7 @@ class Times(NamedTuple):
     total_us: float | None = None  # the sum of its calls' times
     traced_share_pct: float | None = None
     comm_us: float | None = None  # the collectives' part of total_own_us
-    idle_before_us: float | None = None  # all the idle gaps that end at one of its launches
+    idle_before_us: float | None = None  # the sum of the idle gaps that end at its launches
     uncounted_us: float | None = None  # work that time_us leaves out and the floor includes
 
 
@@ -106,14 +106,14 @@ class Stated(NamedTuple):
 
 
 class Launch(NamedTuple):
-    """How the kernel with most of a measurement's time is launched, and what was counted of it."""
+    """The launch configuration and counters of the kernel that takes most of a measurement's time."""
 
     kernel_us: float | None = None  # the mean of its launches
     kernel_share: float | None = None  # of the measurement's time
     blocks: int | None = None
-    threads: int | None = None  # of a block
-    registers: int | None = None  # of a thread
-    smem_bytes: int | None = None  # of a block
+    threads: int | None = None  # per block
+    registers: int | None = None  # per thread
+    smem_bytes: int | None = None  # per block
     sms: int | None = None
     capability: str | None = None
     waves: float | None = None
@@ -126,7 +126,7 @@ class Origin(NamedTuple):
     raw_text: str = ""
     line_start: int | None = None
     line_end: int | None = None
-    source_rows: str | None = None  # where a trace's median call is
+    source_rows: str | None = None  # the rows of the trace file that hold the median call
 
 
 class Measurement(NamedTuple):
@@ -138,12 +138,12 @@ class Measurement(NamedTuple):
     origin: Origin = Origin()
     kernels: Sequence[KernelUse] = ()
     keys: Mapping[str, Any] = {}  # whatever else the source says
-    modules: Mapping[str, float] = {}  # its own time by path of PyTorch modules, where the trace has stacks
+    modules: Mapping[str, float] = {}  # own time by PyTorch module path, if the trace has stacks
     launch: Launch = Launch()
 
 
 class Work(NamedTuple):
-    """The least that one call must move and compute."""
+    """The minimum bytes and FLOPs of one call."""
 
     op: str | None = None
     bytes: int | None = None
@@ -152,7 +152,7 @@ class Work(NamedTuple):
     formula: str | None = None
     no_floor: str | None = None
     assumption: str | None = None
-    shared_bytes: int | None = None  # its bytes, if inputs that look alike are one tensor
+    shared_bytes: int | None = None  # its bytes if inputs of equal shape are the same tensor
     unused: tuple[str, ...] = ()  # keys that resemble none of the op's
 
 
@@ -160,12 +160,12 @@ class Context(NamedTuple):
     """What the rest of its run says about a measurement."""
 
     steps: int | None
-    regime_own_us: float | None  # what its share is a share of
+    regime_own_us: float | None  # the total that its share is taken of
     contest: int | None  # shared by the implementations of one workload
 
 
 class Floor(NamedTuple):
-    """A measurement against a hardware profile."""
+    """A measurement's floors and SOL on one hardware profile."""
 
     memory_floor_us: float | None = None
     compute_floor_us: float | None = None
@@ -182,12 +182,12 @@ class Floor(NamedTuple):
     floor_note: str | None = None  # why there is no floor, or only part of one
 
 
-# As the table `measurement` names them. Where a name comes twice, the computed work takes the place of the stated.
+# The columns of the table `measurement`. Where a name occurs twice, the computed work replaces the stated one.
 MEASURED = tuple(name for part in (Subject, Times, Stated, Origin, Launch, Work, Context) for name in part._fields)
 
 
 def measured(row: Measurement, work: Work, context: Context) -> tuple[Any, ...]:
-    """The values of MEASURED."""
+    """Returns the values of MEASURED."""
     return (*row.subject, *row.times, *row.stated, *row.origin, *row.launch, *work, *context)
 
 
@@ -195,13 +195,13 @@ class ReportedGpu(NamedTuple):
     name: str  # empty if the file gives none
     bandwidth_gbs: float | None = None
     l2_bytes: int | None = None
-    # These tell which GPU it is where its name does not.
-    sms: int | None = None  # compute units, on AMD's
+    # These identify the GPU if its name does not.
+    sms: int | None = None  # compute units on AMD GPUs
     memory_bytes: int | None = None
     capability: str | None = None  # such as "9.0"
 
     def described(self, sms: Any, memory_bytes: Any, major: Any, minor: Any) -> "ReportedGpu":
-        """With these figures of a file, where they are whole numbers."""
+        """Returns the GPU with these values from a file, ignoring any that is not an integer."""
         return self._replace(
             sms=sms if isinstance(sms, int) else None,
             memory_bytes=memory_bytes if isinstance(memory_bytes, int) else None,
@@ -253,7 +253,7 @@ class Reading:
     gpus: list[ReportedGpu] = field(default_factory=list)
     experiment: Experiment | None = None
     subject: str | None = None
-    first_impl: str | None = None  # in the file, even if its first time is missing
+    first_impl: str | None = None  # the first in the file, even if its first time is missing
     warnings: list[str] = field(default_factory=list)
     plan: "Plan | None" = None  # the kernels of the model that --model-config describes
     lanes: list[Lane] = field(default_factory=list)
@@ -267,7 +267,7 @@ TABLE_OPTIONS = ("column", "where", "unit", "op")  # which apply to benchmark re
 
 
 def pairs(text: str | None) -> list[tuple[str, str]]:
-    """The names and values of an option that may be repeated, from its stored text: `a=1; b=2`."""
+    """Returns the names and values of a repeatable option, from its stored text such as `a=1; b=2`."""
     parts = (part.partition("=") for part in re.split(r";(?=[^;=]+=)", text or "") if part)
     return [(name.strip(), value.strip()) for name, _, value in parts]
 
@@ -276,12 +276,12 @@ def _pairs_text(option: str, given: Any) -> str:
     if isinstance(given, Mapping):
         lists = {name: value if isinstance(value, list | tuple) else [value] for name, value in given.items()}
         given = [f"{name}={value}" for name, values in lists.items() for value in values]
-    found = [pair for text in ([given] if isinstance(given, str) else given) for pair in pairs(str(text) or "=")]
-    for name, value in found:
+    parsed = [pair for text in ([given] if isinstance(given, str) else given) for pair in pairs(str(text) or "=")]
+    for name, value in parsed:
         if not (name and value):
             example = "time=median_ms" if option == "column" else "mode=forward"
             raise KperfError(f"--{option} takes a name and a value, as in {example}, not {name or value!r}")
-    return "; ".join(f"{name}={value}" for name, value in sorted(dict.fromkeys(found), key=lambda pair: pair[0]))
+    return "; ".join(f"{name}={value}" for name, value in sorted(dict.fromkeys(parsed), key=lambda pair: pair[0]))
 
 
 def _paths(value: Any) -> tuple[Path, ...]:
@@ -290,7 +290,7 @@ def _paths(value: Any) -> tuple[Path, ...]:
 
 @dataclass(frozen=True, slots=True)
 class ReadOptions:
-    """What changes the reading of a file. With other options, a stored run is read again."""
+    """The options that change how a file is read. A stored run is read again if they differ."""
 
     hardware: str | None = None
     model: str | None = None
@@ -307,14 +307,14 @@ class ReadOptions:
     context: str | None = None
     kv_dtype: str | None = None
     tp: str | None = None
-    column: str | None = None  # this and `where` hold several values, which `pairs` takes apart
+    column: str | None = None  # this and `where` hold several values, which `pairs` splits
     where: str | None = None
     unit: str | None = None
     op: str | None = None
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> "ReadOptions":
-        """From what a person typed. Empty values are left out."""
+        """Returns the options that a user typed, checked and converted. Empty values are left out."""
         converters: dict[str, Any] = {"sites": Path, "ops": Path, "dtype": lambda name: dtypes.canonical(str(name))}
         converters |= dict.fromkeys(FILE_LISTS, _paths) | {"model_config": Path, "kv_dtype": converters["dtype"]}
         converters |= {name: partial(_pairs_text, name) for name in ("column", "where")}

@@ -1,4 +1,4 @@
-"""What hardware counters and sampled metrics say about a kernel, in the same words for every profiler."""
+"""A kernel's hardware counters and sampled metrics, under the same names for every profiler."""
 
 from functools import lru_cache
 
@@ -6,31 +6,31 @@ import msgspec
 
 
 class Counters(msgspec.Struct, frozen=True, omit_defaults=True):
-    """Of one launch. A percentage is of a unit's peak, over all of the GPU and all of the launch's time."""
+    """The counters of one launch. A percentage is of a unit's peak, over the whole GPU and the whole launch."""
 
     source: str = ""  # ncu, rocprof or sampled
     dram_bytes: float | None = None
     dram_pct: float | None = None
     l2_pct: float | None = None
-    l1_pct: float | None = None  # with shared memory
-    sm_pct: float | None = None  # of the busiest part of the SMs
+    l1_pct: float | None = None  # includes shared memory
+    sm_pct: float | None = None  # of the busiest unit in the SMs
     issue_pct: float | None = None
     tensor_pct: float | None = None
     fp64_pct: float | None = None
-    active_pct: float | None = None  # of the time in which an SM has work
+    active_pct: float | None = None  # the share of the time in which an SM has work
     achieved_occupancy_pct: float | None = None
-    instructions: float | None = None  # of whole warps
-    requests: float | None = None  # a warp's accesses to global memory
-    sectors: float | None = None  # of 32 bytes, which those requests touch
-    ideal_sectors: float | None = None  # if they were coalesced
+    instructions: float | None = None  # warp-level instructions
+    requests: float | None = None  # warp-level accesses to global memory
+    sectors: float | None = None  # the 32-byte sectors that those requests touch
+    ideal_sectors: float | None = None  # the sectors that they would touch if they were coalesced
     local_sectors: float | None = None
-    scratch_bytes: float | None = None  # of each thread, on AMD
-    conflict_pct: float | None = None  # of the time, in which shared memory replays accesses for their banks
+    scratch_bytes: float | None = None  # per thread, on AMD
+    conflict_pct: float | None = None  # the share of the time lost to shared memory bank conflicts
     conflict_ways: float | None = None
-    atomics: float | None = None  # requests
-    atomic_pct: float | None = None  # of the busiest slice of L2
+    atomics: float | None = None  # atomic requests
+    atomic_pct: float | None = None  # the atomic unit's utilisation in the busiest L2 slice
     shared_atomic_pct: float | None = None
-    memory_stall_pct: float | None = None  # of the warps' time, in which they wait for a load
+    memory_stall_pct: float | None = None  # the share of the warps' time spent waiting for a load
     clock_mhz: float | None = None
 
 

@@ -9,7 +9,7 @@ from kperf.errors import KperfError, suggest
 
 class DType(NamedTuple):
     width: float  # bytes per element, with the block scales that the format prescribes
-    peak_class: str  # of a matrix product on this type
+    peak_class: str  # of a GEMM in this dtype
     spellings: str
 
 
@@ -37,7 +37,7 @@ DTYPES = {
     "c64": DType(8, "fp32", "complex64 complex<float>"),
     "c128": DType(16, "fp64", "complex128 complex<double>"),
 }
-# GGML's types, as the bytes and the values of one block. llama.cpp multiplies them as 8-bit whole numbers.
+# GGML's types, as the bytes and the elements of one block. llama.cpp multiplies them as 8-bit integers.
 _GGML_BLOCKS = {
     **{"q1_0": (18, 128), "q4_0": (18, 32), "q4_1": (20, 32), "q5_0": (22, 32), "q5_1": (24, 32), "q8_0": (34, 32)},
     **{"q8_1": (36, 32), "q2_K": (84, 256), "q3_K": (110, 256), "q4_K": (144, 256), "q5_K": (176, 256)},
@@ -52,11 +52,11 @@ _BY_SPELLING = {word.lower(): name for name, dtype in DTYPES.items() for word in
 
 @lru_cache(maxsize=1024)
 def find(spelling: str) -> str | None:
-    """The canonical name: `c10::BFloat16` and `torch.bfloat16` are both `bf16`."""
+    """Returns the canonical name, or None: `c10::BFloat16` and `torch.bfloat16` are both `bf16`."""
     word = re.sub(r"^(torch\.|c10::|at::|__nv_|__)|[\s_]", "", spelling.strip().lower())
     if re.fullmatch(r"(fp8|f8|float8)?e[45]m[23](fn)?(uz)?", word):
         return "fp8"
-    # GGML's names keep their underscores, or a label such as q40 would pass for a type.
+    # GGML's names must keep their underscores, or a label such as q40 would match a type.
     return _BY_SPELLING.get(word) or _BY_SPELLING.get(spelling.strip().lower())
 
 
@@ -67,8 +67,12 @@ def canonical(spelling: str) -> str:
 
 
 def kind(name: str) -> int:
-    """PyTorch's order of promotion: truth values, whole numbers, real numbers, complex numbers."""
-    return 0 if name == "bool" else 1 if "int" in name else 3 if name in COMPLEX else 2
+    """Returns the dtype's rank in PyTorch's type promotion: bool, integer, floating point, complex."""
+    if name == "bool":
+        return 0
+    if "int" in name:
+        return 1
+    return 3 if name in COMPLEX else 2
 
 
 def is_floating(name: str) -> bool:
@@ -76,9 +80,9 @@ def is_floating(name: str) -> bool:
 
 
 def promoted(names: list[str]) -> str:
-    """The type in which PyTorch combines tensors of these types."""
+    """Returns the dtype that PyTorch promotes tensors of these dtypes to."""
     widest = max(names, key=lambda name: (kind(name), DTYPES[name].width))
-    # Neither of these pairs fits in the other.
+    # In each of these pairs, neither dtype can represent the other.
     for pair, wider in (({"bf16", "fp16"}, "fp32"), ({"int8", "uint8"}, "int16"), ({"c64", "fp64"}, "c128")):
         if widest in pair and pair <= set(names):
             return wider

@@ -1,4 +1,4 @@
-"""The kind of op that a measurement is, in words that hold across models: from its op, its label or its kernels."""
+"""Classifies a measurement into a family of ops that holds across models, by its op, its label or its kernels."""
 
 import re
 from collections.abc import Iterable
@@ -23,7 +23,7 @@ COLLECTIVE = "collective"
 OTHER = "other"
 MATRIX = (PRODUCT, CONVOLUTION, ATTENTION)
 
-# The first that matches counts. Ops, labels and kernels' names share their words.
+# The first match wins. Ops, labels and kernel names use the same words.
 _PATTERNS = {
     family: re.compile(pattern, re.I)
     for family, pattern in {
@@ -51,7 +51,7 @@ def _by_name(name: str) -> str | None:
 
 
 def of_kernel(name: str) -> str:
-    """PyTorch's and CUTLASS's kernels say what they do only in their template arguments."""
+    """Returns a kernel's family. PyTorch's and CUTLASS's kernels show it only in their template arguments."""
     short = _by_name(names.short_name(names.demangled(name)))
     if short == ELEMENTWISE and re.search(r"direct_copy|_copy_kernel", name):
         return COPY
@@ -59,7 +59,7 @@ def of_kernel(name: str) -> str:
 
 
 def of(kind: str, label: str, op: str | None, phase: str, kernels: Iterable[str]) -> str:
-    """`kernels` are the full names of the measurement's kernels, the one with the most time first."""
+    """Returns a measurement's family. `kernels` are the full names of its kernels, with the most time first."""
     if kind == "collective" or op == "collective":
         return COLLECTIVE
     if kind == "memcpy" and label not in names.COPIES_WITHIN_GPU:
@@ -68,7 +68,7 @@ def of(kind: str, label: str, op: str | None, phase: str, kernels: Iterable[str]
         return OPTIMIZER
     by_op = _by_name(op or "")
     by_label = _by_name(label) if kind != "kernel" else None
-    # `pointwise` is also the formula of norms and their like, which the label tells apart. It is never a product's.
+    # Norms and similar ops also use the formula `pointwise`, so the label decides. A GEMM never uses it.
     if by_op == ELEMENTWISE and by_label and by_label not in MATRIX:
         return by_label
     return by_op or by_label or next(map(of_kernel, kernels), OTHER)

@@ -1,4 +1,4 @@
-"""A process's rank, from the variables that torchrun, MPI and Slurm set."""
+"""Finds a process's rank in the variables that torchrun, MPI and Slurm set."""
 
 from collections.abc import Mapping
 
@@ -12,10 +12,10 @@ VARIABLES = (
 
 
 def rank_in(environment: Mapping[str, str]) -> tuple[int, int] | None:
-    """The rank and the size of its world, or None for a process that runs alone."""
+    """Returns the rank and the world size, or None for a process that runs alone."""
     for names in VARIABLES:
         values = [environment.get(name, "") for name in names]
         if all(value.isascii() and value.isdigit() and len(value) < 9 for value in values):
             rank, size = map(int, values)
-            return (rank, size) if rank < size > 1 else None
+            return (rank, size) if size > 1 and rank < size else None
     return None

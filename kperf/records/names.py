@@ -1,4 +1,4 @@
-"""Kernel names: short forms, and labels that tell namesakes apart."""
+"""Shortens kernel names, and builds labels that distinguish kernels with the same short name."""
 
 import re
 from collections import Counter, defaultdict
@@ -22,23 +22,23 @@ _VIEWS = re.compile(
 )
 _TENSILE = re.compile(r"(Cijk_A[a-z]+_B[a-z]+_[A-Z0-9]+)_.*?(MT\d+x\d+x\d+)")
 _CUTLASS = re.compile(r"\b(?:\w*(?:Gemm|_gemm_|Fmha|FlashAttn|Conv)\w*|GroupProblemShape|Mainloop\w+)")
-_LONGEST_GENERATED = 48
-_SAYS_NOTHING = {"kentry", "kernel", "Kernel", "Kernel2", "device_kernel"}
+_MAX_GENERATED_LENGTH = 48
+_GENERIC_NAMES = {"kentry", "kernel", "Kernel", "Kernel2", "device_kernel"}
 
 
 @lru_cache(maxsize=1 << 16)
 def short_name(name: str) -> str:
-    """The last `::` part, without return type, template or call arguments."""
+    """Returns the last `::` part of a name, without return type, template arguments or call arguments."""
     if _PLAIN.fullmatch(name):
         return name.rpartition("::")[2] or name
     outside = []
-    angles = rounds = 0
+    angles = parentheses = 0
     for piece in re.split(r"([<>()\[\]])", name):
         if piece in ("(", "["):
-            rounds += 1
+            parentheses += 1
         elif piece in (")", "]"):
-            rounds = max(rounds - 1, 0)
-        elif rounds:
+            parentheses = max(parentheses - 1, 0)
+        elif parentheses:
             continue
         elif piece in ("<", ">"):
             angles = max(angles + (1 if piece == "<" else -1), 0)
@@ -49,42 +49,44 @@ def short_name(name: str) -> str:
 
 
 def generated_label(name: str) -> str:
-    """`triton_poi_fused__unsafe_view_mul_silu_8` is `triton_poi_mul_silu_8`."""
+    """Returns a short label: `triton_poi_fused__unsafe_view_mul_silu_8` becomes `triton_poi_mul_silu_8`."""
     stem, number = re.split(r"(?=_\d+$)|$", name, maxsplit=1)
     stem = re.sub("_+", "_", _VIEWS.sub("", stem))
-    return (stem if len(stem) <= _LONGEST_GENERATED else stem[:_LONGEST_GENERATED].rpartition("_")[0] + "…") + number
+    return (
+        stem if len(stem) <= _MAX_GENERATED_LENGTH else stem[:_MAX_GENERATED_LENGTH].rpartition("_")[0] + "…"
+    ) + number
 
 
 @lru_cache(maxsize=1 << 16)
 def demangled(name: str) -> str:
-    """The scope and name of a mangled C++ kernel, with the names among its template arguments.
+    """Returns the scope and name of a mangled C++ kernel, with the names among its template arguments.
 
-    A profiler leaves a name mangled where the system's demangler fails, as on ROCm's bf16, so that one cannot help.
+    A profiler leaves a name mangled when the system's demangler fails, as on ROCm's bf16, so that demangler is no help.
     """
     if not (start := re.match(r"_Z(N?)[KL]?(?=\d)", name)):
         return name
     scope: list[str] = []
     arguments: list[str] = []
-    place = start.end()
+    position = start.end()
     in_scope = True
-    # A name is its length and its letters. Literals, substitutions and float types also hold digits.
-    for_next = re.compile(r"L[a-z]n?\d+E|[ST][0-9A-Z]*_|DF\d+[b_]|D[vp]\d*_?|([1-9]\d*)|.", re.S)
-    while token := for_next.match(name, place):
-        place = token.end() + int(token[1] or 0)
+    # A name is encoded as its length and its letters. Literals, substitutions and float types also contain digits.
+    token_pattern = re.compile(r"L[a-z]n?\d+E|[ST][0-9A-Z]*_|DF\d+[b_]|D[vp]\d*_?|([1-9]\d*)|.", re.S)
+    while token := token_pattern.match(name, position):
+        position = token.end() + int(token[1] or 0)
         if token[1]:
-            (scope if in_scope else arguments).append(name[token.end() : place])
+            (scope if in_scope else arguments).append(name[token.end() : position])
         in_scope = in_scope and bool(start[1]) and (bool(token[1]) or token[0] == "L")
     return "::".join(scope) + (f"<{', '.join(arguments)}>" if arguments else "")
 
 
 def labels(names: Iterable[str]) -> dict[str, str]:
-    """A label per full name: the short name, plus the functor where several kernels share it."""
-    namesakes = defaultdict(list)
+    """Returns a label for each full name: the short name, plus the functor if several kernels share it."""
+    by_short_name = defaultdict(list)
     for name in sorted(set(names)):
-        namesakes[_family(demangled(name))].append(name)
+        by_short_name[_family(demangled(name))].append(name)
     result = {}
-    for short, group in namesakes.items():
-        if len(group) == 1 and short not in _SAYS_NOTHING:
+    for short, group in by_short_name.items():
+        if len(group) == 1 and short not in _GENERIC_NAMES:
             result[group[0]] = generated_label(short) if GENERATED.match(short) else short
             continue
         tokens = {name: _tokens(demangled(name).partition(short.partition("[")[0])[2]) for name in group}
@@ -97,21 +99,21 @@ def labels(names: Iterable[str]) -> dict[str, str]:
 
 
 def captions(names: Iterable[str]) -> dict[str, str]:
-    """Labels for where only the first letters show: `Kernel2[cutlass_80_gemm]` is `cutlass_80_gemm`."""
-    found = {}
+    """Returns labels for places that show only the first letters: `Kernel2[cutlass_80_gemm]` is `cutlass_80_gemm`."""
+    result = {}
     for name, label in labels(names).items():
         short, _, marks = label.partition("[")
-        found[name] = marks.removesuffix("]") if marks and short in _SAYS_NOTHING else label
-    return found
+        result[name] = marks.removesuffix("]") if marks and short in _GENERIC_NAMES else label
+    return result
 
 
 def _family(name: str) -> str:
-    """The short name. Tensile's keeps its layouts, types and tile, and CUTLASS's gains what its template stands for."""
+    """Returns the short name. Tensile's keeps its layouts, types and tile, and CUTLASS's gains its kind of kernel."""
     short = short_name(name)
     if match := _TENSILE.match(short):
         return f"{match[1]}_{match[2]}"
     kinds = _CUTLASS.findall(name.partition(short)[2]) if short == "device_kernel" else []
-    kinds = [each for each in dict.fromkeys(kinds) if each not in ("GemmKernel", "GemmUniversal")]
+    kinds = [kind for kind in dict.fromkeys(kinds) if kind not in ("GemmKernel", "GemmUniversal")]
     return f"{short}[{' '.join(kinds[:2])}]" if kinds else short
 
 
@@ -120,41 +122,45 @@ def _tokens(arguments: str) -> list[str]:
 
 
 def _marks(tokens: dict[str, list[str]]) -> dict[str, list[str]]:
-    """Each name's functor, then up to two more tokens for names that still look alike."""
+    """Returns each name's functor, and then up to two more tokens for names that are still not distinct."""
     seen = Counter(token for words in tokens.values() for token in set(words))
     marks = {}
     for name, words in tokens.items():
-        telling = [word for word in words if not _NOISE.fullmatch(word)]
-        marks[name] = ([word for word in telling if seen[word] < len(tokens)] or telling)[:1]
+        informative = [word for word in words if not _NOISE.fullmatch(word)]
+        marks[name] = ([word for word in informative if seen[word] < len(tokens)] or informative)[:1]
     for _ in range(2):
-        alike = defaultdict(list)
+        by_marks = defaultdict(list)
         for name, mark in marks.items():
-            alike[tuple(mark)].append(name)
-        for group in alike.values():
+            by_marks[tuple(mark)].append(name)
+        for group in by_marks.values():
             columns = zip(*(tokens[name] for name in group), strict=False)
-            for name, word in zip(group, next((c for c in columns if len(set(c)) > 1), ()), strict=False):
+            for name, word in zip(
+                group, next((column for column in columns if len(set(column)) > 1), ()), strict=False
+            ):
                 marks[name].append(word)
     return marks
 
 
 def stem(file_name: str) -> str:
-    """What a run is called after its file."""
+    """Returns the name that a run gets from its file."""
     return PurePath(file_name.removesuffix(".gz")).stem
 
 
 def natural(name: str) -> list[tuple[int, str]]:
-    """A sort key under which `run-2` comes before `run-10`."""
+    """Returns a sort key under which `run-2` comes before `run-10`."""
     return [(len(part), part) if part.isdigit() else (0, part) for part in re.split(r"([0-9]+)", name)]
 
 
-_VENDORS_NAME = re.compile(
+_VENDOR_NAME = re.compile(
     r"nvjet_|sm\d+_|(volta|turing|ampere|hopper)_|cutlass\w*_tensorop"
     r"|gemv(2[NT]|x|NSP)|gemm(k1|SN)|splitKreduce|Cijk_|__amd_"
 )
-_VENDORS_SPACE = re.compile(r"\b(at::native|cudnn\w*|cublas\w*|cub|thrust|rocprim|miopen|pytorch_flash)::|cublasGemv")
+_VENDOR_NAMESPACE = re.compile(
+    r"\b(at::native|cudnn\w*|cublas\w*|cub|thrust|rocprim|miopen|pytorch_flash)::|cublasGemv"
+)
 
 
 def is_vendors(kernel: str) -> bool:
-    """Whether it comes with cuBLAS, cuDNN, rocBLAS, PyTorch or their like, so that its caller cannot edit it."""
+    """Returns whether the kernel is from cuBLAS, cuDNN, rocBLAS, PyTorch or a similar library, so cannot be edited."""
     kernel = demangled(kernel)
-    return bool(_VENDORS_NAME.match(short_name(kernel)) or _VENDORS_SPACE.search(kernel.partition("(")[0]))
+    return bool(_VENDOR_NAME.match(short_name(kernel)) or _VENDOR_NAMESPACE.search(kernel.partition("(")[0]))

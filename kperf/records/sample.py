@@ -1,6 +1,7 @@
-"""Sample steps: all that the trace holds about the steps that stand for a regime, packed for the database.
+"""Sample steps: everything that the trace holds about the steps that represent a regime, packed for the database.
 
-Times are nanoseconds from the moment at which the host began the step. An index of -1 means none.
+Times are nanoseconds from when the host began the step. An index of -1 means none. The fields' names and order are a
+stored format.
 """
 
 import zlib
@@ -26,7 +27,7 @@ class Launch(msgspec.Struct, frozen=True, array_like=True):
     kernel: int
     host_call: int
     in_graph: bool
-    measurement: int  # its position in the run
+    measurement: int  # the index of its measurement in the run
     call: int  # shared by the launches of one call of an op
     range: int  # the innermost range around its API call
 
@@ -38,7 +39,7 @@ class HostCall(msgspec.Struct, frozen=True, array_like=True):
     name: str
     blocking: bool
     range: int
-    frames: int  # Python calls that the profiler recorded since the host call before it
+    frames: int  # Python calls that the profiler recorded since the previous host call
 
 
 class Text(msgspec.Struct, frozen=True, array_like=True):
@@ -60,7 +61,7 @@ class Range(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Gap(msgspec.Struct, frozen=True, array_like=True):
-    """A time in which the GPU did not work on the step. The short ones between queued launches are not listed."""
+    """An interval in which the GPU did not work on the step. The short ones between queued launches are not listed."""
 
     start: int
     duration: int
@@ -68,13 +69,13 @@ class Gap(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Series(msgspec.Struct, frozen=True, array_like=True):
-    """A figure over time. Each value holds from its edge to the next."""
+    """A value over time. Each value holds from its edge to the next."""
 
     unit: str
     edges: list[int]
     values: list[int]
-    most: float | None  # that the hardware allows
-    is_reduced: bool  # each value is the highest of several
+    most: float | None  # the hardware's peak
+    is_reduced: bool  # downsampled: each value is the highest of several
 
 
 class SampleStep(msgspec.Struct, frozen=True):
@@ -82,20 +83,20 @@ class SampleStep(msgspec.Struct, frozen=True):
     begin: int  # on the GPU
     end: int
     host_end: int
-    thread: int  # the step's own
+    thread: int  # the thread that runs the step
     kernels: list[Kernel]
     launches: list[Launch]  # by start
     host_calls: list[HostCall]  # by start
     texts: list[Text]
-    ranges: list[Range]  # by start; of Python's frames, only the user's and the modules'
+    ranges: list[Range]  # by start; the only Python frames are the user's and the modules'
     gaps: list[Gap]
-    weight: float = 1.0  # how often its like occurs in the mean step
-    earlier: dict[int, int] = {}  # by stream: when it had finished what was issued before
-    is_part: bool = False  # of a step that is too large to keep whole
+    weight: float = 1.0  # how often a step or part like this occurs in the mean step
+    earlier: dict[int, int] = {}  # by stream: when it finished the work that was issued before the step
+    is_part: bool = False  # it is part of a step that is too large to keep whole
     collectives_before: int = 0  # in the earlier parts of its step
     is_last: bool = False  # the capture ends with it
-    bandwidth: Series | None = None  # of DRAM, by sampled metrics
-    memory: Series | None = None  # of PyTorch's tensors, on the host's clock
+    bandwidth: Series | None = None  # DRAM bandwidth, from sampled metrics
+    memory: Series | None = None  # the bytes of PyTorch's tensors, on the host's clock
     timed_us: float | None = None  # the regime's mean step, as its process timed it before the profiler started
 
 
@@ -104,8 +105,8 @@ def pack(steps: list[SampleStep]) -> bytes:
 
 
 def unpack(data: bytes) -> list[SampleStep]:
-    """The one with the most weight comes first. A database of schema kperf_0002 holds a single step."""
-    found: list[SampleStep] | SampleStep = msgspec.msgpack.decode(
+    """Returns the sample steps, heaviest first. A database of schema kperf_0002 holds a single step."""
+    decoded: list[SampleStep] | SampleStep = msgspec.msgpack.decode(
         zlib.decompress(data), type=list[SampleStep] | SampleStep
     )
-    return found if isinstance(found, list) else [found]
+    return decoded if isinstance(decoded, list) else [decoded]

@@ -1,4 +1,4 @@
-"""The text of a shape (`op=gemm M=2 dtype=bf16`), and of a declaration (a label, then a shape)."""
+"""Parses and renders shapes (`op=gemm M=2 dtype=bf16`) and declarations (a label, then a shape)."""
 
 import re
 from collections.abc import Mapping
@@ -9,7 +9,7 @@ from typing import NamedTuple
 from kperf.records import dtypes
 
 _PAIR = re.compile(r"(?<![^\s,;(])([A-Za-z_]\w*) ?= ?(\[[^\]\[]*\]|(?:(?![,;][A-Za-z_]\w*=)\S)+)")
-# Most shapes are spelt this way, and can be split far faster than searched.
+# Most shapes have this simple form, which is far faster to split than to search.
 _SIMPLE = re.compile(r"(?:[A-Za-z_]\w*+=[\w.:+-]++(?: |$))++")
 
 
@@ -19,7 +19,7 @@ class Declaration(NamedTuple):
 
 
 def parse(shape: str) -> dict[str, str]:
-    """The `key=value` pairs, in their order."""
+    """Returns the `key=value` pairs, in their order."""
     if _SIMPLE.fullmatch(shape):
         words = shape.replace("=", " ").split()
         return dict(zip(words[::2], words[1::2], strict=True))
@@ -43,7 +43,7 @@ def declares_work(keys: Mapping[str, object]) -> bool:
 
 
 def declaration(text: str) -> Declaration | None:
-    """The op that a range's text declares, if it has a key `op` or `bytes`."""
+    """Returns the op that a range's text declares, if it has a key `op` or `bytes`."""
     if not (first := _PAIR.search(text)):
         return None
     label = text[: first.start()].strip(" ,;:(")
@@ -56,14 +56,14 @@ def declaration(text: str) -> Declaration | None:
 
 @lru_cache(maxsize=1 << 16)
 def match_key(shape: str) -> str:
-    """Equal for shapes that differ only in key order, letter case or the spelling of types."""
+    """Returns a key that is equal for shapes that differ only in key order, letter case or the spelling of dtypes."""
     pairs = sorted(starmap(_plain_pair, parse(shape).items()))
     words = [] if _SIMPLE.fullmatch(shape) else _PAIR.sub(" ", shape).replace(",", " ").replace(";", " ").split()
     return " ".join([*words, *map("=".join, pairs)])
 
 
 def includes(shape: str, part: str) -> bool:
-    """Whether the shape has every key and value of `part`."""
+    """Returns whether the shape has every key and value of `part`."""
     return set(match_key(part).split()) <= set(match_key(shape).split())
 
 

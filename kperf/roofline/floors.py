@@ -1,4 +1,4 @@
-"""Floors, speed of light, recoverable time and flags for one measurement on one profile."""
+"""Computes the floors, SOL, recoverable time and flags of one measurement on one hardware profile."""
 
 import re
 
@@ -8,26 +8,30 @@ from kperf.roofline.hardware import Ceiling, Profile
 
 FLAGS = {
     "overlapped": "Much of its traced time is waiting or overlap: its own time is under 80 % of it.",
-    "fits_l2": "Faster than DRAM allows, and its bytes fit the last cache before it, or enough of them do.",
+    "fits_l2": "Faster than DRAM allows, and all or enough of its bytes fit in the last-level cache.",
     "suspect": "Over 105 % of the speed of light: the shape, the type or the ceiling is probably wrong.",
     "mismatch": "The floor or percentage that the record states is not the computed one.",
     "partial_floor": "Its compute floor is unknown, so the memory floor stands alone and may be far too low.",
     "no_floor": "Its work or the ceiling is unknown. It keeps its time and share.",
     "leftover": "It was launched before the capture began. It belongs to no step, and has no share.",
-    "estimated": "Its work is inferred, not recorded: the note on its floor says what is assumed.",
-    "counted": "The floor comes from hardware counters: the traffic it had, not the least it needs.",
-    "sampled": "Its traffic comes from sampled GPU metrics, and may be a tenth off.",
+    "estimated": "Its work is inferred, not recorded: floor_note says what is assumed.",
+    "counted": "The floor comes from hardware counters: the traffic that it caused, not the minimum that it needs.",
+    "sampled": "Its traffic comes from sampled GPU metrics, and may be off by 10 %.",
 }
 SHARED_INPUTS = "its inputs of equal shape are one tensor, since it is too fast for them to be several"
 SWITCH_REDUCES = "the switch reduces (NVLS), since no ring is that fast"
-# cuBLAS and CUTLASS spell the accumulator's type, and PyTorch's attention and generated kernels always use fp32.
+# cuBLAS and CUTLASS name the accumulator's dtype. PyTorch's attention and generated kernels always use fp32.
 _ACCUMULATES_IN_FP32 = re.compile(r"_s\d{3,5}[a-z]|f16_?f32|nvjet_hs|flash_|fmha|^triton_")
 _NEVER_CACHED = ("paged_attention",)  # each layer reads its own KV cache, once a step
 _STREAMED = ("pointwise", "foreach")  # PyTorch records their sizes, so these are not in doubt
-_PART_OF_A_CALL = (
+_PARTIAL_PROFILE = (
     "ncu saw less traffic or time than the op needs, so it may have only a part of each call; "
     "profile without a kernel filter, and give each call a range of its own name"
 )
+_OVERLAPPED_BELOW = 0.8  # of the traced time; the flag's description quotes it
+_SUSPECT_ABOVE_PCT = 105  # allows for the error of a measured ceiling; the flag's description quotes it
+_SM_BUSY_MARGIN = 1.05  # the SMs may seem this much busier than their tensor cores, with no other work
+_STATED_PCT_TOLERANCE = 0.5
 WRONG = "its result is wrong, so its time says nothing"
 UNDECLARED = "no op or bytes are declared for it"
 RECOVERABLE = (
@@ -44,19 +48,19 @@ def floor(row: Row, profile: Profile | None) -> Floor:
         return _floor(row._replace(no_floor=WRONG, counted_bytes=None), profile)
     if row.kind == "collective" and row.peak_class == "gpu_link" and row.bytes is not None:
         return _of_a_collective(row, row.bytes, profile)
-    return _tested(row, profile)
+    return _checked_floor(row, profile)
 
 
 def _of_a_collective(row: Row, size: int, profile: Profile | None) -> Floor:
-    """Its time includes waiting for other ranks, which no tuning recovers."""
+    """Returns a collective's floor, with no recoverable time: it includes waiting, which no tuning recovers."""
     if (factor := bus_factor(row.shape)) is None:
         return _floor(row._replace(no_floor="the trace does not say how many ranks its group has"), profile)
-    found = _floor(row._replace(bytes=round(size * factor)), profile)
-    if factor > 1 and (found.sol_pct or 0) > 100:
+    result = _floor(row._replace(bytes=round(size * factor)), profile)
+    if factor > 1 and (result.sol_pct or 0) > 100:
         row = row._replace(assumption=SWITCH_REDUCES)
         factor = 1
-    found = _tested(row._replace(bytes=round(size * factor)), profile)
-    return found._replace(
+    result = _checked_floor(row._replace(bytes=round(size * factor)), profile)
+    return result._replace(
         recoverable_us=None, recoverable_total_us=None, recoverable_pct=None, recoverable_step_us=None
     )
 
@@ -67,43 +71,48 @@ def bus_factor(shape: str) -> float | None:
     return messages.bus_factor(keys.get("collective", ""), int(ranks) if ranks.isdecimal() else None)
 
 
-def _tested(row: Row, profile: Profile | None) -> Floor:
-    """A floor that the measured time refutes is explained, or withdrawn."""
-    found = _floor(row, profile)
-    if row.timing == "ncu" and row.bytes and profile and _is_a_part(row, found, profile):
-        return _floor(row._replace(no_floor=_PART_OF_A_CALL), profile)
-    if "suspect" not in found.flags:
-        return found
-    if found.roof == "memory" and row.shared_bytes:
+def _checked_floor(row: Row, profile: Profile | None) -> Floor:
+    """Returns the floor. If the measured time beats it, the floor is explained or withdrawn."""
+    result = _floor(row, profile)
+    if row.timing == "ncu" and row.bytes and profile and _is_partial_profile(row, result, profile):
+        return _floor(row._replace(no_floor=_PARTIAL_PROFILE), profile)
+    if "suspect" not in result.flags:
+        return result
+    if result.roof == "memory" and row.shared_bytes:
         row = row._replace(bytes=row.shared_bytes, assumption=row.assumption or SHARED_INPUTS)
-        found = _floor(row, profile)
-    if "suspect" in found.flags.split(",") and row.assumption:
-        refuted = (
+        result = _floor(row, profile)
+    if "suspect" in result.flags.split(",") and row.assumption:
+        reason = (
             f"an estimate of its work is withdrawn, since it ran faster than that allows (assumed: {row.assumption})"
         )
-        return _floor(row._replace(no_floor=refuted), profile)
-    if "suspect" in found.flags.split(",") and _is_partly_cached(row, found, profile):
-        return found._replace(flags=found.flags.replace("suspect", "fits_l2"))
-    return found
+        return _floor(row._replace(no_floor=reason), profile)
+    if "suspect" in result.flags.split(",") and _is_partly_cached(row, result, profile):
+        return result._replace(flags=result.flags.replace("suspect", "fits_l2"))
+    return result
 
 
-def _is_a_part(row: Row, found: Floor, profile: Profile) -> bool:
-    """Whatever does not fit the cache must show in the counters, and ncu's flush leaves no way to beat the floor."""
-    cached = max(profile.l2_bytes or 0, profile.llc_bytes or 0)
-    is_short = row.counted_bytes is not None and row.counted_bytes + 2 * cached < (row.shared_bytes or row.bytes or 0)
-    return bool(cached and is_short) or ("suspect" in found.flags and not row.shared_bytes)
+def _is_partial_profile(row: Row, result: Floor, profile: Profile) -> bool:
+    """Returns whether ncu saw only a part of each call.
+
+    Whatever does not fit in the cache must show in the counters, and with ncu's cache flush nothing beats the floor.
+    """
+    cached = profile.cache_bytes
+    has_too_little_traffic = row.counted_bytes is not None and row.counted_bytes + 2 * cached < (
+        row.shared_bytes or row.bytes or 0
+    )
+    return bool(cached and has_too_little_traffic) or ("suspect" in result.flags and not row.shared_bytes)
 
 
-def _is_partly_cached(row: Row, found: Floor, profile: Profile | None) -> bool:
-    """An op that reads what the op before it has just written finds a cacheful of it there."""
-    if not (profile and row.bytes and found.memory_floor_us and row.op in _STREAMED):
+def _is_partly_cached(row: Row, result: Floor, profile: Profile | None) -> bool:
+    """Returns whether the time is explained by a full cache of data that the previous op has just written."""
+    if not (profile and row.bytes and result.memory_floor_us and row.op in _STREAMED):
         return False
-    uncached = 1 - max(profile.l2_bytes or 0, profile.llc_bytes or 0) / row.bytes
-    return found.roof == "memory" and uncached * found.memory_floor_us <= row.time_us
+    uncached = 1 - profile.cache_bytes / row.bytes
+    return result.roof == "memory" and uncached * result.memory_floor_us <= row.time_us
 
 
 def _floor(row: Row, profile: Profile | None) -> Floor:
-    flags = ["overlapped"] if row.own_us is not None and row.own_us < 0.8 * row.time_us else []
+    flags = ["overlapped"] if row.own_us is not None and row.own_us < _OVERLAPPED_BELOW * row.time_us else []
     if row.leftover:
         flags.append("leftover")
     # Counters see only DRAM, which is not what limits work that leaves the GPU.
@@ -117,7 +126,7 @@ def _floor(row: Row, profile: Profile | None) -> Floor:
     over_link = row.peak_class in LINKS
     rate = profile.ceiling(row.peak_class if over_link else "bandwidth") if profile else None
     if row.no_floor or row.bytes is None or profile is None or rate is None:
-        note = _why_none(row, profile)
+        note = _why_no_floor(row, profile)
         return Floor(latency_floor_us=latency_us, flags=",".join([*flags, "no_floor"]), floor_note=note)
     if counted:
         flags.append("counted")
@@ -131,13 +140,15 @@ def _floor(row: Row, profile: Profile | None) -> Floor:
     if counted:
         compute_us = _counted_compute_us(row, memory_us, compute_us)
     floor_us = max(memory_us, compute_us or 0.0)
-    roof = "link" if over_link else "memory" if floor_us == memory_us else "compute"
+    roof = "memory" if floor_us == memory_us else "compute"
+    if over_link:
+        roof = "link"
     time_us = row.time_us + (row.uncounted_us or 0.0)
     sol_pct = 100 * floor_us / time_us
-    fits_cache = roof == "memory" and row.bytes <= max(profile.l2_bytes or 0, profile.llc_bytes or 0)
+    fits_cache = roof == "memory" and row.bytes <= profile.cache_bytes
     if sol_pct > 100 and fits_cache and row.op not in _NEVER_CACHED:
         flags.append("fits_l2")
-    elif sol_pct > 105:
+    elif sol_pct > _SUSPECT_ABOVE_PCT:
         flags.append("suspect")
     if _misstated(row, floor_us, sol_pct):
         flags.append("mismatch")
@@ -150,11 +161,12 @@ def _floor(row: Row, profile: Profile | None) -> Floor:
         bound = "latency" if floor_us < profile.latency_max_floor_us and time_us < profile.latency_max_time_us else roof
     gains = _gains(row, time_us, floor_us, latency_us)
     floors = None if over_link else memory_us, compute_us, latency_us, floor_us
+    # Built by position, since this runs for every row of a run.
     return Floor._make((*floors, sol_pct, roof, bound, *gains, ",".join(flags), "; ".join(notes) or None))
 
 
 def peak_for(profile: Profile, peak_class: str | None, kernel: str | None) -> Ceiling | None:
-    """A GeForce card multiplies fp16 at only bf16's rate if it accumulates in fp32."""
+    """Returns the peak for a kernel. A GeForce card runs fp16 at only bf16's rate if it accumulates in fp32."""
     is_halved = peak_class == "fp16" and _ACCUMULATES_IN_FP32.search(kernel or "")
     return profile.ceiling("bf16" if is_halved else peak_class)
 
@@ -167,12 +179,16 @@ def _compute_floor_us(row: Row, profile: Profile) -> float | None:
 
 
 def _counted_compute_us(row: Row, memory_us: float, fp32_us: float | None) -> float | None:
-    """Counted FLOPs miss the tensor cores, whose busy time is their floor. Without FLOPs, only idle SMs settle it."""
+    """Returns the compute floor from counters, or None if it is unknown.
+
+    Counted FLOPs miss the tensor cores, so their busy time is their floor. Without counted FLOPs, the floor is known
+    only if the SMs are otherwise mostly idle.
+    """
     counted = row.counted
     time_us = row.time_us * (row.kernel_share or 1)
     tensor_us = (counted.tensor_pct or 0) / 100 * time_us
     sm_pct = counted.sm_pct or counted.issue_pct
-    if fp32_us is None and (sm_pct is None or sm_pct / 100 * time_us > max(memory_us, 1.05 * tensor_us)):
+    if fp32_us is None and (sm_pct is None or sm_pct / 100 * time_us > max(memory_us, _SM_BUSY_MARGIN * tensor_us)):
         return None
     return max(fp32_us or 0, tensor_us)
 
@@ -180,7 +196,7 @@ def _counted_compute_us(row: Row, memory_us: float, fp32_us: float | None) -> fl
 def _gains(
     row: Row, time_us: float, floor_us: float, latency_us: float | None
 ) -> tuple[float, float, float | None, float | None]:
-    """What is recoverable: per call, in all, as a share, and per step."""
+    """Returns the recoverable time: per call, in total, as a share of the regime, and per step."""
     gain = recoverable_us(time_us, row.own_us, floor_us, latency_us)
     total = recoverable_total_us(row, floor_us, latency_us)
     share_pct = None
@@ -193,7 +209,7 @@ def _gains(
 
 
 def recoverable_total_us(row: Row, floor_us: float, latency_us: float | None) -> float:
-    """From the sum of the calls' times. A record may give only their median, which then stands for each."""
+    """Returns the recoverable time of all calls. If a record gives only their median time, that represents each."""
     calls = 1 if row.timing == "benchmark" else row.calls or 1
     if row.total_us is not None:
         return recoverable_us(row.total_us, row.total_own_us, calls * floor_us, calls * (latency_us or 0))
@@ -202,13 +218,13 @@ def recoverable_total_us(row: Row, floor_us: float, latency_us: float | None) ->
 
 
 def _misstated(row: Row, floor_us: float, sol_pct: float) -> bool:
-    if row.stated_pct is not None and abs(row.stated_pct - sol_pct) > 0.5:
+    if row.stated_pct is not None and abs(row.stated_pct - sol_pct) > _STATED_PCT_TOLERANCE:
         return True
-    # The same half point, but never tighter than a floor printed with two decimals.
+    # The same tolerance as a share of the time, but never tighter than a floor printed with two decimals.
     return row.stated_floor_us is not None and abs(row.stated_floor_us - floor_us) > 0.005 * max(row.time_us, 1.1)
 
 
-def _why_none(row: Row, profile: Profile | None) -> str:
+def _why_no_floor(row: Row, profile: Profile | None) -> str:
     if row.no_floor:
         return row.no_floor
     if row.bytes is None:

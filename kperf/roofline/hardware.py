@@ -17,10 +17,13 @@ from kperf.records import LINKS, ReportedGpu, dtypes
 
 PEAK_CLASSES = tuple(dict.fromkeys(dtype.peak_class for dtype in dtypes.DTYPES.values()))
 UNITS = {"bandwidth": "GB/s", "latency": "µs"} | dict.fromkeys(LINKS, "GB/s") | dict.fromkeys(PEAK_CLASSES, "TFLOP/s")
-CEILING_KEYS = {"bandwidth_gbs": "bandwidth", "latency_us": "latency"} | {f"{c}_tflops": c for c in PEAK_CLASSES}
+CEILING_KEYS = {"bandwidth_gbs": "bandwidth", "latency_us": "latency"} | {
+    f"{name}_tflops": name for name in PEAK_CLASSES
+}
 CEILING_KEYS |= {f"{link}_gbs": link for link in LINKS}  # in one direction
-_TWINS: dict[str | None, str] = {"fp16": "bf16", "bf16": "fp16"}
+_SHARED_PEAKS: dict[str | None, str] = {"fp16": "bf16", "bf16": "fp16"}
 ORIGINS = ("reported", "datasheet", "measured", "stated")
+_CEILING_LIMIT = 1e9  # a larger value is in the wrong unit
 
 
 class Ceiling(NamedTuple):
@@ -41,13 +44,21 @@ class Profile:
     ceilings: Mapping[str, Ceiling] = field(default_factory=dict)
     llc_bytes: int | None = None  # a larger cache behind L2, such as AMD's Infinity Cache
 
+    @property
+    def cache_bytes(self) -> int:
+        """Returns the size of the largest cache, or 0 if it is unknown."""
+        return max(self.l2_bytes or 0, self.llc_bytes or 0)
+
     def ceiling(self, name: str | None) -> Ceiling | None:
-        """fp16 and bf16 share a peak unless the profile gives both."""
-        return self.ceilings.get(name or "") or self.ceilings.get(_TWINS.get(name, ""))
+        """Returns a ceiling by name. fp16 and bf16 share a peak unless the profile gives both."""
+        return self.ceilings.get(name or "") or self.ceilings.get(_SHARED_PEAKS.get(name, ""))
 
 
 def slug(gpu: str) -> str:
-    """`NVIDIA GeForce RTX 3060` is `rtx-3060`. A virtual function (`VF`) or a module (`OAM`) is the whole GPU."""
+    """Returns a GPU's short name: `NVIDIA GeForce RTX 3060` becomes `rtx-3060`.
+
+    A virtual function (`VF`) or a module (`OAM`) counts as the whole GPU.
+    """
     name = re.sub(r"^(nvidia |amd )?(geforce |tesla |instinct )?|( oam| vf| hf)+$", "", files.tidy(gpu).lower())
     return re.sub(r"[\W_]+", "-", name).strip("-") or gpu
 
@@ -57,23 +68,25 @@ def is_amd(gpu: str) -> bool:
 
 
 class Catalog:
-    """The profiles in force. Where two claim a reported name, a user's wins, then the later one."""
+    """The available profiles. If two claim a reported name, a user's wins, and then the later one."""
 
     def __init__(self, stored: Iterable[Profile] = ()) -> None:
         self.profiles = bundled().copy()
         for profile in stored:
             self.profiles.pop(profile.name, None)
             self.profiles[profile.name] = profile
-        ranked = sorted(self.profiles.values(), key=lambda p: ("reported", "bundled", "user").index(p.source))
-        self._by_reported = {name.casefold(): p for p in ranked for name in p.reported_names}
-        self._by_slug = {slug(name): p for p in ranked for name in (*p.reported_names, p.name)}
+        ranked = sorted(
+            self.profiles.values(), key=lambda profile: ("reported", "bundled", "user").index(profile.source)
+        )
+        self._by_reported = {name.casefold(): profile for profile in ranked for name in profile.reported_names}
+        self._by_slug = {slug(name): profile for profile in ranked for name in (*profile.reported_names, profile.name)}
 
     def find(self, gpu: str) -> Profile | None:
         name = gpu.strip().casefold()
         return self.profiles.get(name) or self._by_reported.get(name) or self._by_slug.get(slug(name))
 
     def name_of(self, gpu: str) -> str:
-        """What the `hardware` column shows, also for a GPU that has no profile."""
+        """Returns what the `hardware` column shows, even for a GPU that has no profile."""
         return profile.name if (profile := self.find(gpu)) else slug(gpu)
 
     def require(self, gpu: str) -> Profile:
@@ -85,18 +98,25 @@ class Catalog:
 
 
 def updated(stored: Profile) -> Profile:
-    """A bundled profile as it is today. A user's keeps all that it has, and gains the rest of its GPU's."""
+    """Returns a stored profile brought up to date.
+
+    A bundled profile is replaced. A user's keeps all that it has, and gains what it lacks from its GPU's bundled one.
+    """
     if stored.source != "user":
         return bundled().get(stored.name, stored) if stored.source == "bundled" else stored
     base = next(filter(None, map(Catalog().find, (stored.name, *stored.reported_names))), stored)
-    gained = {name: each for name, each in base.ceilings.items() if not stored.ceiling(name)}
-    caches = {"l2_bytes": stored.l2_bytes or base.l2_bytes, "llc_bytes": stored.llc_bytes or base.llc_bytes}
-    return replace(stored, ceilings={**stored.ceilings, **gained}, **caches)  # type: ignore[arg-type]
+    gained = {name: ceiling for name, ceiling in base.ceilings.items() if not stored.ceiling(name)}
+    return replace(
+        stored,
+        ceilings={**stored.ceilings, **gained},
+        l2_bytes=stored.l2_bytes or base.l2_bytes,
+        llc_bytes=stored.llc_bytes or base.llc_bytes,
+    )
 
 
 def from_report(gpu: ReportedGpu) -> Profile | None:
-    """A profile for a GPU that only the file describes. Compute stays unknown."""
-    if not gpu.name or not gpu.bandwidth_gbs or not 1e-3 < gpu.bandwidth_gbs < 1e9:
+    """Returns a profile for a GPU that only the ingested file describes. Its compute peaks stay unknown."""
+    if not gpu.name or not gpu.bandwidth_gbs or not 1e-3 < gpu.bandwidth_gbs < _CEILING_LIMIT:
         return None
     bandwidth = Ceiling(gpu.bandwidth_gbs, "reported", "the nominal figure in the ingested file")
     l2_bytes = gpu.l2_bytes if gpu.l2_bytes and 0 < gpu.l2_bytes <= limits.COUNT else None
@@ -105,7 +125,9 @@ def from_report(gpu: ReportedGpu) -> Profile | None:
 
 @cache
 def bundled() -> dict[str, Profile]:
-    return {p.name: replace(p, source="bundled") for p in read_profiles(files.DATA / "hardware.toml", {})}
+    return {
+        profile.name: replace(profile, source="bundled") for profile in read_profiles(files.DATA / "hardware.toml", {})
+    }
 
 
 _Notes = dict[str, Text] | Text
@@ -140,17 +162,17 @@ class _File(Schema):
 
 
 def read_profiles(path: Path, known: Mapping[str, Profile]) -> list[Profile]:
-    """An entry with a known name overrides only what it states."""
+    """Returns the profiles in a file. An entry with a known name overrides only what it states."""
     document = toml_schema.load(path, _File)
     if not document.content.hardware:
         raise InputError.at(path, None, "holds no profiles; start each with a line such as [hardware.my-gpu]")
     profiles: dict[str, Profile] = {}
-    for spelt, entry in document.content.hardware.items():
-        name = spelt.strip().lower()
+    for written_name, entry in document.content.hardware.items():
+        name = written_name.strip().lower()
         try:
             profiles[name] = _profile(name, entry, {**known, **profiles}, document.content.source)
         except KperfError as error:
-            raise document.faults([(("hardware", spelt), f"[hardware.{name}]: {error}")]) from error
+            raise document.faults([(("hardware", written_name), f"[hardware.{name}]: {error}")]) from error
     return list(profiles.values())
 
 
@@ -167,14 +189,14 @@ def _profile(name: str, entry: _Entry, known: Mapping[str, Profile], sources: di
     if "bandwidth" not in ceilings:
         raise KperfError("give bandwidth_gbs")
     return Profile(
-        name,
-        "user",
-        base.reported_names if entry.reported_names is None else tuple(entry.reported_names),
-        round(entry.l2_mib * limits.MIB) if entry.l2_mib else base.l2_bytes,
-        entry.latency_max_floor_us or base.latency_max_floor_us,
-        entry.latency_max_time_us or base.latency_max_time_us,
-        ceilings,
-        round(entry.llc_mib * limits.MIB) if entry.llc_mib else base.llc_bytes,
+        name=name,
+        source="user",
+        reported_names=base.reported_names if entry.reported_names is None else tuple(entry.reported_names),
+        l2_bytes=round(entry.l2_mib * limits.MIB) if entry.l2_mib else base.l2_bytes,
+        latency_max_floor_us=entry.latency_max_floor_us or base.latency_max_floor_us,
+        latency_max_time_us=entry.latency_max_time_us or base.latency_max_time_us,
+        ceilings=ceilings,
+        llc_bytes=round(entry.llc_mib * limits.MIB) if entry.llc_mib else base.llc_bytes,
     )
 
 
@@ -186,8 +208,9 @@ def _add_ceilings(ceilings: dict[str, Ceiling], origin: str, section: Any, sourc
     for key, name in CEILING_KEYS.items():
         if (value := getattr(section, key)) is None:
             continue
-        if value >= 1e9:
+        if value >= _CEILING_LIMIT:
             raise KperfError(f"{key} must be a positive number in the unit that its name gives, not {value:g}")
         parts = (notes.get(key) if isinstance(notes, dict) else notes, section.method, sources.get(source))
-        datasheet = value if origin == "datasheet" else ceilings[name].datasheet if name in ceilings else None
+        earlier_datasheet = ceilings[name].datasheet if name in ceilings else None
+        datasheet = value if origin == "datasheet" else earlier_datasheet
         ceilings[name] = Ceiling(value, origin, "; ".join(filter(None, parts)), datasheet)

@@ -1,4 +1,4 @@
-"""How many of a kernel's warps an SM holds at once, what limits that, and how many waves its blocks make."""
+"""Computes a kernel's theoretical occupancy, the resource that limits it, and its number of waves."""
 
 from dataclasses import replace
 from functools import cache, lru_cache
@@ -11,7 +11,7 @@ from kperf.roofline.identity import devices
 
 
 class Multiprocessor(NamedTuple):
-    """See data/multiprocessors.toml."""
+    """The resources of one SM. data/multiprocessors.toml describes the fields."""
 
     warp: int
     parts: int
@@ -36,7 +36,7 @@ def _rounded_up(amount: int, step: int) -> int:
 
 @lru_cache(maxsize=1 << 12)
 def resident(sm: Multiprocessor, threads: int, registers: int, smem_bytes: int) -> tuple[int, str]:
-    """The blocks that fit one SM, and the first of the resources that hold them to that."""
+    """Returns the number of blocks that fit on one SM, and the first resource that limits it."""
     warps = _rounded_up(threads, sm.warp) // sm.warp
     smem = _rounded_up(smem_bytes + sm.smem_reserved, sm.smem_step)
     limits = {
@@ -50,9 +50,10 @@ def resident(sm: Multiprocessor, threads: int, registers: int, smem_bytes: int) 
 
 
 def completed(launch: Launch, sm: Multiprocessor | None) -> Launch:
+    """Returns the launch with its occupancy and waves filled in, where they can be computed."""
     if not sm or not launch.threads:
         return launch
-    share_pct = 100 * (_rounded_up(launch.threads, sm.warp) // sm.warp) / sm.warps  # of one block
+    share_pct = 100 * (_rounded_up(launch.threads, sm.warp) // sm.warp) / sm.warps  # the occupancy of one block
     if launch.occupancy_pct is None and launch.registers and launch.smem_bytes is not None:
         blocks, limit = resident(sm, launch.threads, launch.registers, launch.smem_bytes)
         launch = launch._replace(occupancy_pct=blocks * share_pct, occupancy_limit=limit) if blocks else launch
@@ -62,17 +63,17 @@ def completed(launch: Launch, sm: Multiprocessor | None) -> Launch:
 
 
 def with_occupancy(reading: Reading, catalog: Catalog) -> Reading:
-    """What the file does not say of its GPU comes from the GPU's profile."""
+    """Returns the reading with occupancy and waves. What the file does not say of its GPU comes from the profile."""
 
     @cache
     def gpu_of(name: str, sms: int | None, capability: str | None) -> tuple[int | None, Multiprocessor | None]:
         profile = catalog.find(name) if name else None
-        named = (Catalog().find(each) for each in ((profile.name, *profile.reported_names) if profile else ()))
-        device = next((devices().get(each.name) for each in named if each), None)
+        named = (Catalog().find(alias) for alias in ((profile.name, *profile.reported_names) if profile else ()))
+        device = next((devices().get(bundled.name) for bundled in named if bundled), None)
         if device and sms in (None, device.wgps):
             sms = device.sms
-        is_amds = is_amd(name) or reading.format == "rocprof"
-        return sms, multiprocessor(capability or (device.capability if device else None), is_amds)
+        on_amd = is_amd(name) or reading.format == "rocprof"
+        return sms, multiprocessor(capability or (device.capability if device else None), on_amd)
 
     rows = []
     for row in reading.measurements:

@@ -1,4 +1,4 @@
-"""The op library: from `op=gemm M=2 …` to the least bytes and FLOPs that the op needs."""
+"""The op library, which turns a declaration such as `op=gemm M=2 …` into the op's minimum bytes and FLOPs."""
 
 import re
 from collections.abc import Collection, Mapping
@@ -20,7 +20,7 @@ from kperf.roofline import values
 _NAME = re.compile(r"(?<!')\b[A-Za-z_]\w*\b(?![('])")
 _OVERRIDES = ("bytes", "flops", "peak_class")  # any declaration may state these
 _RESULTS = ("bytes", "shared_bytes", "flops")
-_EXPANDED = "expanded_bytes"  # which a formula counts, but an input with stride 0 does not hold
+_EXPANDED = "expanded_bytes"  # bytes that a formula counts, but that an input with stride 0 does not hold
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class _Scope(dict[str, Any]):
         self._open: set[str] = set()
 
     def __missing__(self, name: str) -> Any:
-        # Keys may stand in for each other, as `rows` and `shape` do. With neither, the search comes back to its start.
+        # Keys may default to each other, as `rows` and `shape` do. If neither is given, the lookup is circular.
         if name not in self.op.formulas or (name in self._open and name in self.op.keys):
             raise KperfError(f"op {self.op.name} needs the key {name!r}")
         if name in self._open:
@@ -70,7 +70,7 @@ def _shown(name: str, value: Any) -> str:
 
 @cache
 def _template(formula: str) -> tuple[str, list[str]]:
-    """The formula with `{}` for each name, and those names. A choice is shown as it stands."""
+    """Returns the formula with `{}` for each name, and those names. A conditional is shown unchanged."""
     escaped = formula.replace("{", "{{").replace("}", "}}")
     return (escaped, []) if " if " in formula else (_NAME.sub("{}", escaped), _NAME.findall(escaped))
 
@@ -110,17 +110,22 @@ class OpLibrary:
             raise KperfError(f"a formula uses {unknown!r}, which is not a key{suggest(unknown, keys)}")
         self._entries[name] = merged
         self.ops[name] = Op(
-            name, keys, formulas, tuple(merged["let"]), bool(merged.get("matrix")), merged.get("no_floor")
+            name=name,
+            keys=keys,
+            formulas=formulas,
+            steps=tuple(merged["let"]),
+            matrix=bool(merged.get("matrix")),
+            no_floor=merged.get("no_floor"),
         )
         self._by_spelling |= {_spelling(word): name for word in [name] + entry.get("aliases", [])}  # noqa: RUF005
 
     def find(self, name: str) -> Op:
-        if found := self._by_spelling.get(_spelling(name)):
-            return self.ops[found]
+        if canonical := self._by_spelling.get(_spelling(name)):
+            return self.ops[canonical]
         raise KperfError(f"unknown op {name!r}{suggest(name, self.ops)}; define it in a file for --ops")
 
     def work(self, keys: Mapping[str, str]) -> Work:
-        """Raises KperfError, naming the key, where the declaration is faulty."""
+        """Returns the work of a declaration. If the declaration is faulty, raises a `KperfError` that names the key."""
         rest = dict(keys)
         stated = {key.lower(): rest.pop(key) for key in keys if key.lower() in ("op", *_OVERRIDES)}
         counts: dict[str, int] = {
@@ -128,13 +133,13 @@ class OpLibrary:
         }
         peak_class = peak_class_named(stated["peak_class"]) if "peak_class" in stated else None
         if "op" not in stated or ("bytes" in counts and _spelling(stated["op"]) not in self._by_spelling):
-            _spare(rest, _OVERRIDES, "a declaration")
+            _unused_keys(rest, _OVERRIDES, "a declaration")
             return Work(stated.get("op"), counts.get("bytes"), counts.get("flops", 0), peak_class)
         op = self.find(stated["op"])
         if op.no_floor:
             return Work(op.name, counts.get("bytes"), no_floor=op.no_floor)
         expanded = _count(_EXPANDED, values.parse(_EXPANDED, rest.pop(_EXPANDED))) if _EXPANDED in rest else 0
-        names, unused = _sorted_out(tuple(rest), op.name, op.keys)
+        names, unused = _matched_keys(tuple(rest), op.name, op.keys)
         given = {name: values.parse(name, rest[key]) for key, name in names.items()}
         scope = _Scope(op, given)
         computed: list[str] = [key for key in ("bytes", "flops") if key not in counts]
@@ -150,7 +155,7 @@ class OpLibrary:
             formula += f"\nbytes = {counts['bytes']}, without the {expanded} that expanded inputs repeat"
         if op.matrix and "flops" in computed and given.get("dtype") in dtypes.COMPLEX:
             counts["flops"] = _count("flops", 4 * counts["flops"])
-            formula += f"\nflops = {counts['flops']}, since a complex product is four real ones"
+            formula += f"\nflops = {counts['flops']}, since a complex multiplication takes four real ones"
         work = Work(op.name, counts["bytes"], counts["flops"], peak_class, formula, unused=unused)
         if shared is not None and _count("shared_bytes", shared) < counts["bytes"]:
             return work._replace(shared_bytes=round(shared))
@@ -164,21 +169,21 @@ def peak_class_named(text: str) -> str:
 
 @lru_cache(maxsize=1024)
 def _spelling(name: str) -> str:
-    """`VarMeanFwdOp` and `var_mean` are one op."""
+    """Returns a normalised op name, under which `VarMeanFwdOp` and `var_mean` are the same op."""
     return re.sub(r"(?<=.)fwd(op)?$", "", re.sub(r"[\s_-]", "", name.lower()))
 
 
 @lru_cache(maxsize=1024)
-def _sorted_out(keys: tuple[str, ...], op: str, known: tuple[str, ...]) -> tuple[dict[str, str], tuple[str, ...]]:
-    """The op's own spelling of each key that it has, and the keys that it lacks."""
-    spelt = {key.lower(): key for key in known}
-    names = {key: key if key in known else spelt[key.lower()] for key in keys if key.lower() in spelt}
+def _matched_keys(keys: tuple[str, ...], op: str, known: tuple[str, ...]) -> tuple[dict[str, str], tuple[str, ...]]:
+    """Returns the op's own spelling of each given key that it has, and the given keys that it does not have."""
+    by_lower_case = {key.lower(): key for key in known}
+    names = {key: key if key in known else by_lower_case[key.lower()] for key in keys if key.lower() in by_lower_case}
     expected = (*(key for key in known if key not in names.values()), *_OVERRIDES)
-    return names, _spare([key for key in keys if key not in names], expected, f"op {op}")
+    return names, _unused_keys([key for key in keys if key not in names], expected, f"op {op}")
 
 
-def _spare(keys: Collection[str], expected: tuple[str, ...], owner: str) -> tuple[str, ...]:
-    """A slip in an optional key would change the floor unseen, so a near miss is a fault."""
+def _unused_keys(keys: Collection[str], expected: tuple[str, ...], owner: str) -> tuple[str, ...]:
+    """Returns the unused keys, but refuses a near miss: a typo in an optional key would silently change the floor."""
     for key in keys:
         if match := near(key, expected, cutoff=0.66 if len(key) < 3 else 0.75):
             raise KperfError(f"{owner} has no key {key!r} (did you mean {match!r}?)")

@@ -1,4 +1,4 @@
-"""What a kernel of a kind usually reaches on an architecture, by data/efficiencies.toml."""
+"""Looks up the SOL that each kind of kernel usually reaches on an architecture, in data/efficiencies.toml."""
 
 import re
 from functools import cache
@@ -8,7 +8,7 @@ from kperf.parsing import files
 from kperf.records import Estimate, families
 from kperf.records.runs import Row
 
-_FAR_BELOW = 0.6  # of the likely share
+_FAR_BELOW = 0.6  # a kernel is far below the usual if it reaches less than this share of it
 
 
 @cache
@@ -18,18 +18,19 @@ def _architectures() -> dict[str, Any]:
 
 @cache
 def share(kind: str, hardware: str | None) -> Estimate:
-    """Of the speed of light. `hardware` is a profile's name."""
+    """Returns the fraction of SOL that this kind of kernel usually reaches. `hardware` is a profile's name."""
     architectures = _architectures()
-    own = [
+    matching = [
         architecture
         for architecture in architectures.values()
         if re.match(architecture["profiles"], hardware or "") and kind in architecture["kinds"]
     ]
-    return Estimate(*(*own, architectures["hopper"])[0]["kinds"][kind])
+    architecture = matching[0] if matching else architectures["hopper"]
+    return Estimate(*architecture["kinds"][kind])
 
 
 def of_row(row: Row) -> Estimate | None:
-    """None where the row has no whole floor, or is too short for its floor to matter."""
+    """Returns the row's usual fraction of SOL, or None if its floor is incomplete or it is latency-bound."""
     if row.bound == "memory" and row.family != families.ATTENTION:
         return share("bandwidth", row.hardware)
     if row.bound not in ("memory", "compute"):

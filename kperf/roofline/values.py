@@ -20,7 +20,7 @@ class Tensor(NamedTuple):
 
 
 def parse(key: str, text: str) -> Any:
-    """A type, a number, a list (`4x128` or `[0,2]`) or tensors (`4x128:bf16+128:fp32`)."""
+    """Returns a key's value: a dtype, a number, a list (`4x128` or `[0,2]`) or tensors (`4x128:bf16+128:fp32`)."""
     if key.endswith("dtype"):
         return dtypes.canonical(text)
     if text.isdecimal() and len(text) < 20:  # by far the most common
@@ -66,7 +66,7 @@ def _product(sizes: Any) -> Any:
 
 
 def _kept(shape: Any, dim: Any) -> Any:
-    """Elements left after reducing the axes `dim`; no axes means all."""
+    """Returns the number of elements left after reducing the axes `dim`. No axes means all of them."""
     sizes = _listed(shape)
     reduced = {range(len(sizes))[axis] for axis in _listed(dim)} or set(range(len(sizes)))
     return _product([size for axis, size in enumerate(sizes) if axis not in reduced])
@@ -78,7 +78,9 @@ def _convolved(size: Any, kernel: Any, stride: Any, padding: Any, dilation: Any)
         return items * len(_listed(size)) if len(items) == 1 else items
 
     axes = zip(*map(per_axis, (size, kernel, stride, padding, dilation)), strict=True)
-    out = [math.floor((n + 2 * p - d * (k - 1) - 1) / s) + 1 for n, k, s, p, d in axes]
+    out = [
+        math.floor((length + 2 * pad - dilate * (taps - 1) - 1) / step) + 1 for length, taps, step, pad, dilate in axes
+    ]
     if min(out) < 1:
         raise ValueError("the kernel is larger than the input")
     return out

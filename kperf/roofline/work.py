@@ -7,7 +7,7 @@ from kperf.errors import KperfError, near
 from kperf.records import Measurement, Reading, Stated, Work, shapes
 from kperf.roofline.ops import OpLibrary, peak_class_named
 
-# fp32 tensors say nothing about the unit that multiplied them; the kernel's name does.
+# An fp32 tensor does not show whether the GEMM used TF32, but the kernel's name does.
 _TF32_KERNEL = re.compile(r"tf32|xf32|s1688|_S_MX_|nvjet|fmha_cutlass[FB]_f32\w*_sm80", re.I)
 # These convolve with fewer multiplications than the formula counts.
 _FAST_CONVOLUTION = re.compile(r"winograd|fft|Sp3AsmConv", re.I)
@@ -15,7 +15,7 @@ _DIRECT = "a Winograd or FFT convolution saves none of the direct method's FLOPs
 
 
 def with_work(reading: Reading, library: OpLibrary) -> Reading:
-    """A faulty declaration costs its rows their floor, and gives one warning."""
+    """Returns the reading with each measurement's work. A faulty declaration gives one warning, and no floors."""
     solved: dict[tuple[tuple[str, str], ...], Work] = {}
     problems: dict[str, Measurement] = {}
     rows = []
@@ -57,7 +57,10 @@ def _stated_work(stated: Stated) -> Work:
 
 
 def _declaration(row: Measurement, library: OpLibrary) -> dict[str, str]:
-    """A record's op keys stand among its other keys; only the library can tell them apart."""
+    """Returns the row's declaration.
+
+    A record's op keys are mixed with its other keys, so the library picks them out.
+    """
     keys = dict(row.stated.declaration)
     if "op" in row.keys and "op" in keys:
         try:
@@ -70,7 +73,7 @@ def _declaration(row: Measurement, library: OpLibrary) -> dict[str, str]:
 
 def _combined(row: Measurement, stated: Work, solved: Work) -> Work:
     if solved.no_floor and stated.bytes is not None and solved.op is None:
-        return stated._replace(op=None, flops=stated.flops or 0)  # stated bytes stand, whatever is wrong with the keys
+        return stated._replace(op=None, flops=stated.flops or 0)  # stated bytes hold even if the keys are faulty
     tf32 = solved.peak_class == "fp32" and any(_TF32_KERNEL.search(kernel.name) for kernel in row.kernels)
     is_convolution = solved.op in ("conv", "conv_backward")
     if is_convolution and any(_FAST_CONVOLUTION.search(kernel.name) for kernel in row.kernels):

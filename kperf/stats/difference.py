@@ -1,4 +1,4 @@
-"""Whether two sets of runs differ. Each run gives one time; docs/compare.md has the method."""
+"""Decides whether two sets of runs differ. Each run gives one time; docs/compare.md describes the method."""
 
 import math
 from collections.abc import Sequence
@@ -18,9 +18,9 @@ Sides = tuple[list[int], list[int]]  # the ids of the base runs and of the new o
 
 @dataclass(frozen=True)
 class Rules:
-    min_change_pct: float = 2.0  # the least change that matters
+    min_change_pct: float = 2.0  # the smallest change that matters
     tick_ns: float = 32.0  # of the GPU's timer
-    alpha: float = 0.05  # for all the rows together
+    alpha: float = 0.05  # the significance level for all the rows together
     paired: bool = False
 
     def __post_init__(self) -> None:
@@ -36,7 +36,7 @@ class Difference(NamedTuple):
     high_pct: float | None
     threshold_pct: float
     verdict: str
-    more_runs: int | None = None  # for an `unknown`: how many more would decide it, if it stays as it looks
+    more_runs: int | None = None  # for an `unknown`: how many more runs would decide it, if the trend holds
 
 
 def judge(
@@ -47,10 +47,11 @@ def judge(
     least_noise: float = 0,
     averaged: float = 1,
 ) -> Difference:
-    """A t interval on log times, widened for `rows` rows at once. All of it must clear the least change.
+    """Returns the verdict from a t interval on log times, with a Bonferroni correction for `rows` comparisons.
 
-    `least_noise` is a relative deviation between runs that is assumed even if these few agree better.
-    `averaged` is the number of calls that each time is the mean of, whose rounding to ticks partly cancels.
+    A change is significant only if the whole interval lies beyond the smallest change that matters. `least_noise` is a
+    relative deviation between runs that is assumed even if these few agree better. `averaged` is the number of calls
+    that each time is the mean of, whose rounding to ticks partly cancels.
     """
     before = np.log(base)
     after = np.log(new)
@@ -61,14 +62,14 @@ def judge(
     threshold = max(rules.min_change_pct, 100 * tick)
     if min(len(base), len(new)) < LEAST_RUNS:
         return Difference(
-            base_us,
-            new_us,
-            _pct(change),
-            None,
-            None,
-            threshold,
-            "unknown",
-            max(LEAST_RUNS - len(base), 0) + max(LEAST_RUNS - len(new), 0),
+            base_us=base_us,
+            new_us=new_us,
+            change_pct=_pct(change),
+            low_pct=None,
+            high_pct=None,
+            threshold_pct=threshold,
+            verdict="unknown",
+            more_runs=max(LEAST_RUNS - len(base), 0) + max(LEAST_RUNS - len(new), 0),
         )
 
     # Runs that agree to the tick are not free of noise: rounding alone has this variance.
@@ -85,29 +86,32 @@ def judge(
         verdict = "slower" if low > 0 else "faster"
     else:
         verdict = "same" if -threshold <= low and high <= threshold else "unknown"
-    found = Difference(base_us, new_us, _pct(change), low, high, threshold, verdict)
+    difference = Difference(base_us, new_us, _pct(change), low, high, threshold, verdict)
     if verdict != "unknown":
-        return found
+        return difference
     room = min(abs(change - math.log1p(edge / 100)) for edge in (threshold, max(-threshold, -99)))
     more = _more_runs(variances, sizes, rules.alpha / rows, room)
-    return found._replace(more_runs=2 * more if more and rules.paired else more)
+    return difference._replace(more_runs=2 * more if more and rules.paired else more)
 
 
 def judge_cells(pairs: Sequence[tuple[Sequence[float], Sequence[float]]]) -> list[Difference | None]:
-    """Of each cell's times against the reference's, where they are paired. The intervals hold for all cells at once."""
+    """Returns each paired cell's difference from its reference. The intervals hold for all cells at once."""
     rows = sum(bool(reference) for _, reference in pairs)
-    return [judge(reference, own, Rules(paired=True), rows) if reference else None for own, reference in pairs]
+    return [judge(reference, times, Rules(paired=True), rows) if reference else None for times, reference in pairs]
 
 
 def _margin(variances: Sequence[float], sizes: NDArray[Any], alpha: float) -> Any:
-    """Half the width of Welch's interval. The last axis of `sizes` is that of the sides."""
+    """Returns half the width of Welch's interval. The last axis of `sizes` has one entry per side."""
     parts = np.array(variances) / sizes
     variance = parts.sum(axis=-1)
     return -special.stdtrit(variance**2 / (parts**2 / (sizes - 1)).sum(axis=-1), alpha / 2) * np.sqrt(variance)
 
 
 def _more_runs(variances: Sequence[float], sizes: NDArray[Any], alpha: float, room: float) -> int | None:
-    """The smaller side is filled up first. None if even MOST_RUNS a side would not do."""
+    """Returns how many more runs bring the margin below `room`, or None if MOST_RUNS per side would not.
+
+    Runs are added to the smaller side first.
+    """
     planned = np.maximum(sizes, np.arange(sizes.min() + 1, MOST_RUNS + 1)[:, None])
     enough = np.flatnonzero(_margin(variances, planned, alpha) < room)
     return int((planned[enough[0]] - sizes).sum()) if len(enough) else None

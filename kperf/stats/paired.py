@@ -1,4 +1,4 @@
-"""The statistics of an experiment's cell, recomputed from its processes."""
+"""Recomputes the statistics of an experiment's cell from its processes' times."""
 
 import statistics
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ class Recomputed(NamedTuple):
 
 
 def paired_figures(times: Sequence[float], reference: Sequence[float]) -> dict[str, Any]:
-    ratios = [own / theirs for own, theirs in zip(times, reference, strict=True)]
+    ratios = [time_us / reference_us for time_us, reference_us in zip(times, reference, strict=True)]
     return {
         "paired_change_pct": [100 * (ratio - 1) for ratio in ratios],
         "geomean_change_pct": 100 * (statistics.geometric_mean(ratios) - 1),
@@ -26,7 +26,7 @@ def paired_figures(times: Sequence[float], reference: Sequence[float]) -> dict[s
 
 
 def recompute(cell: Cell) -> Recomputed:
-    """Where there are no processes the stated figures stand, unchecked."""
+    """Returns the cell's statistics, and whether the stated ones agree. Without processes, the stated ones are used."""
     computed: dict[str, Any] = {"median_us": statistics.median(cell.times_us)} if cell.times_us else {}
     computed |= paired_figures(cell.times_us, cell.reference_us) if cell.reference_us else {}
     wrong = [
@@ -41,7 +41,7 @@ def recompute(cell: Cell) -> Recomputed:
     elif not cell.times_us:
         note = "cannot be checked: no times per process"
     elif not cell.stated:
-        note = None  # the figures are the processes' own, so there is nothing to check
+        note = None  # nothing is stated, so there is nothing to check
     elif cell.stated.keys() - computed.keys():
         note = "cannot be checked: the reference was not timed in the same processes"
     else:
@@ -50,12 +50,12 @@ def recompute(cell: Cell) -> Recomputed:
     shown = cell.stated | computed
     faster = shown.get("repeats_faster")
     return Recomputed(
-        shown["median_us"],
-        shown.get("geomean_change_pct"),
-        None if faster is None else int(faster),
-        len(cell.times_us) or None,
-        agrees,
-        note,
+        median_us=shown["median_us"],
+        geomean_change_pct=shown.get("geomean_change_pct"),
+        repeats_faster=None if faster is None else int(faster),
+        repeats=len(cell.times_us) or None,
+        agrees=agrees,
+        note=note,
     )
 
 

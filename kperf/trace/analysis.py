@@ -71,7 +71,7 @@ def analyse(
         calls = declared.claim(trace, lane, issued, Calls.unclaimed(len(launches)))
         collective = _is_collective(trace)
         overrun = overruns(trace, lane)
-        own = own_times(trace, lane, collective | overrun)
+        own_ns = own_times(trace, lane, collective | overrun)
     placed, warnings = placing.result()
     trace = trace.warning(*warnings)
 
@@ -98,7 +98,7 @@ def analyse(
         lane=lane,
         collective=collective,
         overrun=overrun,
-        own=own,
+        own=own_ns,
         placed=placed.following(calls.leader),
         calls=calls,
         carried=carried,

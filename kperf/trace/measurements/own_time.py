@@ -12,20 +12,20 @@ def own_times(trace: Trace, lane: Ints, low_priority: Bools) -> Ints:
     Launches marked `low_priority` get only the time that no other launch covers.
     """
     launches = trace.launches
-    own = np.empty(len(launches), np.int64)
+    own_ns = np.empty(len(launches), np.int64)
     for part in runs(lane):
         start = launches.start[part]
         end = launches.end[part]
         is_low = low_priority[part]
         if not is_low.any():
-            own[part] = end - uncovered_start(start, end)
+            own_ns[part] = end - uncovered_start(start, end)
             continue
-        own[part][~is_low] = end[~is_low] - uncovered_start(start[~is_low], end[~is_low])
+        own_ns[part][~is_low] = end[~is_low] - uncovered_start(start[~is_low], end[~is_low])
         visible_start = uncovered_start(start[is_low], end[is_low])
-        own[part][is_low] = (
+        own_ns[part][is_low] = (
             end[is_low] - visible_start - Coverage.of(start[~is_low], end[~is_low]).within(visible_start, end[is_low])
         )
-    return own
+    return own_ns
 
 
 def overruns(trace: Trace, lane: Ints) -> Bools:

@@ -48,7 +48,7 @@ def _peaks(trace: Trace, options: ReadOptions) -> Peaks | None:
         for name in ("bandwidth", *PEAK_CLASSES)
         if (ceiling := profile.ceiling(name))
     }
-    return Peaks(rates.pop("bandwidth"), rates, max(profile.l2_bytes or 0, profile.llc_bytes or 0))
+    return Peaks(rates.pop("bandwidth"), rates, profile.cache_bytes)
 
 
 def with_limits(reading: Reading, analysis: Analysis, model: Model) -> Reading:

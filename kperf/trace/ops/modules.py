@@ -12,7 +12,7 @@ from kperf.trace.tables import NONE, Frame, Ints, Trace, name_of
 MODULE = "nn.Module: "  # the prefix of the profiler's frame for a module
 
 
-def own_times(trace: Trace, own: Ints, measurement: Ints) -> dict[int, dict[str, float]]:
+def own_times(trace: Trace, own_ns: Ints, measurement: Ints) -> dict[int, dict[str, float]]:
     """Returns each measurement's own time in microseconds by module path, such as `Block/Attention/Linear`."""
     is_module = [isinstance(text, Frame) and text.name.startswith(MODULE) for text in trace.texts]
     if not any(is_module):
@@ -28,6 +28,6 @@ def own_times(trace: Trace, own: Ints, measurement: Ints) -> dict[int, dict[str,
     )
     pair, first = group(measurement, module)
     times_us: dict[int, dict[str, float]] = defaultdict(lambda: defaultdict(float))
-    for launch, own_ns in zip(first.tolist(), totals(pair, own, len(first)).tolist(), strict=True):
-        times_us[int(measurement[launch])][paths[int(module[launch])]] += own_ns / 1e3
+    for launch, total_ns in zip(first.tolist(), totals(pair, own_ns, len(first)).tolist(), strict=True):
+        times_us[int(measurement[launch])][paths[int(module[launch])]] += total_ns / 1e3
     return {index: dict(by_path) for index, by_path in times_us.items()}

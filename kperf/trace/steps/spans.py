@@ -30,7 +30,7 @@ class Spans(Columns):
     between: Ints  # time since the previous span ended; NONE unless that span is the same regime's previous step
 
 
-def spans(trace: Trace, lane: Ints, placed: Placement, own: Ints) -> Spans:
+def spans(trace: Trace, lane: Ints, placed: Placement, launch_own_ns: Ints) -> Spans:
     launches = trace.launches
     steps = placed.steps
     rows = np.flatnonzero(~placed.leftover)
@@ -63,7 +63,7 @@ def spans(trace: Trace, lane: Ints, placed: Placement, own: Ints) -> Spans:
     between = np.where(
         _follows_previous_span(placed, lane[first], timeline, step, begin), begin - np.roll(end, 1), NONE
     )
-    own_ns = totals(span, own[rows], len(first))[order]
+    own_ns = totals(span, launch_own_ns[rows], len(first))[order]
     return Spans(timeline=timeline, step=step, first=first, begin=begin, end=end, own=own_ns, between=between)
 
 
