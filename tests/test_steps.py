@@ -85,7 +85,7 @@ def test_leftovers_are_kept_but_count_nowhere(cli):
 def test_a_step_begins_when_earlier_work_ends_even_if_the_trace_lacks_it(cli):
     trace = PyTorch().range("ProfilerStep#1", 0, 50).kernel("k", 5000, 6000, 10)
     regime = regimes(cli, trace.range("ProfilerStep#2", 50, 100).kernel("k", 6001, 7000, 60))["ProfilerStep"]
-    assert (regime["step_us"], found["host_wait_us"]) == (1000, 0)
+    assert (regime["step_us"], regime["host_wait_us"]) == (1000, 0)
     assert [(row["number"], row["step_us"], row["busy_us"]) for row in cli.sql("SELECT * FROM steps")] == [
         (1, 1000, 1000),
         (2, 1000, 999),

@@ -140,9 +140,7 @@ class CsvTable:
         return False
 
     def rows(self, ragged: bool = False, notes: tuple[str, ...] = ("#",)) -> Iterator[CsvRow]:
-        """Yields the data rows, skipping empty ones, totals, repeated headers, and lines that begin with one of
-        `notes`.
-        """
+        """Yields the data rows. It skips empty ones, totals, repeated headers, and lines that begin with `notes`."""
         if duplicates := {column for column in self.columns if column and self.columns.count(column) > 1}:
             raise self.fault(self.header_line, f"the column {min(duplicates)!r} appears twice; remove one")
         width = max(index for index, column in enumerate(self.columns) if column) + 1

@@ -45,6 +45,7 @@ class Matched:
 
 
 def match(ranks: Sequence[Rank], world_size: int | None) -> Matched:
+    """Returns the groups of ranks that share collectives, and each rank's transfer time in each collective."""
     sizes = [len(rank.entries) for rank in ranks]
     matched = Matched(
         group=[np.full(size, NONE) for size in sizes],

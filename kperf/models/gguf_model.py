@@ -136,7 +136,9 @@ def _layer(keys: Keys, index: int, block: dict[str, "Tensor"], window: int | Non
     unknown_tensors = [
         name for name, tensor in block.items() if len(tensor.shape) > 1 and name.rpartition(".")[0] not in roles
     ]
-    unknown = "linear attention" if is_linear else f"the tensor {unknown_tensors[0]}" if unknown_tensors else None
+    unknown = f"the tensor {unknown_tensors[0]}" if unknown_tensors else None
+    if is_linear:
+        unknown = "linear attention"
     for prefix in ("", "experts_"):
         up = by_role.get(f"{prefix}up_proj")
         down = by_role.get(f"{prefix}down_proj")

@@ -131,10 +131,13 @@ def memory_bytes(profile: Profile) -> int | None:
 
 
 def of_decode(model: Model, profile: Profile, batch: int, context: int) -> Limit:
+    """Returns the limit of one decode step on this GPU."""
     step = work(model, Load(batch, batch, batch * context))
     memory_us, compute_us = floors_us(step.bytes, step.flops, profile)
     floor_us = max(memory_us, compute_us or 0)
-    roof = None if compute_us is None else "memory" if floor_us == memory_us else "compute"
+    roof: str | None = "memory" if floor_us == memory_us else "compute"
+    if compute_us is None:
+        roof = None
     needed = model.stored_bytes + cache_bytes(model, batch, context)
     memory = memory_bytes(profile)
     fits = None if memory is None else needed <= USABLE_MEMORY * memory

@@ -203,9 +203,11 @@ def _compressed_format(weights: Keys, inputs: Keys | None) -> _Format:
         raise weights.fault("num_bits", f"and type are {bits} and {kind!r:.20}; kperf knows int and float of 4 or 8")
     input_class = None
     if inputs and inputs.values and (input_bits := inputs.size("num_bits", 8)) <= 8:
-        input_class = "int8" if inputs.text("type", "int") == "int" else "fp4" if input_bits == 4 else "fp8"
+        float_class = "fp4" if input_bits == 4 else "fp8"
+        input_class = "int8" if inputs.text("type", "int") == "int" else float_class
     if kind == "float" and (bits == 4 or group == 32):
-        return _Format("mxfp8" if bits == 8 else "mxfp4" if group == 32 else "nvfp4", input_class)
+        fp4_format = "mxfp4" if group == 32 else "nvfp4"
+        return _Format("mxfp8" if bits == 8 else fp4_format, input_class)
     columns, rows = _block(weights, "block_structure")
     columns = columns or max(group, 0) or (_PER_ROW if weights.text("strategy", "tensor") == "channel" else 0)
     zero_width = 0 if weights.flag("symmetric", True) else bits / 8

@@ -11,7 +11,7 @@ FLAGS = {
     "fits_l2": "Faster than DRAM allows, and all or enough of its bytes fit in the last-level cache.",
     "suspect": "Over 105 % of the speed of light: the shape, the type or the ceiling is probably wrong.",
     "mismatch": "The floor or percentage that the record states is not the computed one.",
-    "partial_floor": "Its compute floor is unknown, so the memory floor stands alone and may be far too low.",
+    "partial_floor": "Its compute floor is unknown, so only the memory floor applies, and it may be far too low.",
     "no_floor": "Its work or the ceiling is unknown. It keeps its time and share.",
     "leftover": "It was launched before the capture began. It belongs to no step, and has no share.",
     "estimated": "Its work is inferred, not recorded: floor_note says what is assumed.",
@@ -112,6 +112,7 @@ def _is_partly_cached(row: Row, result: Floor, profile: Profile | None) -> bool:
 
 
 def _floor(row: Row, profile: Profile | None) -> Floor:
+    """Returns the floors, SOL and flags that the row's work gives, taking that work at face value."""
     flags = ["overlapped"] if row.own_us is not None and row.own_us < _OVERLAPPED_BELOW * row.time_us else []
     if row.leftover:
         flags.append("leftover")

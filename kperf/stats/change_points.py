@@ -52,6 +52,7 @@ def _inliers(times: Sequence[float], rules: Rules) -> list[int]:
 
 
 def _steps(points: Sequence[Sequence[float]], rules: Rules, averaged: float) -> dict[int, Difference]:
+    """Returns the significant change points, by the index of the first point after each."""
     cuts: list[int] = []
     pending = [(0, len(points))]
     while pending:

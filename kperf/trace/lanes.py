@@ -16,6 +16,7 @@ _MAX_SIZE_DIGITS = 12  # a message of a terabyte or more is a mistake in the ran
 
 
 def lanes(analysis: Analysis, spans: Spans, process: Ints) -> list[Lane]:
+    """Returns each lane with its rank and its log of collectives, or [] for a trace without real timestamps."""
     trace = analysis.trace
     parts = list(runs(analysis.lane))
     if trace.timing != "trace":

@@ -27,12 +27,13 @@ def ordered(trace: Trace) -> Ordered:
 
 
 def _with_usable_times(trace: Trace) -> Trace:
+    """Returns the trace without launches whose duration is invalid, or raises an error if none is left."""
     launches = trace.launches
     duration = launches.end - launches.start
     usable = (duration > 0) & (duration <= limits.LAUNCH_NS)
     if not usable.all():
         bad = np.flatnonzero(~usable)
-        where = ", ".join(f"{trace.symbols[launches.symbol[i]].table} {launches.row[i]}" for i in bad[:5])
+        where = ", ".join(f"{trace.symbols[launches.symbol[index]].table} {launches.row[index]}" for index in bad[:5])
         problem = f"{len(bad)} rejected: launches whose duration is zero, negative, missing or over an hour ({where})"
         if not usable.any():
             raise KperfError(f"holds no usable times. {problem}")

@@ -109,7 +109,9 @@ class Columns:
         return type(self)(*(getattr(self, column.name)[rows] for column in fields(self)))
 
     def extended(self, more: Self) -> Self:
-        return type(self)(*(np.append(getattr(self, c.name), getattr(more, c.name)) for c in fields(self)))
+        return type(self)(
+            *(np.append(getattr(self, column.name), getattr(more, column.name)) for column in fields(self))
+        )
 
 
 @dataclass(frozen=True)

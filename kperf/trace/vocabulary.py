@@ -10,7 +10,7 @@ from kperf.parsing import files
 from kperf.records import names
 
 _TEXT_LENGTH_LIMIT = 500  # no known range name is this long, and matching a long text is slow
-_MAX_DIGITS = 15  # a longer number is no count of requests or tokens
+_MAX_DIGITS = 15  # a longer number cannot be a count of requests or tokens
 
 
 class EngineStep(NamedTuple):
@@ -91,6 +91,7 @@ def _engine_patterns() -> list[tuple[re.Pattern[str], dict[str, Any]]]:
 
 
 def engine_step(text: str) -> EngineStep | None:
+    """Returns what a serving engine's step range says, or None if the text is not such a range."""
     for pattern, engine in _engine_patterns():
         if match := pattern.fullmatch(text.strip()):
             groups = {name: value for name, value in match.groupdict().items() if value is not None}

@@ -80,6 +80,7 @@ def _metric(row: CsvRow) -> str:
 
 
 def _launches(table: CsvTable) -> list[_Launch]:
+    """Returns each profiled launch with its metrics in base units, from either page."""
     is_details = "metric_name" in table.columns
     # ncu and the profiled program print to the same stream.
     rows = list(table.rows(ragged=is_details, notes=("==", "#")))

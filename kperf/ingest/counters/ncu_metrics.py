@@ -114,6 +114,7 @@ def time_ns(metrics: Mapping[str, float]) -> float | None:
 
 
 def block(metrics: Mapping[str, float], sizes: list[int]) -> Block:
+    """Returns a launch's block resources, with the occupancy and its limiter as ncu reports them."""
     known = {name: round(value) for name, value in input_values(metrics).items()}
     limits = _first_present(metrics, _LIMITS)
     smem_bytes = known["static_smem"] + known.get("dynamic_smem", 0) if "static_smem" in known else None

@@ -37,6 +37,7 @@ class _Call(NamedTuple):
 
 
 def _calls(export: Export) -> list[_Call]:
+    """Returns the NVTX ranges of NCCL's calls, with their decoded payloads."""
     if "binaryData" not in export.columns("NVTX_EVENTS") or "NVTX_PAYLOAD_SCHEMA_ENTRIES" not in export.tables:
         return []
     names = export.strings_where("value glob 'nccl[A-Z]*' and length(value) < 40")
@@ -108,6 +109,8 @@ def notes(export: Export) -> tuple[Notes, list[Message]]:
 
 
 def world(export: Export) -> World:
+    """Returns the rank, world size, host and start time that the export records."""
+
     def column(table: str, name: str, condition: str = "1") -> list[object]:
         present = name in export.columns(table)
         return [row[0] for row in export.rows(f"select {name} from {table} where {condition}")] if present else []

@@ -160,6 +160,7 @@ def _launches(export: Export, name: str, selected: Selected, symbols: Interned) 
 
 
 def _symbol(kind: str, table: str, names: dict[int, str], first: int, second: int, third: int) -> Symbol:
+    """Returns the symbol for the three integers that `_select_launches` reads for this kind of launch."""
     where = f"{table} rowid"
     if kind == "kernel":
         grid = f"{second >> 32}x{second >> 16 & 0xFFFF}x{second & 0xFFFF}"

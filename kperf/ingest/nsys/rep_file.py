@@ -12,6 +12,7 @@ SUFFIXES = (".nsys-rep", ".qdrep")
 
 
 def export(report: Path, target: Path, nsys: str | None = None) -> Path:
+    """Runs `nsys export` to write the report as SQLite, and returns `target`."""
     program = nsys or shutil.which("nsys")
     if program is None:
         export = ["nsys", "export", "-t", "sqlite", "--include-blobs=true"]

@@ -44,6 +44,7 @@ def _rows(table: CsvTable) -> list[CsvRow]:
 
 
 def read_summary(table: CsvTable) -> Reading:
+    """Returns one measurement for each row of a summary such as `cuda_gpu_kern_sum`."""
     columns = set(table.columns)
     name_column = next((column for column in ("name", "operation", "kernel_name") if column in columns), None)
     total = table.timed("total_time")
@@ -120,6 +121,7 @@ def _allow_for_missing_rows(reading: Reading) -> None:
 
 
 def read_launch_list(table: CsvTable) -> Trace:
+    """Returns the launches of `cuda_gpu_trace` as a trace without host calls or ranges."""
     # The lists of API calls and of ranges have the same times and names, but a thread in place of a stream.
     if "tid" in table.columns and "strm" not in table.columns:
         raise table.fault(table.header_line, _HOST_TIMES.format("cuda_gpu_trace"))

@@ -37,9 +37,9 @@ def recognises(document: Any) -> bool:
 def _walk(node: Any, trail: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
     """Yields every value in the document, with the path of keys that leads to it."""
     yield trail, node
-    children = node.items() if isinstance(node, dict) else enumerate(node, 1) if isinstance(node, list) else ()
-    for key, child in children:
-        yield from _walk(child, (*trail, str(key)))
+    if isinstance(node, dict | list):
+        for key, child in node.items() if isinstance(node, dict) else enumerate(node, 1):
+            yield from _walk(child, (*trail, str(key)))
 
 
 def _screens(document: Node) -> Iterator[tuple[tuple[str, ...], Node]]:
@@ -149,6 +149,7 @@ def _screen_name(trail: tuple[str, ...], screen: Node) -> str:
 
 
 def _hashes(document: Node) -> Iterator[EvidenceHash]:
+    """Yields the SHA-256 hashes of logs and sources that the record cites."""
     for trail, node in _walk(document):
         key_path = "/".join(trail).lower()
         if isinstance(node, dict) and _SHA256.fullmatch(str(digest := files.folded(node).get("log_sha256"))):
@@ -189,6 +190,7 @@ def _axis(screen: Node) -> str | None:
 
 
 def _cells(name: str, screen: Node, axis: str | None) -> list[Cell]:
+    """Returns a screen's cells, one per setting and arm, from its processes' times and its stated table."""
     prefix = f"{axis}=" if axis else ""
     processes = [files.folded(process) for process in _tables(screen, "processes")]
     table = _tables(screen, "table")

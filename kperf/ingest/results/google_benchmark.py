@@ -46,7 +46,7 @@ def read_csv(table: CsvTable, options: ReadOptions) -> Reading:
     for row in rows:
         entry: _Entry = {name: cell for name, cell in row.cells.items() if name in _TEXTS and cell}
         entry["error_occurred"] = row.cells.get("error_occurred", "").lower() == "true"
-        # The row of a fitted complexity has `N` or `lgN` among its figures.
+        # The row of a fitted complexity has `N` or `lgN` among its numbers.
         for name in () if row.cells["name"].endswith(("_BigO", "_RMS")) else row.cells.keys() - {"", *_TEXTS}:
             if (name in _TIMES or is_figure(row.cells[name])) and (value := table.number(row, name)) is not None:
                 entry[name] = float(value)
@@ -57,6 +57,7 @@ def read_csv(table: CsvTable, options: ReadOptions) -> Reading:
 
 
 def _results(path: Path, entries: list[tuple[_Entry, Origin | None]]) -> Results:
+    """Returns one row per benchmark, with warnings about the entries that have no time."""
     names = {entry["name"] for entry, _ in entries}
     runs: dict[tuple[str, Any], dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
     failed = []
@@ -127,6 +128,7 @@ def _axes(parts: list[str]) -> dict[str, str]:
 
 
 def _result(name: str, repeats: list[_Entry], origin: Origin) -> Result:
+    """Returns a benchmark's row, with the median of each counter over its repetitions."""
     label, *parts = name.split("/")
     axes = _axes(parts)
     first = repeats[0]

@@ -47,6 +47,7 @@ def recognises(text: str) -> bool:
 
 
 def _tests(text: str) -> list[_Test]:
+    """Returns the file's tables, without line prefixes and with rows rejoined that NCCL's log messages interrupted."""
     tests = [_Test()]
     is_interrupted = False
     for number, raw in enumerate(text.replace("\xa0", " ").split("\n"), 1):

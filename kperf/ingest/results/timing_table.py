@@ -91,6 +91,7 @@ def _cell(value: Any) -> str:
 
 
 def _read(path: Path, columns: list[str], lines: list[_Line], table: CsvTable | None, options: ReadOptions) -> Reading:
+    """Assigns roles and axes to the columns, and returns the table's measurements."""
     by_key = {key(column): column for column in columns}
     named = result_rows.named_roles(options)
     is_long = "time" in named or not is_header(set(by_key))

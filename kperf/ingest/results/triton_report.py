@@ -106,6 +106,7 @@ def _is_coarse(cell: str) -> bool:
 
 
 def _x_columns(table: CsvTable, columns: list[_Column], rows: list[CsvRow], options: ReadOptions) -> list[_Column]:
+    """Returns the columns that hold the x values: those that --column names, or else the leading ones."""
     if named := result_rows.named_axes(options):
         by_key = {column.key: column for column in columns}
         for name in (name for name in named if key(name) not in by_key):

@@ -78,7 +78,9 @@ def _layout(listed: str) -> tuple[int | None, int | None]:
     """Returns a group's first rank and its stride. The profiler truncates a long list of ranks with three dots."""
     ranks = [int(rank) for rank in re.findall(r"\d{1,9}", listed.partition("...")[0])]
     strides = {after - before for before, after in pairwise(ranks)}
-    return ranks[0] if ranks else None, strides.pop() if len(strides) == 1 and min(strides) > 0 else None
+    first_rank = ranks[0] if ranks else None
+    stride = strides.pop() if len(strides) == 1 and min(strides) > 0 else None
+    return first_rank, stride
 
 
 def stated(args: Args) -> Message | None:
@@ -91,7 +93,8 @@ def stated(args: Args) -> Message | None:
     )
     size = max(sent or 0, received or 0) or None
     is_share = kind == "allgather" and sent == received and group_size != 1
-    peer = _bounded(args.source if kind == "recv" else args.destination) if kind in messages.POINT_TO_POINT else None
+    other_end = args.source if kind == "recv" else args.destination
+    peer = _bounded(other_end) if kind in messages.POINT_TO_POINT else None
     group = "" if args.group is None else str(args.group)
     first, stride = _layout(str(args.ranks))
     message = Message(kind, group_size=group_size, group=group, first=first, stride=stride, peer_rank=peer)
@@ -157,6 +160,8 @@ class Collector:
 
 
 def world(header: Mapping[str, msgspec.Raw], first_event_ns: int) -> World:
+    """Returns the rank, world size, host and time origin that the trace's header reports."""
+
     def value(key: str) -> Any:
         try:
             return msgspec.json.decode(header.get(key, b"null"))

@@ -196,6 +196,7 @@ def read(table: CsvTable) -> Trace:
 
 
 def with_marker_warnings(trace: Trace) -> Trace:
+    """Returns the trace with warnings if its markers seem truncated, or cannot be tied to the launching API calls."""
     if not len(trace.ranges):
         return trace
     if (late := int((trace.launches.issued > trace.ranges.end.max()).sum())) > _MAX_UNMARKED_SHARE * len(

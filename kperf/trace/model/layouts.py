@@ -120,6 +120,7 @@ def before_attention(layer: Layer) -> list[Layout]:
 
 @cache
 def after_attention(layer: Layer) -> list[Layout]:
+    """Returns every layout of the GEMMs between a layer's attention and the end of the layer."""
     output = _concatenations([(), *_absorbed(layer)], _layouts_of(layer, "o_proj"))
     if not (experts := tuple(weight for weight in layer.weights if weight.experts)):
         return _concatenations(output, _layouts_of(layer, "gate_proj", "up_proj", "down_proj"))

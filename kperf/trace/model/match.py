@@ -255,6 +255,7 @@ def claim(trace: Trace, lane: Ints, placed: Placement, calls: Calls, given: Give
 def _match_lane(
     trace: Trace, placed: Placement, lane: slice, given: Given, loads: dict[int, Load]
 ) -> Iterator[tuple[_PassGroup, list[_Claim]]]:
+    """Yields one lane's forward passes grouped by workload, each group with its claims."""
     rows = lane.start + np.flatnonzero(~placed.leftover[lane])
     model = given.model
     calls = passes.calls_of(trace, rows)
@@ -368,6 +369,7 @@ def _check(trace: Trace, pass_group: _PassGroup, claims: list[_Claim], per_step:
 
 
 def _check_traffic(trace: Trace, fitted: Fitted, calls: list[Call], peaks: Peaks) -> None:
+    """Raises `Misfit` if a memory-bound GEMM's sampled DRAM traffic contradicts the size of its weights."""
     memory_us, compute_us = fitting.floors_us(fitted.slot, fitted.tokens, peaks)
     longest = np.array(
         [max(call.rows, key=lambda row: trace.launches.end[row] - trace.launches.start[row]) for call in calls]

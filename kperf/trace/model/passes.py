@@ -50,8 +50,8 @@ def calls_of(trace: Trace, rows: Ints) -> list[Call]:
     for position, (row, index, time_us) in enumerate(zip(rows.tolist(), symbol, times, strict=True)):
         part = parts[index]
         last = calls[-1] if calls else Call("", [], 0, 0, 0)
-        is_epilogue = part == f"{last.part}_rest" or (part == "product_rest" and last.part == EXPERTS)
-        if (is_epilogue or part == last.part == ATTENTION) and position - last.position <= _MAX_DISTANCE:
+        is_follow_up = part == f"{last.part}_rest" or (part == "product_rest" and last.part == EXPERTS)
+        if (is_follow_up or part == last.part == ATTENTION) and position - last.position <= _MAX_DISTANCE:
             last.rows = [*last.rows, row]
             last.time_us = last.time_us + time_us
             last.position = position

@@ -52,6 +52,7 @@ def _peaks(trace: Trace, options: ReadOptions) -> Peaks | None:
 
 
 def with_limits(reading: Reading, analysis: Analysis, model: Model) -> Reading:
+    """Returns the reading with the model's work on each regime's timeline, and the model's kernels as its plan."""
     if not (matched := analysis.matched):
         return reading
     by_regime = defaultdict(list)

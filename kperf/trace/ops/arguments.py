@@ -133,9 +133,7 @@ class Arguments:
         return _SCALAR_TYPES.get(value, default) if type(value) is int else default
 
     def sum_type(self, position: int) -> str | None:
-        """Returns a sum's dtype if it differs from the input's: the dtype argument at `position`, or int64 for
-        integers.
-        """
+        """Returns a sum's dtype if it differs from the input's: the argument at `position`, or int64 for integers."""
         dtype = self.named_type(position, self.dtype(0) if dtypes.is_floating(self.dtype(0)) else "int64")
         return None if dtype == self.dtype(0) else dtype
 

@@ -29,6 +29,7 @@ class Carried:
 
 
 def carried(trace: Trace, collective: Bools) -> Carried:
+    """Returns each collective's message, merged from its kernel's arguments, its enclosing ranges and its name."""
     rows = np.flatnonzero(collective)
     launches = trace.launches.take(rows)
     notes = trace.notes

@@ -25,6 +25,7 @@ _DEQUANTIZING_KERNEL = re.compile(r"(?i)marlin|wna16|gptq_awq|(bf|fp)16x(bf|fp)1
 
 
 def complete(trace: Trace, calls: Calls) -> Calls:
+    """Returns the calls with the work filled in for each MoE layer whose op does not record it."""
     sites = list(calls.sites)
     for index, site in enumerate(sites):
         if site.work or not vocabulary.is_among("experts", site.label):
@@ -62,6 +63,7 @@ def _tensors(trace: Trace, index: int) -> list[Argument]:
 
 
 def _site(site: Site, states: Argument, experts: int, nested: list[Argument], dequantizes: bool) -> Site:
+    """Returns the site of an MoE layer, with its sizes taken from the tensors of its nested ops."""
     tokens, hidden = states.shape
     index_widths = [
         tensor.shape[1]

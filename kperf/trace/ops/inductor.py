@@ -33,6 +33,7 @@ _NEUTRAL_WORD = re.compile(
 
 
 def claim(trace: Trace, lane: Ints, issued: Moments, calls: Calls) -> Calls:
+    """Returns the calls with a site for each Inductor kernel that was launched outside a graph."""
     is_generated = [isinstance(text, FrameworkOp) and bool(names.GENERATED.match(text.name)) for text in trace.texts]
     if not any(is_generated):
         return calls
@@ -66,7 +67,12 @@ def _site(op: FrameworkOp) -> Site:
             "peak_class": dtypes.DTYPES[lowest_precision].peak_class.replace("fp32", "tf32"),
         }
     shape = shapes.render({key: value for key, value in keys.items() if value is not None})
-    assumption = _ASSUMES_COUNT_IS_RIGHT if op.counted else _ASSUMES_IN_PLACE if read_and_written else _ASSUMES_ONE_PASS
+    if op.counted:
+        assumption = _ASSUMES_COUNT_IS_RIGHT
+    elif read_and_written:
+        assumption = _ASSUMES_IN_PLACE
+    else:
+        assumption = _ASSUMES_ONE_PASS
     return Site(label, shape, work=shapes.parse(shape), assumption=assumption, distinct_by=op.name)
 
 

@@ -108,9 +108,7 @@ class _Learner:
         return [rule]
 
     def _by_neighbours(self, rule: Rule, positions: Ints, rivals: Ints) -> list[Rule]:
-        """Returns variants of the rule whose neighbours match `positions` but none of the `rivals`, or [] if none
-        exist.
-        """
+        """Returns variants of the rule whose neighbours match `positions` but no rival, or [] if there are none."""
         length = len(rule.launches)
         pending = self._windows(positions, length)
         rival_windows = self._windows(rivals, length)
@@ -166,20 +164,20 @@ class _Learner:
         own_ns = self.analysis.own[self.sequence.launch]
         sequence = self.sequence
         parts = [vocabulary.part_of(symbol.name) if symbol.kind == "kernel" else symbol.kind for symbol in self.symbols]
-        # The extra last element is for the index NONE.
-        is_epilogue = np.array([part.endswith("_rest") for part in parts] + [False])
+        # A follow-up, such as a split-K reduction, belongs to the previous launch. The extra element is for NONE.
+        is_follow_up = np.array([part.endswith("_rest") for part in parts] + [False])
         is_gemm = np.array([part.endswith("product") for part in parts] + [False])
         is_wanted = [symbol.kind == "kernel" and not vocabulary.is_collective(symbol.name) for symbol in self.symbols]
         positions = np.flatnonzero(~self.annotated & np.array(is_wanted)[sequence.symbol])
-        positions = positions[~is_epilogue[sequence.symbol[positions]] | (sequence.at(positions, -1) == NONE)]
+        positions = positions[~is_follow_up[sequence.symbol[positions]] | (sequence.at(positions, -1) == NONE)]
         symbol = sequence.symbol[positions]
         following = sequence.at(positions, 1)
-        epilogue = np.where(is_epilogue[following], following, NONE)
-        call_ns = own_ns[positions] + np.where(epilogue == NONE, 0, own_ns[np.minimum(positions + 1, len(own_ns) - 1)])
+        follow_up = np.where(is_follow_up[following], following, NONE)
+        call_ns = own_ns[positions] + np.where(follow_up == NONE, 0, own_ns[np.minimum(positions + 1, len(own_ns) - 1)])
         before = self._distinguishing_predecessor(
             symbol, np.where(is_gemm[symbol], sequence.at(positions, -1), NONE), call_ns
         )
-        kind, first = group(symbol, epilogue, before)
+        kind, first = group(symbol, follow_up, before)
         shares = 100 * totals(kind, call_ns, len(first)) / own_ns.sum()
         counts = np.bincount(kind)
         steps = max(len(np.unique(self.analysis.placed.step)) - 1, 1)
@@ -188,7 +186,7 @@ class _Learner:
         entries = []
         for index in sorted(np.flatnonzero(is_listed).tolist(), key=first_start.__getitem__):
             example = first[index]
-            launches = [code for code in (symbol[example], epilogue[example]) if code != NONE]
+            launches = [code for code in (symbol[example], follow_up[example]) if code != NONE]
             earlier = [] if before[example] == NONE else [before[example]]
             rule = Rule(self.analysis.calls.sites[self.site[positions[example]]].label, "op=", self._patterns(launches))
             mean_us = call_ns[kind == index].mean() / 1e3
@@ -244,6 +242,7 @@ def _toml(rule: Rule) -> str:
 
 
 def site_rules(analysis: Analysis) -> str:
+    """Returns the text of a site rules file for the trace, with blank entries for the kernels that have no op."""
     learner = _Learner(analysis)
     by_label = defaultdict(list)
     for rule in learner.rules():

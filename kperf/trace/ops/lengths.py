@@ -27,6 +27,7 @@ class Lengths(NamedTuple):
 
 
 def of_step(step: EngineStep | None) -> Lengths | None:
+    """Returns the sequence lengths of an engine's step, or None if its range does not determine them."""
     if step is None:
         return None
     keys = step.keys
@@ -43,6 +44,7 @@ def of_step(step: EngineStep | None) -> Lengths | None:
 
 
 def complete(placed: Placement, calls: Calls) -> Calls:
+    """Returns the calls with each paged attention site split by its steps' lengths."""
     lacks_lengths = [site.work.get("op") == PAGED and "context" not in site.work for site in calls.sites]
     rows = np.flatnonzero(np.array([*lacks_lengths, False])[calls.site])
     if not len(rows):

@@ -1,5 +1,4 @@
-"""Estimates the size of a tensor list that is too long to be recorded, from the model's parameters and the op's
-kernels.
+"""Estimates the size of a tensor list that is too long to be recorded, from the parameters and the op's kernels.
 
 PyTorch's multi-tensor kernels give each block one chunk of one tensor. So their grids count the list's chunks, and the
 parameters say how full those are.

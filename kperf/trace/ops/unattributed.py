@@ -30,6 +30,7 @@ def claim(trace: Trace, calls: Calls) -> Calls:
 
 
 def site(symbol: Symbol, label: str) -> Site:
+    """Returns the site of a launch with no op. A copy or a memset has known work, and so gets a floor."""
     base = Site(symbol.op or label or "(unnamed)", symbol.shape, symbol.kind, distinct_by=symbol.name)
     if is_collective(symbol):
         return replace(base, kind="collective", no_floor=COLLECTIVE)

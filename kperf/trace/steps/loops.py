@@ -164,6 +164,7 @@ def _follows_input_layer(sequence: IssueOrder, loop: _Loop) -> bool:
 
 
 def _candidates(sequence: IssueOrder) -> list[_Loop]:
+    """Returns the scored loops that the rarest repeated kernels give as anchors."""
     kernels = np.flatnonzero(sequence.is_kernel)
     anchor_sets = [kernels[rows] for rows in split(sequence.name[kernels]).values() if len(rows) > 1]
     anchor_sets = sorted(anchor_sets, key=len)[:_MAX_ANCHORS]

@@ -49,6 +49,7 @@ def compile_pattern(pattern: str) -> re.Pattern[str]:
 
 
 def find(trace: Trace, issued: Moments, pattern: str | None) -> Marks:
+    """Returns the marked steps. A pattern overrides everything; otherwise an engine's ranges win in their process."""
     if pattern:
         return _by_pattern(trace, compile_pattern(pattern))
     engines = _by_engine(trace)
@@ -82,6 +83,7 @@ def _by_pattern(trace: Trace, pattern: re.Pattern[str]) -> Marks:
 
 
 def _by_engine(trace: Trace) -> Marks:
+    """Returns the steps that a serving engine's ranges mark. Each owns its thread's launches until the next one."""
     ranges = trace.ranges
     parsed = [vocabulary.engine_step(text) if isinstance(text, str) else None for text in trace.texts]
     is_engine_range = trace.per_range([step is not None for step in parsed])

@@ -31,6 +31,7 @@ class Spans(Columns):
 
 
 def spans(trace: Trace, lane: Ints, placed: Placement, launch_own_ns: Ints) -> Spans:
+    """Returns each step's span: from when the GPU could have started on it until its last launch or its range ends."""
     launches = trace.launches
     steps = placed.steps
     rows = np.flatnonzero(~placed.leftover)
@@ -47,9 +48,8 @@ def spans(trace: Trace, lane: Ints, placed: Placement, launch_own_ns: Ints) -> S
     # Earlier work may continue on other streams. The step has begun once its main stream has started.
     ready = np.minimum(earlier_work_end, _main_stream_starts(trace, rows, span, first))
     begin = np.maximum(np.minimum(host_start, launches.start[first]), np.where(is_step, ready, -NEVER))
-    begin = np.where(
-        is_step & _waited_for_untraced_work(trace, lane, placed, first, begin), launches.start[first], begin
-    )
+    was_held_up = is_step & _waited_for_untraced_work(trace, lane, placed, first, begin)
+    begin = np.where(was_held_up, launches.start[first], begin)
     next_begins = np.where(host_end == pick(steps.until, step), NEVER, pick(steps.until, step, NEVER))
     end = _extended_over_scheduling(begin, end, next_begins)
 
@@ -60,9 +60,8 @@ def spans(trace: Trace, lane: Ints, placed: Placement, launch_own_ns: Ints) -> S
     step = step[order]
     first = first[order]
     end = end[order]
-    between = np.where(
-        _follows_previous_span(placed, lane[first], timeline, step, begin), begin - np.roll(end, 1), NONE
-    )
+    follows = _follows_previous_span(placed, lane[first], timeline, step, begin)
+    between = np.where(follows, begin - np.roll(end, 1), NONE)
     own_ns = totals(span, launch_own_ns[rows], len(first))[order]
     return Spans(timeline=timeline, step=step, first=first, begin=begin, end=end, own=own_ns, between=between)
 

@@ -65,7 +65,7 @@ class TimelineBuilder:
     def _outliers(self, part: slice) -> Bools:
         """Returns a mask of the outlier steps.
 
-        A long prompt, or the update after gradient accumulation, is no outlier.
+        A long prompt, or the update after gradient accumulation, is not an outlier.
         """
         lengths = self.sampler.lengths(part)
         work = self.sampler.work[part]
@@ -76,6 +76,7 @@ class TimelineBuilder:
         return classes.outliers(lengths, updates & (updates.mean() < 0.5))
 
     def _add_times(self) -> None:
+        """Fills in each timeline's breakdown of time, its waits and its steps."""
         analysis = self.analysis
         spans = self.spans
         idle = self.idle

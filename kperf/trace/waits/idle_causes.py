@@ -49,6 +49,7 @@ class Idle:
 
 
 def idle(trace: Trace, lane: Ints, spans: Spans) -> Idle:
+    """Returns how much of each span the GPU was active, waiting for the host, or idle for no known reason."""
     active, by_host, unexplained = (np.zeros(len(spans), np.int64) for _ in range(3))
     lanes = _gaps(trace, lane)
     for number, rows in split(lane[spans.first]).items():
@@ -62,6 +63,7 @@ def idle(trace: Trace, lane: Ints, spans: Spans) -> Idle:
 
 
 def _gaps(trace: Trace, lane: Ints) -> dict[int, Gaps]:
+    """Returns each lane's gaps. Lanes that share a physical GPU also count each other's launches as work."""
     launches = trace.launches
     parts = list(runs(lane))
     lane_keys = [(int(launches.process[part.start]), int(launches.device[part.start])) for part in parts]
