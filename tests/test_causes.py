@@ -48,7 +48,7 @@ def test_counters_of_other_code_are_not_joined(cli):
     trace = PyTorch("NVIDIA H100 80GB HBM3").kernel("gelu(const float4 *, float4 *)", 10, 190, 1, grid=65536)
     said = cli("ingest", trace.save("after"), "--counters-from", COUNTERS).stderr
     assert "matched 0 of 1 launches" in said
-    assert "another time for gelu" in said
+    assert "The counters of `gelu` are not used" in said
     assert "holds no counters" in cli.refuses("ingest", trace.save("after"), "--counters-from", DEMO / "forge.sqlite")
 
 

@@ -1,7 +1,7 @@
-"""Why one kernel is off its floor, from its launch and its counters, and how long it would take once that is mended.
+"""Diagnoses why a kernel misses its floor, from its launch and its counters, and predicts its time after the fix.
 
-A symptom is a cause only if mending it would close much of the distance. A mended kernel is no quicker than its floor
-allows, than the busiest unit that is left, or than the symptom's own size permits.
+A symptom is a cause only if fixing it would close much of the distance to the floor. The time after the fix is bounded
+by the floor, by the busiest remaining unit, and by the size of the symptom.
 """
 
 import math
@@ -11,237 +11,348 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from kperf.records import Estimate, families
+from kperf.advice import cause_constants as const
+from kperf.records import HIGH, LIKELY, LOW, Estimate, families
 from kperf.records.runs import Row
 
-REACHED = Estimate(0.76, 0.88, 0.93)  # of a unit's peak, by a kernel that nothing else holds back
-_COMPUTING = Estimate(0.55, 0.78, 0.92)  # the same for the SMs
-_WORTH = 1.2  # times as fast
-_EXPLAINS = 0.25  # of the distance to the floor
-_AS_GOOD = 0.7  # of the largest gain, with which an earlier cause is preferred
-_SHORTEST_US = Estimate(8.0, 5.0, 3.0)  # of a kernel that spreads its work, which may take a second launch
-_BUSY = 0.55  # of a unit's peak: below it, the kernel waits rather than works
-_REREAD = 1.55  # times its bytes. A second pass over rows too long for the cache gives 1.5, and often has to stay
-_SECTOR = 32  # bytes
+_DOUBLE_ARGUMENT = re.compile(r"\bdouble\d? ?(const ?)?\*|<.*\bdouble\b")
 
 
 class Cause(NamedTuple):
     remedy: str
-    new_us: Estimate  # the kernel's time afterwards
+    new_us: Estimate  # the kernel's time after the fix
     figures: Mapping[str, Any]
+
+
+class _Utilization(NamedTuple):
+    """The share of its peak throughput that each unit reaches. It is 0 where it was not measured."""
+
+    dram: float
+    l2: float
+    l1: float
+    sm: float
+
+
+def _share(pct: float | None) -> float:
+    """Converts a counter's percentage to a share. A counter that was not collected is no evidence, and so gives 0."""
+    return 0 if pct is None else pct / 100
+
+
+def _is_at_least(value: float | None, threshold: float) -> bool:
+    return value is not None and value >= threshold
 
 
 @dataclass(frozen=True)
 class _Kernel:
-    """The chief kernel of a measurement. Times are those of one launch."""
+    """The main kernel of a measurement. Times are for one launch."""
 
     row: Row
     time_us: float
 
-    @cached_property
-    def is_declared(self) -> bool:
-        """Whether it has a floor of its own that rests on its op, and not on the traffic that it had."""
-        return self.row.floor_us is not None and "counted" not in self.row.flags and self._is_whole
-
     @property
-    def _is_whole(self) -> bool:
-        return (self.row.kernel_share or 0) >= 0.8
+    def _dominates_row(self) -> bool:
+        return _is_at_least(self.row.kernel_share, const.MAIN_KERNEL_SHARE)
 
     @cached_property
-    def floors(self) -> dict[str, float]:
-        """As shares of its time."""
-        memory_us, compute_us = self.row.memory_floor_us or 0, self.row.compute_floor_us or 0
-        scale = 1 / (self.row.time_us * (self.row.kernel_share or 1)) if self._is_whole else 0
-        return {"dram": memory_us * scale if self.is_declared else 0, "compute": compute_us * scale}
+    def has_op_floor(self) -> bool:
+        """Returns whether its floor comes from its op's shapes, and not from the traffic that was measured."""
+        return self.row.floor_us is not None and "counted" not in self.row.flags and self._dominates_row
+
+    def _share_of_time(self, floor_us: float | None) -> float:
+        if floor_us is None or self.row.kernel_share is None or not self._dominates_row:
+            return 0
+        return floor_us / (self.row.time_us * self.row.kernel_share)
+
+    @property
+    def memory_floor_share(self) -> float:
+        return self._share_of_time(self.row.memory_floor_us) if self.has_op_floor else 0
+
+    @property
+    def compute_floor_share(self) -> float:
+        return self._share_of_time(self.row.compute_floor_us)
 
     @cached_property
-    def units(self) -> dict[str, float]:
-        """For which share of its time each unit would work, were it kept busy. Unknown ones are 0."""
-        counted, row = self.row.counted, self.row
-        known = {"l2": counted.l2_pct, "l1": counted.l1_pct, "sm": counted.sm_pct or counted.issue_pct}
-        found = {name: (pct or 0) / 100 for name, pct in (known | {"dram": counted.dram_pct}).items()}
-        if row.counted_bytes and row.memory_floor_us and self._is_whole and counted.dram_pct is None:
-            found["dram"] = row.memory_floor_us * row.counted_bytes / (row.bytes or row.counted_bytes) / row.time_us
-        return found
+    def utilization(self) -> _Utilization:
+        row = self.row
+        counters = row.counted
+        dram = _share(counters.dram_pct)
+        if counters.dram_pct is None and row.counted_bytes and row.memory_floor_us and self._dominates_row:
+            dram = row.memory_floor_us * row.counted_bytes / (row.bytes or row.counted_bytes) / row.time_us
+        sm = _share(counters.sm_pct or counters.issue_pct)
+        return _Utilization(dram=dram, l2=_share(counters.l2_pct), l1=_share(counters.l1_pct), sm=sm)
 
     @property
-    def busiest(self) -> float:
-        return max(self.units.values())
+    def has_busy_unit(self) -> bool:
+        return max(self.utilization) >= const.BUSY_UTILIZATION
 
     @property
-    def is_matrix(self) -> bool:
-        """Such a kernel holds few warps on purpose, and keeps its loads in flight by other means."""
-        return self.row.family in families.MATRIX or (self.row.counted.tensor_pct or 0) > 2
+    def is_matmul(self) -> bool:
+        """Returns whether it is a GEMM, convolution or attention, which run few warps on purpose."""
+        tensor_pct = self.row.counted.tensor_pct
+        return self.row.family in families.MATRIX or (tensor_pct is not None and tensor_pct > const.MIN_TENSOR_CORE_PCT)
 
     @property
-    def waits_for_memory(self) -> bool:
-        """By its counters, or failing those by the roof that it is under."""
+    def is_memory_latency_bound(self) -> bool:
+        """Decides from its counters, or without them from whether its op is memory-bound."""
+        if self.has_busy_unit:
+            return False
         if self.row.counted.source in ("ncu", "rocprof") and self.row.counted.l1_pct is not None:
-            return self.busiest < _BUSY
-        return self.row.roof == "memory" and self.row.bound is not None and not self.is_matrix and self.busiest < _BUSY
+            return True
+        return self.row.roof == "memory" and self.row.bound is not None and not self.is_matmul
 
-    def after(self, most: float = math.inf, **left: float) -> Estimate:
-        """Its time if it gets at most so many times as fast, and these shares of the units' work are left."""
-        busy = {name: share * left.get(name, 1) for name, share in self.units.items()}
-        moving = max(busy["dram"], busy["l2"], busy["l1"], self.floors["dram"])
-        computing = max(busy["sm"], self.floors["compute"])
-        factors = zip(REACHED, _COMPUTING, (most**0.6, most, most), _SHORTEST_US, strict=True)
-        return Estimate._make(
-            min(max(self.time_us * max(moving / a, computing / b, 1 / c), least_us), self.time_us)
-            for a, b, c, least_us in factors
-        )
+    @property
+    def traffic_ratio(self) -> float:
+        """Returns its measured DRAM traffic over the bytes that its op needs, or 0 if either is unknown."""
+        if not (self.has_op_floor and self.row.counted_bytes and self.row.bytes):
+            return 0
+        return self.row.counted_bytes / self.row.bytes
+
+    def share_of_dram_traffic(self, sectors: float) -> float:
+        dram_bytes = self.row.counted.dram_bytes
+        return min(const.SECTOR_BYTES * sectors / dram_bytes, 1) if dram_bytes else 1
+
+    def time_after_fix(
+        self, max_speedup: float = math.inf, *, dram: float = 1, l2: float = 1, l1: float = 1, sm: float = 1
+    ) -> Estimate:
+        """Returns its time after a fix. The keyword arguments give the share of each unit's work that remains."""
+        before = self.utilization
+        memory_share = max(before.dram * dram, before.l2 * l2, before.l1 * l1, self.memory_floor_share)
+        compute_share = max(before.sm * sm, self.compute_floor_share)
+
+        def time_us(scenario: int) -> float:
+            share_left = max(
+                memory_share / const.MEMORY_UTILIZATION[scenario],
+                compute_share / const.SM_UTILIZATION[scenario],
+                1 / max_speedup ** const.SPEEDUP_EXPONENT[scenario],
+            )
+            return float(min(max(self.time_us * share_left, const.MIN_KERNEL_US[scenario]), self.time_us))
+
+        return Estimate._make(map(time_us, (LOW, LIKELY, HIGH)))
 
 
 def _few_blocks(kernel: _Kernel) -> Iterator[Cause]:
     row = kernel.row
     if not row.blocks or not row.sms:
         return
-    filled = (row.waves or 1) * (row.occupancy_pct or 100) / 100  # of all the SMs' places for warps
-    if row.blocks <= 0.75 * row.sms:
-        most = 1 / min(filled, row.blocks / row.sms) if kernel.waits_for_memory else row.sms / row.blocks
-        new_us = kernel.after(most)
-        if row.floor_us is None and not kernel.busiest:  # its work is unknown, and a few SMs may fill the memory
-            most = min(most / (5 if kernel.is_matrix else 3), 30)
-            caps = (min(most**0.5, 1.5), min(most, 6), 2 * most)
-            new_us = Estimate(
-                *(max(each, kernel.time_us / max(cap, 1)) for each, cap in zip(new_us, caps, strict=True))
-            )
+    waves = row.waves or 1  # what is unknown is assumed to be fine
+    occupancy_pct = row.occupancy_pct or 100
+    filled_share = waves * occupancy_pct / 100  # of all the GPU's warp slots
+    if row.blocks <= const.MAX_BLOCKS_PER_SM * row.sms:
+        max_speedup = row.sms / row.blocks
+        if kernel.is_memory_latency_bound:
+            max_speedup = 1 / min(filled_share, row.blocks / row.sms)
+        new_us = kernel.time_after_fix(max_speedup)
+        if row.floor_us is None and not any(kernel.utilization):
+            new_us = _discounted_for_unknown_work(kernel, new_us, max_speedup)
         yield Cause("more-blocks", new_us, {"filled_pct": None})
-    elif (row.waves or 1) < 0.5 and filled <= 0.25 and kernel.waits_for_memory:
-        yield Cause("more-blocks", kernel.after(0.75 / filled), {"filled_pct": 100 * filled})
+    elif (
+        waves < const.SMALL_GRID_WAVES and filled_share <= const.SMALL_GRID_OCCUPANCY and kernel.is_memory_latency_bound
+    ):
+        new_us = kernel.time_after_fix(const.TARGET_OCCUPANCY / filled_share)
+        yield Cause("more-blocks", new_us, {"filled_pct": 100 * filled_share})
+
+
+def _discounted_for_unknown_work(kernel: _Kernel, new_us: Estimate, max_speedup: float) -> Estimate:
+    discounted = max_speedup / (const.UNKNOWN_GEMM_DISCOUNT if kernel.is_matmul else const.UNKNOWN_WORK_DISCOUNT)
+    speedups = Estimate(
+        low=discounted**const.UNKNOWN_WORK_LOW_EXPONENT,
+        likely=discounted,
+        high=const.UNKNOWN_WORK_HIGH_FACTOR * discounted,
+    )
+
+    def time_us(scenario: int) -> float:
+        speedup = max(min(speedups[scenario], const.UNKNOWN_WORK_MAX_SPEEDUP[scenario]), 1)
+        return max(new_us[scenario], kernel.time_us / speedup)
+
+    return Estimate._make(map(time_us, (LOW, LIKELY, HIGH)))
 
 
 def _atomics(kernel: _Kernel) -> Iterator[Cause]:
-    counted = kernel.row.counted
-    if (counted.shared_atomic_pct or 0) >= 25:
-        yield Cause("fewer-atomics", kernel.after(l1=0.25, sm=0.5), {"is_shared": True})
-    elif counted.atomics and counted.requests and kernel.units["dram"] < _BUSY:
-        is_contended = (counted.atomic_pct or 0) >= 15
-        if is_contended or (counted.atomics >= 0.2 * counted.requests and kernel.units["sm"] < _BUSY):
-            yield Cause("fewer-atomics", kernel.after(l1=0.25, l2=0.25), {"is_shared": False})
+    counters = kernel.row.counted
+    if _is_at_least(counters.shared_atomic_pct, const.MIN_SHARED_ATOMIC_PCT):
+        new_us = kernel.time_after_fix(l1=const.ATOMICS_CACHE_LEFT, sm=const.SHARED_ATOMICS_SM_LEFT)
+        yield Cause("fewer-atomics", new_us, {"is_shared": True})
+    elif counters.atomics and counters.requests and kernel.utilization.dram < const.BUSY_UTILIZATION:
+        is_contended = _is_at_least(counters.atomic_pct, const.MIN_L2_ATOMIC_PCT)
+        has_many_atomics = counters.atomics >= const.MIN_ATOMIC_REQUEST_SHARE * counters.requests
+        if is_contended or (has_many_atomics and kernel.utilization.sm < const.BUSY_UTILIZATION):
+            new_us = kernel.time_after_fix(l1=const.ATOMICS_CACHE_LEFT, l2=const.ATOMICS_CACHE_LEFT)
+            yield Cause("fewer-atomics", new_us, {"is_shared": False})
 
 
-def _doubles(kernel: _Kernel) -> Iterator[Cause]:
-    """Data in fp64 is meant to be computed on so. Doubles' own functions, such as exp, take many other instructions."""
-    row, counted = kernel.row, kernel.row.counted
-    has_doubles = row.peak_class == "fp64" or re.search(r"\bdouble\d? ?(const ?)?\*|<.*\bdouble\b", row.kernel or "")
-    least_pct = 10 if kernel.units["sm"] >= _BUSY else 25  # converting to and from doubles may keep another unit busier
-    if (counted.fp64_pct or 0) >= least_pct and not has_doubles and kernel.units["sm"]:
-        issuing = (counted.issue_pct or 0) / 100 / kernel.units["sm"]
-        is_plain = (counted.fp64_pct or 0) >= 1.4 * (counted.issue_pct or 0)
-        yield Cause("use-float32", kernel.after(sm=issuing if is_plain else issuing / 4), {})
+def _double_precision(kernel: _Kernel) -> Iterator[Cause]:
+    row = kernel.row
+    sm_utilization = kernel.utilization.sm
+    # A kernel whose data is fp64 uses double precision on purpose.
+    has_fp64_data = row.peak_class == "fp64" or _DOUBLE_ARGUMENT.search(row.kernel or "")
+    if has_fp64_data or row.counted.fp64_pct is None or not sm_utilization:
+        return
+    is_sm_busy = sm_utilization >= const.BUSY_UTILIZATION
+    if row.counted.fp64_pct < (const.MIN_FP64_PCT_IF_SM_BUSY if is_sm_busy else const.MIN_FP64_PCT):
+        return
+    issue_utilization = _share(row.counted.issue_pct)
+    sm_left = issue_utilization / sm_utilization
+    if _share(row.counted.fp64_pct) < const.PLAIN_FP64_RATIO * issue_utilization:
+        sm_left *= const.FP64_FUNCTIONS_LEFT
+    yield Cause("use-float32", kernel.time_after_fix(sm=sm_left), {})
 
 
 def _local_memory(kernel: _Kernel) -> Iterator[Cause]:
-    counted = kernel.row.counted
-    if counted.local_sectors and counted.sectors:
-        left = counted.sectors / (counted.sectors + counted.local_sectors)
-        if left <= (0.75 if kernel.busiest >= _BUSY else 0.5):
-            dram = 0 if kernel.is_declared else max(left, _share_of_traffic(kernel, counted.sectors))
-            yield Cause(
-                "keep-in-registers", kernel.after(1.15 / left, dram=dram, l1=left, l2=left, sm=max(left, 0.4)), {}
-            )
-    elif counted.scratch_bytes and _traffic_ratio(kernel) >= 1.3:
-        yield Cause("keep-in-registers", kernel.after(_traffic_ratio(kernel), dram=0, l1=0.5), {})
+    counters = kernel.row.counted
+    if counters.local_sectors and counters.sectors:
+        global_share = counters.sectors / (counters.sectors + counters.local_sectors)
+        if global_share > (const.MAX_GLOBAL_SHARE_IF_BUSY if kernel.has_busy_unit else const.MAX_GLOBAL_SHARE):
+            return
+        new_us = kernel.time_after_fix(
+            const.LOCAL_MEMORY_SPEEDUP_MARGIN / global_share,
+            # With an op floor, that floor bounds the DRAM time instead.
+            dram=0 if kernel.has_op_floor else max(global_share, kernel.share_of_dram_traffic(counters.sectors)),
+            l1=global_share,
+            l2=global_share,
+            sm=max(global_share, const.LOCAL_MEMORY_MIN_SM_LEFT),
+        )
+        yield Cause("keep-in-registers", new_us, {})
+    elif counters.scratch_bytes and kernel.traffic_ratio >= const.MIN_SCRATCH_TRAFFIC_RATIO:
+        new_us = kernel.time_after_fix(kernel.traffic_ratio, dram=0, l1=const.SCRATCH_L1_LEFT)
+        yield Cause("keep-in-registers", new_us, {})
 
 
 def _bank_conflicts(kernel: _Kernel) -> Iterator[Cause]:
-    counted = kernel.row.counted
-    replaying = (counted.conflict_pct or 0) / 100
-    if replaying >= 0.2 and (counted.conflict_ways or 2) >= 1.5:
-        left = max(1 - replaying / max(kernel.units["l1"], replaying), 0)
-        most = 1 / max(1 - replaying / REACHED.likely, 0.02)
-        yield Cause("pad-shared-memory", kernel.after(most, l1=left), {})
+    counters = kernel.row.counted
+    conflict_share = _share(counters.conflict_pct)
+    # rocprof does not report the ways.
+    has_few_ways = counters.conflict_ways and counters.conflict_ways < const.MIN_CONFLICT_WAYS
+    if conflict_share < const.MIN_CONFLICT_SHARE or has_few_ways:
+        return
+    l1_left = max(1 - conflict_share / max(kernel.utilization.l1, conflict_share), 0)
+    time_left = max(1 - conflict_share / const.MEMORY_UTILIZATION.likely, const.MIN_TIME_LEFT_BY_PADDING)
+    yield Cause("pad-shared-memory", kernel.time_after_fix(1 / time_left, l1=l1_left), {})
 
 
 def _uncoalesced(kernel: _Kernel) -> Iterator[Cause]:
-    counted = kernel.row.counted
-    if counted.sectors and counted.ideal_sectors and (ratio := counted.sectors / counted.ideal_sectors) >= 1.5:
-        dram = 0 if kernel.is_declared else _share_of_traffic(kernel, counted.ideal_sectors)
-        yield Cause("coalesce", kernel.after(ratio, dram=dram, l1=1 / ratio, l2=1 / ratio), {"ratio": ratio})
+    counters = kernel.row.counted
+    if not counters.sectors or not counters.ideal_sectors:
+        return
+    ratio = counters.sectors / counters.ideal_sectors
+    if ratio >= const.MIN_SECTOR_RATIO:
+        dram_left = 0 if kernel.has_op_floor else kernel.share_of_dram_traffic(counters.ideal_sectors)
+        new_us = kernel.time_after_fix(ratio, dram=dram_left, l1=1 / ratio, l2=1 / ratio)
+        yield Cause("coalesce", new_us, {"ratio": ratio})
 
 
 def _low_occupancy(kernel: _Kernel) -> Iterator[Cause]:
     row = kernel.row
-    most_pct = 34 if row.counted.l1_pct is not None else 25
-    if (
-        (row.occupancy_pct or 100) <= most_pct
-        and (row.waves or 0) > 1
-        and kernel.waits_for_memory
-        and not kernel.is_matrix
-    ):
-        yield Cause("raise-occupancy", kernel.after(75 / (row.occupancy_pct or 100)), {})
-
-
-def _tail(kernel: _Kernel) -> Iterator[Cause]:
-    """Without counters, only whole blocks on each SM count: a short last wave may run quicker than a full one."""
-    row, active_pct = kernel.row, kernel.row.counted.active_pct
-    if not row.blocks or not row.sms or not row.waves or row.blocks <= row.sms or row.waves > 4:
+    if not row.occupancy_pct or row.waves is None or row.waves <= 1 or kernel.is_matmul:
         return
-    rounds = row.blocks / row.sms
-    used = rounds / math.ceil(rounds)
-    if active_pct is not None:
-        used = max(min(used, row.waves / math.ceil(row.waves)), active_pct / 100)
-    if used <= 0.8 and (active_pct is not None or row.roof != "memory" or row.bound is None):
-        new_us = Estimate._make(max(kernel.time_us * used**power, kernel.after().high) for power in (0.5, 0.92, 1))
-        yield Cause("fill-the-last-wave", new_us, {"used_pct": 100 * used})
+    has_counters = row.counted.l1_pct is not None
+    threshold_pct = const.LOW_OCCUPANCY_PCT if has_counters else const.LOW_OCCUPANCY_PCT_WITHOUT_COUNTERS
+    if row.occupancy_pct <= threshold_pct and kernel.is_memory_latency_bound:
+        yield Cause("raise-occupancy", kernel.time_after_fix(100 * const.TARGET_OCCUPANCY / row.occupancy_pct), {})
+
+
+def _tail_effect(kernel: _Kernel) -> Iterator[Cause]:
+    row = kernel.row
+    if not row.blocks or not row.sms or not row.waves or row.blocks <= row.sms or row.waves > const.MAX_TAIL_WAVES:
+        return
+    # Without counters, only an uneven number of blocks per SM counts: a partial wave may run faster than a full one.
+    blocks_per_sm = row.blocks / row.sms
+    used_share = blocks_per_sm / math.ceil(blocks_per_sm)
+    if row.counted.active_pct is not None:
+        used_share = max(min(used_share, row.waves / math.ceil(row.waves)), row.counted.active_pct / 100)
+    elif row.roof == "memory" and row.bound is not None:
+        return
+    if used_share <= const.MAX_TAIL_UTILIZATION:
+        fastest_us = kernel.time_after_fix().high
+        new_us = Estimate._make(max(kernel.time_us * used_share**power, fastest_us) for power in const.TAIL_EXPONENT)
+        yield Cause("fill-the-last-wave", new_us, {"used_pct": 100 * used_share})
 
 
 def _repeated_loads(kernel: _Kernel) -> Iterator[Cause]:
-    """Spills and scattered accesses add traffic too, so their counters must be known."""
-    row, counted = kernel.row, kernel.row.counted
-    if counted.local_sectors is None and counted.scratch_bytes is None:
+    counters = kernel.row.counted
+    # Spills and scattered accesses add traffic too, so their counters must be known.
+    if counters.local_sectors is None and counters.scratch_bytes is None:
         return
-    if (ratio := _traffic_ratio(kernel)) >= _REREAD and kernel.units["dram"] >= _BUSY:
-        new_us = kernel.after(1.1 * ratio, dram=0, l1=1 / ratio, l2=1 / ratio, sm=1 / ratio)
-        halfway_us = max((new_us.likely + kernel.time_us) / 2, new_us.low)  # a pass or two may have to stay
-        yield Cause("reuse-data", new_us._replace(low=halfway_us), {"ratio": ratio, "level": "DRAM"})
-    elif counted.ideal_sectors and (needed := row.bytes if kernel.is_declared else counted.dram_bytes):
-        ratio = _SECTOR * counted.ideal_sectors / needed
-        mostly_loads = (counted.instructions or 0) <= 15 * (counted.requests or 0)  # or L1 may be busy as shared memory
-        if ratio >= 3 and max(kernel.units["l1"] * mostly_loads, kernel.units["l2"]) >= _BUSY:
-            left = max(1 / ratio, 1 / 8)
-            new_us = kernel.after(min(ratio, 5), l1=left, l2=left, sm=max(left, 1 / 4))
-            yield Cause("reuse-data", new_us, {"ratio": ratio, "level": "the caches"})
+    ratio = kernel.traffic_ratio
+    if ratio < const.MIN_DRAM_REREAD_RATIO or kernel.utilization.dram < const.BUSY_UTILIZATION:
+        yield from _repeated_cache_loads(kernel)
+        return
+    max_speedup = const.DRAM_REUSE_SPEEDUP_MARGIN * ratio
+    new_us = kernel.time_after_fix(max_speedup, dram=0, l1=1 / ratio, l2=1 / ratio, sm=1 / ratio)
+    halfway_us = max((new_us.likely + kernel.time_us) / 2, new_us.low)  # some extra passes may be unavoidable
+    yield Cause("reuse-data", new_us._replace(low=halfway_us), {"ratio": ratio, "level": "DRAM"})
 
 
-def _narrow_accesses(kernel: _Kernel) -> Iterator[Cause]:
-    """Four bytes a thread can fill the memory too, so those count only in a kernel that mostly waits for them."""
-    counted = kernel.row.counted
-    if not (counted.requests and counted.ideal_sectors and counted.instructions and counted.dram_bytes):
+def _repeated_cache_loads(kernel: _Kernel) -> Iterator[Cause]:
+    counters = kernel.row.counted
+    needed_bytes = kernel.row.bytes if kernel.has_op_floor else counters.dram_bytes
+    if not counters.ideal_sectors or not needed_bytes:
         return
-    width = counted.ideal_sectors * _SECTOR / counted.requests / 32
-    streams = (
-        0.5 <= counted.ideal_sectors * _SECTOR / counted.dram_bytes <= 2
-        and counted.instructions <= 25 * counted.requests
+    ratio = const.SECTOR_BYTES * counters.ideal_sectors / needed_bytes
+    is_mostly_loads = not counters.instructions or (
+        counters.requests is not None and counters.instructions <= const.MAX_INSTRUCTIONS_PER_LOAD * counters.requests
     )
-    waits = (counted.memory_stall_pct or 0) >= 60 and (counted.achieved_occupancy_pct or 0) >= 40
-    if streams and (width <= 2.5 or (width <= 4.5 and waits)):
-        left = max(width / 16, 1 / 8)
-        yield Cause("wider-accesses", kernel.after(8 / width, l1=left, sm=2 * left), {"width": width})
+    cache_utilization = max(kernel.utilization.l1 if is_mostly_loads else 0, kernel.utilization.l2)
+    if ratio >= const.MIN_CACHE_REREAD_RATIO and cache_utilization >= const.BUSY_UTILIZATION:
+        cache_left = max(1 / ratio, const.CACHE_REUSE_MIN_CACHE_LEFT)
+        sm_left = max(cache_left, const.CACHE_REUSE_MIN_SM_LEFT)
+        max_speedup = min(ratio, const.CACHE_REUSE_MAX_SPEEDUP)
+        new_us = kernel.time_after_fix(max_speedup, l1=cache_left, l2=cache_left, sm=sm_left)
+        yield Cause("reuse-data", new_us, {"ratio": ratio, "level": "the caches"})
 
 
-def _traffic_ratio(kernel: _Kernel) -> float:
-    return (kernel.row.counted_bytes or 0) / (kernel.row.bytes or math.inf) if kernel.is_declared else 0
+def _unvectorized_accesses(kernel: _Kernel) -> Iterator[Cause]:
+    counters = kernel.row.counted
+    if not (counters.requests and counters.ideal_sectors and counters.instructions and counters.dram_bytes):
+        return
+    requested_bytes = counters.ideal_sectors * const.SECTOR_BYTES
+    width_bytes = requested_bytes / counters.requests / const.WARP_SIZE
+    min_ratio, max_ratio = const.STREAMING_RATIO_RANGE
+    is_streaming = (
+        min_ratio <= requested_bytes / counters.dram_bytes <= max_ratio
+        and counters.instructions <= const.MAX_STREAMING_INSTRUCTIONS * counters.requests
+    )
+    is_stalled = _is_at_least(counters.memory_stall_pct, const.MIN_MEMORY_STALL_PCT)
+    has_enough_warps = _is_at_least(counters.achieved_occupancy_pct, const.MIN_ACHIEVED_OCCUPANCY_PCT)
+    max_width_bytes = const.WORD_ACCESS_BYTES if is_stalled and has_enough_warps else const.NARROW_ACCESS_BYTES
+    if is_streaming and width_bytes <= max_width_bytes:
+        l1_left = max(width_bytes / const.MAX_ACCESS_BYTES, const.VECTORIZED_MIN_L1_LEFT)
+        max_speedup = const.SATURATING_ACCESS_BYTES / width_bytes
+        new_us = kernel.time_after_fix(max_speedup, l1=l1_left, sm=const.VECTORIZED_SM_FACTOR * l1_left)
+        yield Cause("wider-accesses", new_us, {"width": width_bytes})
 
 
-def _share_of_traffic(kernel: _Kernel, sectors: float) -> float:
-    return min(_SECTOR * sectors / (kernel.row.counted.dram_bytes or 1), 1)
-
-
-# The more particular a symptom, the earlier it stands.
+# The more specific symptoms come first.
 _SYMPTOMS: tuple[Callable[[_Kernel], Iterator[Cause]], ...] = (
-    *(_few_blocks, _atomics, _doubles, _local_memory, _bank_conflicts),
-    *(_uncoalesced, _low_occupancy, _tail, _repeated_loads, _narrow_accesses),
+    _few_blocks,
+    _atomics,
+    _double_precision,
+    _local_memory,
+    _bank_conflicts,
+    _uncoalesced,
+    _low_occupancy,
+    _tail_effect,
+    _repeated_loads,
+    _unvectorized_accesses,
 )
 
 
-def of(row: Row) -> Cause | None:
+def diagnose(row: Row) -> Cause | None:
+    """Returns the most specific cause whose fix saves enough of the main kernel's time, if there is one."""
     if not row.kernel_us or row.kind == "collective" or "overlapped" in row.flags or "suspect" in row.flags:
         return None
     kernel = _Kernel(row, row.kernel_us)
-    distance_us = kernel.time_us * (1 - max(kernel.floors["dram"] / REACHED.likely, kernel.floors["compute"]))
-    least_us = max(kernel.time_us * (1 - 1 / _WORTH), _EXPLAINS * distance_us)
-    gains = [(each, kernel.time_us - each.new_us.likely) for symptom in _SYMPTOMS for each in symptom(kernel)]
-    least_us = max(least_us, _AS_GOOD * max((gain_us for _, gain_us in gains), default=0))
-    return next((each for each, gain_us in gains if gain_us >= least_us), None)
+    candidates = [cause for symptom in _SYMPTOMS for cause in symptom(kernel)]
+    if not candidates:
+        return None
+
+    def gain_us(cause: Cause) -> float:
+        return kernel.time_us - cause.new_us.likely
+
+    floor_share = max(kernel.memory_floor_share / const.MEMORY_UTILIZATION.likely, kernel.compute_floor_share)
+    distance_us = kernel.time_us * (1 - floor_share)
+    min_gain_us = max(
+        kernel.time_us * (1 - 1 / const.MIN_SPEEDUP),
+        const.MIN_EXPLAINED_SHARE * distance_us,
+        const.MIN_SHARE_OF_BEST_GAIN * max(map(gain_us, candidates)),
+    )
+    return next((cause for cause in candidates if gain_us(cause) >= min_gain_us), None)

@@ -1,27 +1,32 @@
-"""Whether the memory that a remedy costs is there."""
+"""Checks whether the GPU has the extra memory that a remedy needs."""
 
 from typing import Any
 
 from kperf.advice.step import AnalysedStep
 from kperf.models import limit
 
-_USABLE = 0.9  # of the GPU's memory; the allocator's fragments and the context take the rest
-_UNKNOWN_PEAK = 0.3  # of the GPU's memory, which a step is taken to need if its trace does not say
+_USABLE_SHARE = 0.9  # of the GPU's memory; fragmentation and the CUDA context take the rest
+_ASSUMED_PEAK_SHARE = 0.3  # of the GPU's memory, for a trace that does not record the step's peak
+
+
+def _capacity_bytes(step: AnalysedStep) -> float | None:
+    return limit.memory_bytes(step.profile) if step.profile else None
 
 
 def share_that_fits(step: AnalysedStep, more_bytes: float) -> float:
-    if not (total := step.profile and limit.memory_bytes(step.profile)) or more_bytes <= 0:
+    capacity_bytes = _capacity_bytes(step)
+    if not capacity_bytes or more_bytes <= 0:
         return 1
-    free = _USABLE * total - (step.peak_memory_bytes or _UNKNOWN_PEAK * total)
-    return min(max(free / more_bytes, 0), 1)
+    peak_bytes = step.peak_memory_bytes or _ASSUMED_PEAK_SHARE * capacity_bytes
+    free_bytes = _USABLE_SHARE * capacity_bytes - peak_bytes
+    return min(max(free_bytes / more_bytes, 0), 1)
 
 
 def figures(step: AnalysedStep, more_bytes: float) -> dict[str, Any]:
-    """For the macro `memory` of data/remedies.toml."""
-    total = step.profile and limit.memory_bytes(step.profile)
+    """Returns the figures for the macro `memory` of data/remedies.toml."""
     return {
         "more_bytes": more_bytes,
         "peak_bytes": step.peak_memory_bytes,
-        "memory_bytes": total,
+        "memory_bytes": _capacity_bytes(step),
         "fitting": share_that_fits(step, more_bytes),
     }

@@ -1,4 +1,4 @@
-"""The ops of a sample step as the program wrote them, each with all that it launched. Times are microseconds."""
+"""The top-level PyTorch ops of a sample step, each with everything that it launched. Times are in microseconds."""
 
 import json
 import math
@@ -15,44 +15,46 @@ if TYPE_CHECKING:
     from kperf.advice.step import Call
 
 Shape = tuple[int, ...]
-NODE = "autograd::engine::evaluate_function: "
-# Their backward pass needs none of their inputs.
-_KEEPS_NOTHING = re.compile(
+AUTOGRAD_NODE_PREFIX = "autograd::engine::evaluate_function: "
+_DEFAULT_ELEMENT_BYTES = 4
+_MAX_SAVED_INPUTS = 3  # enough for attention's query, key and value
+# The backward pass of these ops needs none of their inputs.
+_SAVES_NOTHING = re.compile(
     r"aten::(add|sub|neg|to|mean|sum|cat|stack|copy|clone|contiguous|reshape|fill|zero|relu|dropout)_?$"
 )
 
 
 @lru_cache(maxsize=1 << 14)
-def recorded(text: str) -> list[Any]:
-    """An op's sizes, types or values; empty if they were not recorded."""
+def parse_arguments(text: str) -> list[Any]:
+    """Returns an op's recorded sizes, types or values, or an empty list if they were not recorded."""
     try:
-        found = json.loads(text or "[]")
+        parsed = json.loads(text or "[]")
     except ValueError:
         return []
-    return found if isinstance(found, list) else []
+    return parsed if isinstance(parsed, list) else []
 
 
 def shape_of(dims: Any) -> Shape:
-    """Empty for a scalar, and for anything that is no tensor."""
-    return tuple(dims) if isinstance(dims, list) and all(isinstance(each, int) for each in dims) else ()
+    """Returns the shape, which is empty for a scalar and for anything that is not a tensor."""
+    return tuple(dims) if isinstance(dims, list) and all(isinstance(size, int) for size in dims) else ()
 
 
 def shapes_of(text: Text) -> list[Shape]:
-    return [shape_of(each) for each in recorded(text.dims)]
+    return [shape_of(dims) for dims in parse_arguments(text.dims)]
 
 
-def width(name: Any) -> float:
-    found = dtypes.find(str(name).removeprefix("c10::"))
-    return dtypes.DTYPES[found].width if found else 4
+def _element_bytes(type_name: Any) -> float:
+    dtype = dtypes.find(str(type_name).removeprefix("c10::"))
+    return dtypes.DTYPES[dtype].width if dtype else _DEFAULT_ELEMENT_BYTES
 
 
 @dataclass(eq=False)
 class Op:
-    """One that stands in no other op, or else a whole node of the backward pass."""
+    """An op that is not nested in another op. In the backward pass, it lies directly in an autograd node."""
 
     text: Text
     range: int
-    node: int  # the range of the innermost node around it, or -1 in the forward pass
+    node: int  # the range of the innermost autograd node around it, or -1 in the forward pass
     calls: list["Call"] = field(default_factory=list)
     host_calls: list[int] = field(default_factory=list)
 
@@ -61,64 +63,94 @@ class Op:
         return self.text.name
 
     @property
+    def is_forward(self) -> bool:
+        return self.node < 0
+
+    @property
     def shapes(self) -> list[Shape]:
         return shapes_of(self.text)
 
     @property
     def types(self) -> list[Any]:
-        return recorded(self.text.types)
+        return parse_arguments(self.text.types)
 
-    def number(self, place: int) -> int | None:
-        """An argument that is a whole number."""
-        values = recorded(self.text.values)
-        return int(values[place]) if place < len(values) and re.fullmatch(r"-?\d{1,19}", str(values[place])) else None
+    def int_argument(self, position: int) -> int | None:
+        """Returns the argument at this position if it was recorded and is an integer."""
+        values = parse_arguments(self.text.values)
+        if position < len(values) and re.fullmatch(r"-?\d{1,19}", str(values[position])):
+            return int(values[position])
+        return None
 
     @property
-    def is_matrix(self) -> bool:
+    def is_matmul(self) -> bool:
+        """Returns whether it launches a GEMM, a convolution or attention."""
         return any(call.family in families.MATRIX for call in self.calls)
 
-    def input_bytes(self, most: int | None = None) -> float:
-        return sum(
-            math.prod(shape) * width(name) for shape, name in zip(self.shapes[:most], self.types, strict=False) if shape
-        )
+    @property
+    def is_optimizer(self) -> bool:
+        return any(call.family == families.OPTIMIZER for call in self.calls)
+
+    def input_bytes(self, count: int | None = None) -> float:
+        """Returns the size of the tensors among its first `count` arguments, or among all of them."""
+        arguments = zip(self.shapes[:count], self.types, strict=False)
+        return sum(math.prod(shape) * _element_bytes(type_name) for shape, type_name in arguments if shape)
 
 
 def calls_of(ops: Iterable[Op]) -> list["Call"]:
     return [call for op in ops for call in op.calls]
 
 
-def outermost(sample: SampleStep, calls: Sequence["Call"]) -> list[Op]:
-    """In the order in which they began."""
-    found: list[Op] = []
-    owner: list[Op | None] = []  # by range
-    nodes: list[int] = []
-    for index, each in enumerate(sample.ranges):
-        text = sample.texts[each.text]
-        op, node = (owner[each.parent], nodes[each.parent]) if 0 <= each.parent < index else (None, -1)
-        if text.name.startswith(NODE):
-            op, node = None, index
+def host_calls_of(ops: Iterable[Op]) -> list[int]:
+    return [index for op in ops for index in op.host_calls]
+
+
+def top_level_ops(sample: SampleStep, calls: Sequence["Call"]) -> list[Op]:
+    """Returns the ops in the order in which they began."""
+    ops: list[Op] = []
+    op_by_range: list[Op | None] = []
+    node_by_range: list[int] = []
+    for index, span in enumerate(sample.ranges):
+        text = sample.texts[span.text]
+        has_parent = 0 <= span.parent < index
+        op = op_by_range[span.parent] if has_parent else None
+        node = node_by_range[span.parent] if has_parent else -1
+        if text.name.startswith(AUTOGRAD_NODE_PREFIX):
+            op = None
+            node = index
         elif op is None and text.kind == "op" and "::" in text.name and "autograd::" not in text.name:
-            found.append(op := Op(text, index, node))
-        owner.append(op)
-        nodes.append(node)
-    for index, call in enumerate(sample.host_calls):
-        if call.range >= 0 and (op := owner[call.range]):
+            op = Op(text, index, node)
+            ops.append(op)
+        op_by_range.append(op)
+        node_by_range.append(node)
+    for index, host_call in enumerate(sample.host_calls):
+        if host_call.range >= 0 and (op := op_by_range[host_call.range]):
             op.host_calls.append(index)
-    for own in calls:
-        if (index := sample.launches[min(own.launches)].range) >= 0 and (op := owner[index]):
-            op.calls.append(own)
-    return found
+    for call in calls:
+        range_index = sample.launches[min(call.launches)].range
+        if range_index >= 0 and (op := op_by_range[range_index]):
+            op.calls.append(call)
+    return ops
 
 
-def kept_bytes(ops: Sequence[Op]) -> float:
-    """What the backward pass keeps of these forward ops: their inputs, without the weights."""
-    launching = [op for op in ops if op.calls]
-    total = 0.0
-    for before, op in zip([None, *launching], launching, strict=False):
-        is_attention = any(call.family == families.ATTENTION for call in op.calls)
-        if op.is_matrix and not is_attention and len(op.shapes) > 1 and (len(op.shapes[1]) == 2 or "conv" in op.name):
-            is_shared = before is not None and before.is_matrix and before.shapes[:1] == op.shapes[:1]
-            total += 0 if is_shared else op.input_bytes(1)
-        elif not _KEEPS_NOTHING.match(op.name):
-            total += op.input_bytes(3)
-    return total
+def _has_weight(op: Op) -> bool:
+    """Returns whether the op is a linear layer or a convolution, whose second argument is a weight."""
+    if not op.is_matmul or len(op.shapes) < 2 or any(call.family == families.ATTENTION for call in op.calls):
+        return False
+    return len(op.shapes[1]) == 2 or "conv" in op.name
+
+
+def saved_activation_bytes(ops: Sequence[Op]) -> float:
+    """Returns what autograd saves of these forward ops for the backward pass: their inputs, without the weights."""
+    total_bytes = 0.0
+    previous: Op | None = None
+    for op in ops:
+        if not op.calls:
+            continue
+        if _has_weight(op):
+            shares_input = previous is not None and previous.is_matmul and previous.shapes[:1] == op.shapes[:1]
+            if not shares_input:
+                total_bytes += op.input_bytes(1)
+        elif not _SAVES_NOTHING.match(op.name):
+            total_bytes += op.input_bytes(_MAX_SAVED_INPUTS)
+        previous = op
+    return total_bytes

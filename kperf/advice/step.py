@@ -1,4 +1,4 @@
-"""A sample step with its measurements: what a detector looks at. Times are microseconds."""
+"""A sample step joined with its measurements, which is what a detector examines. Times are in microseconds."""
 
 import re
 from collections import Counter, defaultdict
@@ -8,7 +8,7 @@ from functools import cached_property
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from kperf.advice.ops import Op, outermost, recorded
+from kperf.advice.ops import Op, parse_arguments, top_level_ops
 from kperf.records import Estimate, families
 from kperf.records.runs import Row
 from kperf.records.sample import SampleStep, Text
@@ -24,44 +24,45 @@ class Call:
 
     row: Row
     family: str
-    launches: Mapping[int, float]  # each one's duration, by its index in the sample; the longest first
-    kernels: tuple[str, ...]  # their names
-    around: tuple[Text, ...]  # the ranges that it was issued in, the innermost first
+    launches: Mapping[int, float]  # the duration of each launch by its index in the sample, longest first
+    kernels: tuple[str, ...]  # the kernel names, in the same order
+    enclosing: tuple[Text, ...]  # the ranges in which it was issued, innermost first
 
     @property
     def time_us(self) -> float:
         return sum(self.launches.values())
 
     @property
-    def is_pytorchs(self) -> bool:
-        return self.row.label.startswith("aten::") or (
-            self.row.kind == "kernel" and self.launched(r"at::|softmax_warp")
-        )
+    def is_pytorch_native(self) -> bool:
+        if self.row.label.startswith("aten::"):
+            return True
+        return self.row.kind == "kernel" and self.has_kernel(r"at::|softmax_warp")
 
     @property
     def is_backward(self) -> bool:
         return self.inside("autograd::engine") is not None
 
-    def launched(self, pattern: str) -> bool:
+    def has_kernel(self, pattern: str) -> bool:
         return any(re.search(pattern, name) for name in self.kernels)
 
     def inside(self, pattern: str) -> Text | None:
-        return next((text for text in self.around if re.match(pattern, text.name)), None)
+        """Returns the innermost enclosing range whose name starts with the pattern."""
+        return next((text for text in self.enclosing if re.match(pattern, text.name)), None)
 
     @property
     def dims(self) -> list[Any]:
-        """The sizes of its op's arguments; empty if they were not recorded."""
+        """Returns the sizes of its op's arguments, or an empty list if they were not recorded."""
         op = self.inside(re.escape(self.row.label) + "$")
-        return recorded(op.dims) if op else []
+        return parse_arguments(op.dims) if op else []
 
 
 class Lateness(NamedTuple):
-    """What the ranks that the others wait for did meanwhile. All but `ranks` is of the latest."""
+    """Describes the stragglers of a job. Every field but `ranks` is about the slowest of them."""
 
     ranks: list[int]
-    lead_us: float  # by how much it waits less than the usual rank, per traced step
+    lead_us: float  # how much less it waits than a typical rank, per traced step
     cause: str  # host, more work, slower or idle
-    account: str  # for people
+    account: str  # a sentence that says what it did while the others waited
     site: str
 
 
@@ -69,60 +70,67 @@ class Lateness(NamedTuple):
 class AnalysedStep:
     sample: SampleStep
     program: Program
-    rows: Sequence[Row]  # of its run, by position
+    rows: Sequence[Row]  # the measurements of its run, by position
     profile: Profile | None
     regime: str
-    repeats: int  # the regime's steps; 0 for a trace with none, whose sample is all of it
+    repeats: int  # the number of steps in the regime; 0 for a trace without steps, whose sample is the whole trace
     stack: str
     rendezvous: Mapping[int, Rendezvous]  # by launch; empty unless every rank of its job is known
     lateness: Lateness | None
     peak_memory_bytes: float | None = None
-    explained: set[int] = field(default_factory=set)  # the launches that an earlier detector has a remedy for
-    explained_waits: set[int] = field(default_factory=set)  # the same for host calls that block, or follow a pause
+    explained: set[int] = field(default_factory=set)  # the launches for which an earlier detector has a remedy
+    explained_waits: set[int] = field(default_factory=set)  # the same for host calls that block or follow a pause
 
-    def around(self, index: int) -> Iterator[Text]:
-        """A range's text, and those of the ranges that it lies in."""
-        while index >= 0:
-            yield self.sample.texts[self.sample.ranges[index].text]
-            index = self.sample.ranges[index].parent
+    def enclosing(self, range_index: int) -> Iterator[Text]:
+        """Yields the text of a range, and then those of the ranges that contain it."""
+        while range_index >= 0:
+            yield self.sample.texts[self.sample.ranges[range_index].text]
+            range_index = self.sample.ranges[range_index].parent
+
+    def range_name(self, range_index: int) -> str:
+        return self.sample.texts[self.sample.ranges[range_index].text].name
 
     @cached_property
     def calls(self) -> list[Call]:
-        """In the order in which they were issued."""
-        launches, grouped = self.sample.launches, defaultdict(list)
+        """Returns the calls in the order in which they were issued."""
+        launches = self.sample.launches
+        indices_by_call = defaultdict(list)
         for index in sorted(range(len(launches)), key=lambda index: launches[index].host_call):
-            grouped[launches[index].call].append(index)
-        found = []
-        for indices in grouped.values():
-            row = self.rows[launches[indices[0]].measurement]
-            by_time = sorted(indices, key=lambda index: -launches[index].duration)
-            kernels = tuple(self.sample.kernels[launches[index].kernel].name for index in by_time)
+            indices_by_call[launches[index].call].append(index)
+        calls = []
+        for indices in indices_by_call.values():
+            first = launches[indices[0]]
+            row = self.rows[first.measurement]
+            longest_first = sorted(indices, key=lambda index: -launches[index].duration)
+            kernels = tuple(self.sample.kernels[launches[index].kernel].name for index in longest_first)
             family = families.of(row.kind, row.label, row.op, row.phase, kernels)
-            durations = {index: launches[index].duration / 1e3 for index in by_time}
-            found.append(Call(row, family, durations, kernels, tuple(self.around(launches[indices[0]].range))))
-        return found
+            durations_us = {index: launches[index].duration / 1e3 for index in longest_first}
+            calls.append(Call(row, family, durations_us, kernels, tuple(self.enclosing(first.range))))
+        return calls
 
     @cached_property
     def ops(self) -> list[Op]:
-        return outermost(self.sample, self.calls)
+        return top_level_ops(self.sample, self.calls)
 
     @cached_property
-    def passes(self) -> list[list[Op]]:
-        """Each forward pass with its backward pass. There are several where gradients are accumulated."""
-        stretches = [list(same) for _, same in groupby(self.ops, lambda op: op.node < 0)]
-        found: list[list[Op]] = []
+    def micro_batches(self) -> list[list[Op]]:
+        """Returns the ops of each forward pass with its backward pass. Gradient accumulation gives several."""
+        batches: list[list[Op]] = []
         forward: list[Op] = []
-        for stretch in stretches:
-            if stretch[0].node < 0:
-                forward = stretch
-            elif any(op.is_matrix for op in forward):
-                if found and any(call.family == families.OPTIMIZER for op in forward for call in op.calls):
-                    return []  # they are steps of their own, as in a GAN
-                found.append(forward + stretch)
-        return found
+        for is_forward, segment in groupby(self.ops, lambda op: op.is_forward):
+            if is_forward:
+                forward = list(segment)
+            elif any(op.is_matmul for op in forward):
+                if batches and any(op.is_optimizer for op in forward):
+                    return []  # an optimizer runs between the passes, as in a GAN, so they are separate steps
+                batches.append([*forward, *segment])
+        return batches
 
     def of_family(self, *wanted: str) -> list[Call]:
         return [call for call in self.calls if call.family in wanted]
+
+    def is_unexplained(self, call: Call) -> bool:
+        return self.explained.isdisjoint(call.launches)
 
     @cached_property
     def is_training(self) -> bool:
@@ -130,50 +138,64 @@ class AnalysedStep:
 
     @cached_property
     def is_compiled(self) -> bool:
-        marked = (re.match("Torch-Compiled Region|CompiledFunction", text.name) for text in self.sample.texts)
-        return any(marked) or bool(self.of_family(families.GENERATED))
+        has_marker = any(re.match("Torch-Compiled Region|CompiledFunction", text.name) for text in self.sample.texts)
+        return has_marker or bool(self.of_family(families.GENERATED))
 
     @cached_property
     def is_steady(self) -> bool:
-        """Whether what its host does comes again. Recording a graph is start-up."""
+        """Returns whether the host's work recurs in later steps. A step that captures a graph is start-up."""
         return bool(self.repeats) and not any("StreamBeginCapture" in call.name for call in self.sample.host_calls)
 
-    def usually(self, kind: str) -> Estimate:
-        """The share of the speed of light that a kernel of this kind reaches on this GPU."""
+    def typical_sol(self, kind: str) -> Estimate:
+        """Returns the share of the speed of light that a kernel of this kind reaches on this GPU."""
         return usual.share(kind, self.profile.name if self.profile else None)
 
     def ceiling(self, name: str) -> float | None:
-        found = self.profile.ceiling(name) if self.profile else None
-        return found.value if found else None
+        ceiling = self.profile.ceiling(name) if self.profile else None
+        return ceiling.value if ceiling else None
 
-    def moving_us(self, size: float) -> float:
-        """The least time for so many bytes through DRAM; 0 on an unknown GPU."""
-        return size / rate / 1e3 if (rate := self.ceiling("bandwidth")) else 0.0
+    def memory_floor_us(self, size_bytes: float | None) -> float:
+        """Returns the time to move the bytes at peak DRAM bandwidth, or 0 if the size or the GPU is unknown."""
+        bandwidth_gbs = self.ceiling("bandwidth")
+        return size_bytes / bandwidth_gbs / 1e3 if size_bytes and bandwidth_gbs else 0.0
 
 
-def site(places: Iterable[tuple[float, Iterable[Text]]], otherwise: str) -> str:
-    """Where most of the time is: the user's innermost frame and the path of modules, if the trace has stacks."""
-    spent: Counter[str] = Counter()
-    for time_us, around in places:
-        texts = list(around)
-        frame = next((re.sub(r"\((\d+)\): (.*)", r":\1 (\2)", text.name) for text in texts if text.kind == "frame"), "")
+def site(weighted_ranges: Iterable[tuple[float, Iterable[Text]]], default: str) -> str:
+    """Returns the user's innermost frame and the module path with the most time, or the default if there are no stacks.
+
+    Each item of `weighted_ranges` is a time and the ranges that enclose it.
+    """
+    time_ns: Counter[str] = Counter()
+    for time_us, enclosing in weighted_ranges:
+        texts = list(enclosing)
+        frame = next((text.name for text in texts if text.kind == "frame"), "")
+        location = re.sub(r"\((\d+)\): (.*)", r":\1 (\2)", frame)
         modules = "/".join(re.sub(r"_\d+$", "", text.name) for text in reversed(texts) if text.kind == "module")
-        spent[", ".join(filter(None, (frame, modules)))] += round(1e3 * time_us) + 1
-    return next((place for place, _ in spent.most_common() if place), otherwise)
+        time_ns[", ".join(filter(None, (location, modules)))] += round(1e3 * time_us) + 1
+    return next((name for name, _ in time_ns.most_common() if name), default)
 
 
 def site_of(calls: Sequence[Call]) -> str:
-    return site(((call.time_us, call.around) for call in calls), largest(calls).label)
+    return site(((call.time_us, call.enclosing) for call in calls), largest(calls).label)
 
 
 def largest(calls: Sequence[Call]) -> Row:
-    """The measurement that these calls spend the most time in."""
-    spent: Counter[int] = Counter()
+    """Returns the measurement in which these calls spend the most time."""
+    time_ns: Counter[int] = Counter()
     for call in calls:
-        spent[call.row.position] += round(1e3 * call.time_us)
-    [(position, _)] = spent.most_common(1)
+        time_ns[call.row.position] += round(1e3 * call.time_us)
+    [(position, _)] = time_ns.most_common(1)
     return next(call.row for call in calls if call.row.position == position)
 
 
 def total_us(calls: Iterable[Call]) -> float:
     return sum(call.time_us for call in calls)
+
+
+def total_bytes(calls: Iterable[Call]) -> float:
+    """Returns the bytes of those calls whose size is known."""
+    return sum(call.row.bytes for call in calls if call.row.bytes)
+
+
+def launches_of(calls: Iterable[Call]) -> list[int]:
+    return [index for call in calls for index in call.launches]

@@ -1,1 +1,1 @@
-"""Plays sample steps again, with edits: host threads, streams and ranks. It knows no findings and no words."""
+"""Simulates sample steps with edits applied, across host threads, streams and ranks. It knows nothing of findings."""

@@ -1,58 +1,64 @@
-"""Changes to a sample step. Launches and host calls are named by their index in it."""
+"""Changes to a sample step. Launches and host calls are identified by their index in the sample."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-_INSTANT_US = 1e-3
+_INSTANT_US = 1e-3  # next to no time; a duration of 0 would remove the launch
 
 
 @dataclass(frozen=True)
 class Edit:
-    durations: Mapping[int, float] = field(default_factory=dict)  # by launch; 0 removes it
-    gaps: Mapping[int, float] = field(default_factory=dict)  # by launch
-    host: Mapping[int, float] = field(default_factory=dict)  # by host call: the share left of the time to issue it
-    pauses: Mapping[int, float] = field(default_factory=dict)  # by host call: the share left of the work before it
-    unblocked: frozenset[int] = frozenset()  # host calls
-    added: Mapping[int, float] = field(default_factory=dict)  # by launch: the duration of a new one before it
-    moved: frozenset[int] = frozenset()  # launches that go to a stream of their own, for which nothing waits
-    on_time: bool = False  # a job's stragglers are as quick as its other ranks
-    costs: Mapping[int, float] = field(default_factory=dict)  # by host call: how long the call itself takes
+    durations: Mapping[int, float] = field(default_factory=dict)  # by launch: its new duration in µs; 0 removes it
+    gaps: Mapping[int, float] = field(default_factory=dict)  # by launch: the new gap before it in µs
+    host: Mapping[int, float] = field(default_factory=dict)  # by host call: the remaining share of the time to issue it
+    pauses: Mapping[int, float] = field(default_factory=dict)  # by host call: the remaining share of the work before it
+    unblocked: frozenset[int] = frozenset()  # the host calls that no longer wait for the GPU
+    added: Mapping[int, float] = field(default_factory=dict)  # by launch: the duration of a new launch before it
+    moved: frozenset[int] = frozenset()  # the launches that move to a side stream, for which nothing waits
+    on_time: bool = False  # a job's stragglers become as fast as its other ranks
+    costs: Mapping[int, float] = field(default_factory=dict)  # by host call: the new duration of the call itself
 
     def utmost(self) -> "Edit":
-        """All that it touches takes no time, which is more than any change of those things can win."""
-        durations = {index: min(time_us, _INSTANT_US) for index, time_us in self.durations.items()}
-        gaps, host, pauses, costs = (
-            dict.fromkeys(each, 0.0) for each in (self.gaps, self.host, self.pauses, self.costs)
+        """Returns an edit in which everything that this one touches takes no time, which bounds its gain."""
+        return Edit(
+            durations={index: min(time_us, _INSTANT_US) for index, time_us in self.durations.items()},
+            gaps=dict.fromkeys(self.gaps, 0.0),
+            host=dict.fromkeys(self.host, 0.0),
+            pauses=dict.fromkeys(self.pauses, 0.0),
+            unblocked=self.unblocked,
+            moved=self.moved,
+            on_time=self.on_time,
+            costs=dict.fromkeys(self.costs, 0.0),
         )
-        return Edit(durations, gaps, host, pauses, self.unblocked, {}, self.moved, self.on_time, costs)
+
+
+def _minimum_by_key(mappings: Iterable[Mapping[int, float]]) -> dict[int, float]:
+    minima: dict[int, float] = {}
+    for mapping in mappings:
+        minima |= {key: min(value, minima.get(key, value)) for key, value in mapping.items()}
+    return minima
 
 
 def together(edits: Iterable[Edit], traced_us: Sequence[float] = ()) -> Edit:
-    """Where two edits change one thing, the stronger holds: neither can win what the other has won.
+    """Combines edits. Where two change the same thing, the stronger one applies, so that no time is saved twice.
 
-    A launch that one of them makes longer than it was traced has taken over others' work, and keeps that factor.
+    A launch that an edit makes longer than `traced_us` has taken over other launches' work, and keeps that factor.
     """
     edits = list(edits)
-
-    def least(name: str) -> dict[int, float]:
-        found: dict[int, float] = {}
+    durations = _minimum_by_key(edit.durations for edit in edits)
+    if traced_us:
         for edit in edits:
-            found |= {key: min(value, found.get(key, value)) for key, value in getattr(edit, name).items()}
-        return found
-
-    durations = least("durations")
-    for edit in edits if traced_us else ():
-        for index, time_us in edit.durations.items():
-            if time_us > traced_us[index] and durations[index] != time_us:
-                durations[index] *= time_us / traced_us[index]
+            for index, time_us in edit.durations.items():
+                if time_us > traced_us[index] and durations[index] != time_us:
+                    durations[index] *= time_us / traced_us[index]
     return Edit(
-        durations,
-        least("gaps"),
-        least("host"),
-        least("pauses"),
-        frozenset[int]().union(*(each.unblocked for each in edits)),
-        least("added"),
-        frozenset[int]().union(*(each.moved for each in edits)),
-        any(each.on_time for each in edits),
-        least("costs"),
+        durations=durations,
+        gaps=_minimum_by_key(edit.gaps for edit in edits),
+        host=_minimum_by_key(edit.host for edit in edits),
+        pauses=_minimum_by_key(edit.pauses for edit in edits),
+        unblocked=frozenset[int]().union(*(edit.unblocked for edit in edits)),
+        added=_minimum_by_key(edit.added for edit in edits),
+        moved=frozenset[int]().union(*(edit.moved for edit in edits)),
+        on_time=any(edit.on_time for edit in edits),
+        costs=_minimum_by_key(edit.costs for edit in edits),
     )

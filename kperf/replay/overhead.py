@@ -1,4 +1,4 @@
-"""What the profiler itself cost the host."""
+"""Estimates the host time that the profiler itself took."""
 
 import math
 from bisect import bisect_right
@@ -9,47 +9,64 @@ from kperf.records import names
 from kperf.records.sample import SampleStep
 from kperf.replay import constants
 
+_MIN_NESTED_OPS = 10  # fewer give no reliable median
+_PLAUSIBLE_UNIT_RATIOS = (1 / 4, 2)  # outside this range, the unit from launches is ignored in favour of that from ops
 
-def before_each(step: SampleStep, calls: list[int], others: set[int]) -> list[float]:
-    """The profiler's microseconds before each of these host calls, and after the last.
 
-    The `others` threads are apart.
-    """
+def before_calls_us(step: SampleStep, calls: list[int], ignored_threads: set[int]) -> list[float]:
+    """Returns the profiler's overhead before each of these host calls, followed by that after the last one."""
     starts = [step.host_calls[index].start for index in calls]
-    ops = [each for each in step.ranges if step.texts[each.text].kind == "op" and each.thread not in others]
+    ops = [span for span in step.ranges if step.texts[span.text].kind == "op" and span.thread not in ignored_threads]
     if not ops:
-        launching = sorted({step.host_calls[each.host_call].start for each in step.launches if each.host_call >= 0})
-        is_eager = sum(each.in_graph for each in step.launches) < len(step.launches) / 2
-        per_launch = median([b - a for a, b in pairwise(launching)] or [0]) / 1e3 if is_eager else 0
-        costs = dict.fromkeys(launching, constants.SHARE_OF_A_LAUNCH * min(per_launch, constants.SLOWEST_LAUNCH_US))
-        return [*(costs.get(start, 0.0) for start in starts), 0.0]
-
+        return _without_ops_us(step, starts)
     units = [0.0] * (len(calls) + 1)
     for op in ops:
         is_generated = names.GENERATED.match(step.texts[op.text].name)
-        cost = constants.UNITS_PER_OP + (constants.UNITS_PER_GENERATED_OP if is_generated else 0)
+        op_units = constants.UNITS_PER_OP + (constants.UNITS_PER_GENERATED_OP if is_generated else 0)
         # Half is spent on entering the op, and half on leaving it.
-        for moment in (op.start, op.start + op.duration):
-            units[bisect_right(starts, moment)] += cost / 2
-    for place in range(len(calls)):
-        units[place] += constants.UNITS_PER_API_CALL
+        for time in (op.start, op.start + op.duration):
+            units[bisect_right(starts, time)] += op_units / 2
+    for position in range(len(calls)):
+        units[position] += constants.UNITS_PER_API_CALL
     for call in step.host_calls:
         units[bisect_right(starts, call.start - 1)] += constants.UNITS_PER_FRAME * call.frames
     unit_us = _unit_us(step)
-    return [unit_us * each for each in units]
+    return [unit_us * count for count in units]
+
+
+def _without_ops_us(step: SampleStep, starts: list[int]) -> list[float]:
+    """Estimates the overhead of a profiler that records no ops, such as nsys, from the time between launches."""
+    launch_starts = {step.host_calls[launch.host_call].start for launch in step.launches if launch.host_call >= 0}
+    intervals_ns = [later - earlier for earlier, later in pairwise(sorted(launch_starts))]
+    is_eager = sum(launch.in_graph for launch in step.launches) < len(step.launches) / 2
+    interval_us = median(intervals_ns) / 1e3 if intervals_ns and is_eager else 0
+    overhead_us = constants.NSYS_SHARE_OF_A_LAUNCH * min(interval_us, constants.MAX_LAUNCH_INTERVAL_US)
+    return [*(overhead_us if start in launch_starts else 0.0 for start in starts), 0.0]
 
 
 def _unit_us(step: SampleStep) -> float:
-    """The geometric mean of two gauges of the host's speed.
+    """Returns the unit of overhead, as the geometric mean of two measures of the host's speed.
 
-    One is the time from an op's start to that of the first op inside it, which is mostly the recording of both.
-    The other is the length of a launch's API call, which is long in any case where the queue is full.
+    One is the time from an op's start to the start of its first nested op, which is mostly spent recording the two.
+    The other is the duration of a launch's API call, which is misleading when the launch queue is full.
     """
-    first: dict[int, int] = {}
-    for each in step.ranges:
-        if each.parent >= 0 and step.texts[each.text].kind == step.texts[step.ranges[each.parent].text].kind == "op":
-            first.setdefault(each.parent, each.start - step.ranges[each.parent].start)
-    by_ops = median(first.values()) / 1e3 if len(first) >= 10 else constants.USUAL_UNIT_US
-    launching = [step.host_calls[each.host_call] for each in step.launches if each.host_call >= 0 and not each.in_graph]
-    by_calls = median([call.duration for call in launching] or [0]) / 1e3 / constants.UNITS_IN_A_LAUNCH
-    return math.sqrt(by_ops * by_calls) if by_ops / 4 < by_calls < 2 * by_ops else by_ops
+    first_child_delays_ns: dict[int, int] = {}
+    for span in step.ranges:
+        if span.parent >= 0:
+            parent = step.ranges[span.parent]
+            if step.texts[span.text].kind == step.texts[parent.text].kind == "op":
+                first_child_delays_ns.setdefault(span.parent, span.start - parent.start)
+    from_ops_us = constants.DEFAULT_UNIT_US
+    if len(first_child_delays_ns) >= _MIN_NESTED_OPS:
+        from_ops_us = median(first_child_delays_ns.values()) / 1e3
+    launch_calls_ns = [
+        step.host_calls[launch.host_call].duration
+        for launch in step.launches
+        if launch.host_call >= 0 and not launch.in_graph
+    ]
+    if not launch_calls_ns:
+        return from_ops_us
+    from_launches_us = median(launch_calls_ns) / 1e3 / constants.UNITS_IN_A_LAUNCH
+    min_ratio, max_ratio = _PLAUSIBLE_UNIT_RATIOS
+    is_plausible = min_ratio * from_ops_us < from_launches_us < max_ratio * from_ops_us
+    return math.sqrt(from_ops_us * from_launches_us) if is_plausible else from_ops_us

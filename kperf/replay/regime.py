@@ -1,4 +1,4 @@
-"""Replays a regime: each of its samples, weighted by how often its like occurs."""
+"""Replays a regime: each of its sample steps, weighted by how often that kind of step occurs."""
 
 from bisect import bisect_left
 from collections import defaultdict
@@ -12,143 +12,174 @@ from kperf.replay import ranks
 from kperf.replay.constants import OVERHEAD
 from kperf.replay.edits import Edit
 from kperf.replay.engine import Played
-from kperf.replay.fitting import shortened
-from kperf.replay.program import Program, program
+from kperf.replay.fitting import compressed
+from kperf.replay.program import Program, build_program
 from kperf.replay.ranks import Counterparts, RankProgram, Rendezvous
 
-_MOST_BEFORE = 3  # usual steps before a rarer one
-_STARVED = 0.25  # of the step
-_HANDOVER_US = 3000  # taking over a batch that is ready took up to 2 ms
-_PACES = [2 ** (step / 32) for step in range(-128, 65)]
-_CLOSE = 1.03  # two timings of one step differ by so much
+_MAX_LEADING_STEPS = 3  # typical steps that are played before a rarer one
+# A wait for a loader's workers shows that they fall behind if it exceeds both of these.
+_MIN_STARVED_SHARE = 0.25  # of the step
+_MIN_STARVED_US = 3000  # receiving a batch that was ready took up to 2 ms
+_HOST_SCALES = [2 ** (exponent / 32) for exponent in range(-128, 65)]  # from 1/16 to 4, about 2 % apart
+_TIMING_NOISE = 1.03  # the ratio by which two timings of one step may differ
+_TAIL_TOLERANCE = 0.02  # of the step
 
 
 class RankSamples(NamedTuple):
     samples: Sequence[SampleStep]
-    steps: int  # of its regime; 0 for a trace with none, whose samples are all of it
-    has_stall: bool = False  # its only step has one, which is left out
-    rendezvous: Sequence[Mapping[int, Rendezvous]] = ()  # per sample, where its job is replayed
+    steps: int  # in its regime; 0 for a trace without steps, whose samples are the whole trace
+    has_stall: bool = False  # its only step has a stall, which the replay leaves out
+    rendezvous: Sequence[Mapping[int, Rendezvous]] = ()  # for each sample, if its job is replayed
     is_late: bool = False
 
 
 class Replay:
-    """Edits are made for the first rank, one for each of its samples."""
+    """Replays the ranks of a job. Its methods take edits for the first rank, one for each of that rank's samples."""
 
     def __init__(self, job: Sequence[RankSamples], lead_us: float = 0) -> None:
-        """`lead_us` is how far the late ranks are behind."""
-        own = job[0]
-        self.weights, self.lead_us = [sample.weight for sample in own.samples], lead_us
-        self.ranks = [[_part(rank, own, index) for index in range(len(own.samples))] for rank in job]
+        """`lead_us` is how far the stragglers are behind the other ranks."""
+        first_rank = job[0]
+        samples = first_rank.samples
+        self.weights = [sample.weight for sample in samples]
+        self.lead_us = lead_us
+        self.ranks = [[_rank_program(rank, first_rank, index) for index in range(len(samples))] for rank in job]
         self._is_late = [rank.is_late for rank in job]
-        self._traced_us = sum(sample.weight * (sample.end - sample.begin) for sample in own.samples) / 1e3
-        self._starved = [_starved(sample, self._traced_us) for sample in own.samples]
-        self._unedited: dict[tuple[tuple[int, ...], float], float] = {}
-        if timed_us := own.samples[0].timed_us:
-            self._set_pace(self._fitted_pace(timed_us))
+        self._traced_us = sum(sample.weight * (sample.end - sample.begin) for sample in samples) / 1e3
+        self._starved_calls = [_starved_calls(sample, self._traced_us) for sample in samples]
+        self._unedited_periods_us: dict[tuple[tuple[int, ...], float], float] = {}
+        if timed_us := samples[0].timed_us:
+            self._set_host_scale(self._fit_host_scale(timed_us))
 
-    def _set_pace(self, pace: float) -> None:
-        self.ranks = [[replace(p, program=replace(p.program, pace=pace)) for p in parts] for parts in self.ranks]
-        self._unedited = {}
+    def _set_host_scale(self, scale: float) -> None:
+        self.ranks = [
+            [replace(step, program=replace(step.program, host_scale=scale)) for step in rank] for rank in self.ranks
+        ]
+        self._unedited_periods_us = {}
 
-    def _fitted_pace(self, timed_us: float) -> float:
-        """The profiler's cost is an estimate. A timed step is better, so the host's pace is chosen to give that.
+    def _fit_host_scale(self, timed_us: float) -> float:
+        """Returns the factor on the host's times with which the replay matches a step timed without the profiler.
 
-        It is changed no further than the step responds: one that waits for the GPU says little about its host.
+        A measured step time is better than the estimate of the profiler's overhead. The factor moves only as far as
+        the step time responds to it, because a GPU-bound step says little about its host.
         """
 
-        def mean_us(pace: float) -> float:
-            probe = copy(self)
-            probe._set_pace(pace)
-            return probe.mean_us([Edit()] * len(self.weights), OVERHEAD.likely)
+        def mean_us(scale: float) -> float:
+            trial = copy(self)
+            trial._set_host_scale(scale)
+            return trial.mean_us([Edit()] * len(self.weights), OVERHEAD.likely)
 
         estimate_us = mean_us(1)
         if timed_us < estimate_us:
-            target_us = max(timed_us, _CLOSE * mean_us(_PACES[0]))
-            is_far = _CLOSE * target_us < estimate_us
+            target_us = max(timed_us, _TIMING_NOISE * mean_us(_HOST_SCALES[0]))
+            differs = _TIMING_NOISE * target_us < estimate_us
         else:
-            target_us = min(timed_us, mean_us(_PACES[-1]) / _CLOSE)
-            is_far = target_us > _CLOSE * estimate_us
-        return _PACES[bisect_left(_PACES, target_us, key=mean_us)] if is_far else 1
+            target_us = min(timed_us, mean_us(_HOST_SCALES[-1]) / _TIMING_NOISE)
+            differs = target_us > _TIMING_NOISE * estimate_us
+        return _HOST_SCALES[bisect_left(_HOST_SCALES, target_us, key=mean_us)] if differs else 1
 
     @property
     def programs(self) -> list[Program]:
-        return [part.program for part in self.ranks[0]]
+        return [step.program for step in self.ranks[0]]
 
-    def mean_us(self, edits: Sequence[Edit], profiler: float) -> float:
-        """A rare step is played after some usual ones, since it may hide behind the work that they have queued."""
-        usual_us = self._period_us((0,), edits, profiler)
-        total_us = self.weights[0] * usual_us
+    def mean_us(self, edits: Sequence[Edit], overhead_factor: float) -> float:
+        """Returns the mean step time, with `overhead_factor` times the profiler's estimated overhead subtracted."""
+        typical_us = self._period_us((0,), edits, overhead_factor)
+        mean_us = self.weights[0] * typical_us
         for index, weight in enumerate(self.weights[1:], 1):
-            before = min(int(self.weights[0] / weight + 1e-9), _MOST_BEFORE)
-            total_us += weight * (self._period_us((*[0] * before, index), edits, profiler) - before * usual_us)
-        return max(total_us, self.busiest_stream_us(edits) if len(edits) > 1 else 0, self._workers_us(edits))
+            # A rare step is played after some typical ones, because it may hide behind the work that they have queued.
+            leading = min(int(self.weights[0] / weight + 1e-9), _MAX_LEADING_STEPS)
+            cycle_us = self._period_us((*[0] * leading, index), edits, overhead_factor)
+            mean_us += weight * (cycle_us - leading * typical_us)
+        if len(edits) > 1:  # two kinds of rare step could otherwise both hide in the same slack of the typical steps
+            mean_us = max(mean_us, self.busiest_stream_us(edits))
+        return max(mean_us, self._loader_bound_us(edits))
 
-    def _workers_us(self, edits: Sequence[Edit]) -> float:
-        """A loader's workers that fall behind set the pace, however quick the rest of the step becomes."""
-        left = [edit.pauses.get(call, 1.0) for edit, calls in zip(edits, self._starved, strict=True) for call in calls]
-        return self._traced_us * min(left, default=0)
+    def _loader_bound_us(self, edits: Sequence[Edit]) -> float:
+        """Returns the step time that slow loader workers impose, however fast the rest of the step becomes."""
+        shares_left = [
+            edit.pauses.get(call, 1.0) for edit, calls in zip(edits, self._starved_calls, strict=True) for call in calls
+        ]
+        return self._traced_us * min(shares_left, default=0)
 
-    def played(self, index: int, edits: Sequence[Edit], profiler: float) -> Played:
-        """One sample of the first rank, as if every step were like it."""
-        found = ranks.played(self.ranks, [index], edits, profiler)[0]
-        period_us = self._period_us((index,), edits, profiler)
-        # A straggler that is on time is worked out from the other ranks, and not played.
-        return shortened(found, period_us) if period_us < found.period_us else found._replace(period_us=period_us)
+    def played(self, index: int, edits: Sequence[Edit], overhead_factor: float) -> Played:
+        """Replays one sample of the first rank, as if every step were like it."""
+        played = ranks.play(self.ranks, [index], edits, overhead_factor)[0]
+        period_us = self._period_us((index,), edits, overhead_factor)
+        # The period without a straggler's delay is derived from the other ranks, so it can be shorter than the replay.
+        if period_us < played.period_us:
+            return compressed(played, period_us)
+        return played._replace(period_us=period_us)
 
-    def _period_us(self, cycle: tuple[int, ...], edits: Sequence[Edit], profiler: float) -> float:
+    def _period_us(self, cycle: tuple[int, ...], edits: Sequence[Edit], overhead_factor: float) -> float:
         is_unedited = all(edits[index] == Edit() for index in cycle)
-        if is_unedited and (cycle, profiler) in self._unedited:
-            return self._unedited[cycle, profiler]
-        period_us = max(each.period_us for each in ranks.played(self.ranks, cycle, edits, profiler))
+        if is_unedited and (cycle, overhead_factor) in self._unedited_periods_us:
+            return self._unedited_periods_us[cycle, overhead_factor]
+
+        def slowest_us(job: Sequence[Sequence[RankProgram]]) -> float:
+            return max(played.period_us for played in ranks.play(job, cycle, edits, overhead_factor))
+
+        period_us = slowest_us(self.ranks)
         if edits[0].on_time and not all(self._is_late):
-            quick = [parts for parts, is_late in zip(self.ranks, self._is_late, strict=True) if not is_late]
-            # Without a stage, a pipeline would lose its bubbles too. So no more is won than the straggler is behind.
-            without_us = max(each.period_us for each in ranks.played(quick, cycle, edits, profiler))
-            period_us = max(without_us, period_us - self.lead_us * len(cycle) / sum(self.weights))
+            punctual_ranks = [rank for rank, is_late in zip(self.ranks, self._is_late, strict=True) if not is_late]
+            # Leaving out a pipeline stage would also remove its bubbles, so the gain is capped at the straggler's
+            # delay.
+            period_us = max(slowest_us(punctual_ranks), period_us - self.lead_us * len(cycle) / sum(self.weights))
         if is_unedited:
-            self._unedited[cycle, profiler] = period_us
+            self._unedited_periods_us[cycle, overhead_factor] = period_us
         return period_us
 
     def busiest_stream_us(self, edits: Sequence[Edit]) -> float:
-        """No mean step is shorter, though two rare classes could both hide in the same slack of the usual steps."""
+        """Returns the mean busy time per step of the busiest stream, which is a lower bound on the step time."""
         busy_us: dict[int, float] = defaultdict(float)
-        for part, weight, edit in zip(self.ranks[0], self.weights, edits, strict=True):
-            for index, task in enumerate(part.program.tasks):
-                if index not in edit.moved and index not in part.rendezvous:
-                    busy_us[task.stream] += weight * max(
-                        edit.durations.get(index, task.duration_us) + min(task.gap_us, 0), 0
-                    )
+        for step, weight, edit in zip(self.ranks[0], self.weights, edits, strict=True):
+            for index, task in enumerate(step.program.tasks):
+                if index not in edit.moved and index not in step.rendezvous:
+                    overlap_us = max(-task.gap_us, 0)  # a launch may start before the previous one has ended
+                    busy_us[task.stream] += weight * max(edit.durations.get(index, task.duration_us) - overlap_us, 0)
         return max(busy_us.values(), default=0)
 
 
-def _starved(sample: SampleStep, step_us: float) -> list[int]:
-    """The host calls that come after a long wait for a loader's worker processes."""
-    starts, least_ns = [call.start for call in sample.host_calls], 1e3 * max(_STARVED * step_us, _HANDOVER_US)
-    loaders = (each for each in sample.ranges if sample.texts[each.text].kind == "loader" and each.duration > least_ns)
-    waits = (each for each in loaders if "MultiProcessing" in sample.texts[each.text].name)
-    return [bisect_left(starts, each.start + each.duration // 2) for each in waits]
+def _starved_calls(sample: SampleStep, step_us: float) -> list[int]:
+    """Returns the host calls that follow a long wait for a data loader's worker processes."""
+    call_starts = [call.start for call in sample.host_calls]
+    min_wait_ns = 1e3 * max(_MIN_STARVED_SHARE * step_us, _MIN_STARVED_US)
+    calls = []
+    for span in sample.ranges:
+        text = sample.texts[span.text]
+        if text.kind == "loader" and "MultiProcessing" in text.name and span.duration > min_wait_ns:
+            calls.append(bisect_left(call_starts, span.start + span.duration // 2))
+    return calls
 
 
-def _part(rank: RankSamples, pace: RankSamples, index: int) -> RankProgram:
-    """The rank's sample that is most like one of the rank that sets the pace."""
-    wanted = pace.samples[index]
+def _rank_program(rank: RankSamples, first_rank: RankSamples, index: int) -> RankProgram:
+    """Returns the program of the rank's sample that is most similar to the first rank's sample `index`."""
+    reference = first_rank.samples[index]
     if not rank.rendezvous:
-        return RankProgram(_program(wanted, rank, is_in_a_job=False))
+        return RankProgram(_steady_program(reference, rank, is_in_a_job=False))
+    if rank is first_rank:
+        return RankProgram(_steady_program(reference, rank, is_in_a_job=True), rank.rendezvous[index])
 
-    def unlikeness(own: int) -> tuple[int, int]:
-        length = rank.samples[own].end - rank.samples[own].begin
-        return abs(len(rank.rendezvous[own]) - len(pace.rendezvous[index])), abs(length - wanted.end + wanted.begin)
+    def difference(candidate: int) -> tuple[int, int]:
+        sample = rank.samples[candidate]
+        in_collectives = abs(len(rank.rendezvous[candidate]) - len(first_rank.rendezvous[index]))
+        in_length = abs((sample.end - sample.begin) - (reference.end - reference.begin))
+        return in_collectives, in_length
 
-    own = index if rank is pace else min(range(len(rank.samples)), key=unlikeness)
-    counterparts = None if rank is pace else Counterparts.of(wanted, rank.samples[own])
-    return RankProgram(_program(rank.samples[own], rank, is_in_a_job=True), rank.rendezvous[own], counterparts)
+    closest = min(range(len(rank.samples)), key=difference)
+    sample = rank.samples[closest]
+    program = _steady_program(sample, rank, is_in_a_job=True)
+    return RankProgram(program, rank.rendezvous[closest], Counterparts.of(reference, sample))
 
 
-def _program(sample: SampleStep, rank: RankSamples, is_in_a_job: bool) -> Program:
-    found, length_us = program(sample), (sample.end - sample.begin) / 1e3
-    [traced] = ranks.played([[RankProgram(found)]], [0], [Edit()], 0)
-    # A host whose step ends just when its GPU's does was waiting for it, even if no traced call shows that.
-    after_us = (sample.end - max(launch.start + launch.duration for launch in sample.launches)) / 1e3
-    if rank.steps <= 1 or traced.period_us >= 1.02 * length_us or (is_in_a_job and after_us < 0.02 * length_us):
-        found = found.without_tail(sample)
-    return found.without_stall() if rank.has_stall else found
+def _steady_program(sample: SampleStep, rank: RankSamples, is_in_a_job: bool) -> Program:
+    """Returns the sample's program without the host tail or the stall, if those would not recur in a steady loop."""
+    program = build_program(sample)
+    length_us = (sample.end - sample.begin) / 1e3
+    [as_traced] = ranks.play([[RankProgram(program)]], [0], [Edit()], 0)
+    is_replay_too_long = as_traced.period_us >= (1 + _TAIL_TOLERANCE) * length_us
+    # A host whose step ends just when its GPU's does was waiting for the GPU, even if no traced call shows that.
+    after_last_launch_us = (sample.end - max(launch.start + launch.duration for launch in sample.launches)) / 1e3
+    ends_with_gpu = after_last_launch_us < _TAIL_TOLERANCE * length_us
+    if rank.steps <= 1 or is_replay_too_long or (is_in_a_job and ends_with_gpu):
+        program = program.without_tail(sample)
+    return program.without_stall() if rank.has_stall else program

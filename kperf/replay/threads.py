@@ -1,36 +1,45 @@
-"""Which of the host's threads take turns, and so are one actor, and which work beside them."""
+"""Groups the host's threads into actors.
+
+An actor is a sequence of API calls that never overlap. Threads that run alternately, such as the Python thread and
+autograd's thread, form one actor. A thread that runs concurrently with them is an actor of its own.
+"""
 
 from collections import Counter, defaultdict
 
 from kperf.records.sample import SampleStep
 
-MAIN = -1  # the actor that issues most of the step; any other is named by its thread
+MAIN = -1  # the actor that issues most of the step; any other actor is identified by its thread
 
 
 def actors(step: SampleStep) -> dict[int, int]:
-    """By thread. One that launches nothing, such as a watchdog, holds nobody up and has none."""
+    """Returns the actor of each thread. A thread that launches nothing, such as a watchdog, has none."""
     streams: dict[int, set[int]] = defaultdict(set)
-    launched: Counter[int] = Counter()
+    launch_counts: Counter[int] = Counter()
     for launch in step.launches:
         if launch.host_call >= 0:
-            streams[step.host_calls[launch.host_call].thread].add(launch.stream)
-            launched[step.host_calls[launch.host_call].thread] += 1
-    busiest = max(launched, key=launched.__getitem__, default=step.thread)
-    backward = {each.thread for each in step.ranges if step.texts[each.text].name.startswith("autograd::engine")}
+            thread = step.host_calls[launch.host_call].thread
+            streams[thread].add(launch.stream)
+            launch_counts[thread] += 1
+    busiest = max(launch_counts, key=launch_counts.__getitem__, default=step.thread)
+    autograd_threads = {
+        span.thread for span in step.ranges if step.texts[span.text].name.startswith("autograd::engine")
+    }
 
-    def takes_turns(thread: int) -> bool:
+    def is_main(thread: int) -> bool:
+        if thread == busiest or thread in autograd_threads:
+            return True
         shares_a_stream = not streams[thread].isdisjoint(streams[busiest])
-        return thread == busiest or thread in backward or (shares_a_stream and not _overlap(step, thread, busiest))
+        return shares_a_stream and not _run_concurrently(step, thread, busiest)
 
-    return {step.thread: MAIN} | {thread: MAIN if takes_turns(thread) else thread for thread in launched}
+    return {step.thread: MAIN} | {thread: MAIN if is_main(thread) else thread for thread in launch_counts}
 
 
-def _overlap(step: SampleStep, one: int, other: int) -> bool:
-    """Whether one of the two threads is in a call while the other begins one."""
-    ends = {one: 0, other: 0}
+def _run_concurrently(step: SampleStep, one: int, other: int) -> bool:
+    """Returns whether either thread begins an API call while the other is in one."""
+    call_ends = {one: 0, other: 0}
     for call in step.host_calls:
-        if call.thread in ends:
-            if call.start < ends[other if call.thread == one else one]:
+        if call.thread in call_ends:
+            if call.start < call_ends[other if call.thread == one else one]:
                 return True
-            ends[call.thread] = call.start + call.duration
+            call_ends[call.thread] = call.start + call.duration
     return False

@@ -1,4 +1,4 @@
-"""Memory that goes back to the driver in every step, only to be allocated again."""
+"""Detects memory that is returned to the driver in every step, only to be allocated again."""
 
 import re
 from collections.abc import Iterator
@@ -16,25 +16,25 @@ _FREES = re.compile(r"(cuda|hip)(Free(Host)?|HostFree)$|(cu|hip)Mem(Free|Release
 
 def detect(step: AnalysedStep) -> Iterator[Proposal]:
     calls = step.sample.host_calls
-    allocations, frees = (
-        [index for index, call in enumerate(calls) if pattern.match(call.name.partition("_")[0])]
-        for pattern in (_ALLOCATES, _FREES)
-    )
-    # A cache that only grows is still warming up.
+    names = [call.name.partition("_")[0] for call in calls]  # without a version suffix such as _v2
+    allocations = [index for index, name in enumerate(names) if _ALLOCATES.match(name)]
+    frees = [index for index, name in enumerate(names) if _FREES.match(name)]
+    # An allocator that only allocates is still warming up.
     if not (allocations and frees and step.is_steady):
         return
-    own = {*allocations, *frees}
-    costs = {issue.call: issue.cost_us for issue in step.program.issues if issue.call in own}
+    memory_calls = {*allocations, *frees}
+    costs_us = {call.host_call: call.cost_us for call in step.program.api_calls if call.host_call in memory_calls}
 
-    def edit(outlook: int) -> Edit:
-        left = constants.LEFT_OF_AN_ALLOCATION[outlook]
-        return Edit(unblocked=frozenset(frees), costs={call: left * cost_us for call, cost_us in costs.items()})
+    def edit(scenario: int) -> Edit:
+        share_left = constants.LEFT_OF_AN_ALLOCATION[scenario]
+        new_costs_us = {index: share_left * cost_us for index, cost_us in costs_us.items()}
+        return Edit(unblocked=frozenset(frees), costs=new_costs_us)
 
     yield Proposal(
         "keep-allocator-cache",
         edit,
-        amounts={"time_us": sum(costs.values()), "allocations": len(allocations), "frees": len(frees)},
+        amounts={"time_us": sum(costs_us.values()), "allocations": len(allocations), "frees": len(frees)},
         figures={"allocating": calls[allocations[0]].name, "freeing": calls[frees[0]].name},
-        site=site(((1.0, step.around(calls[index].range)) for index in frees), calls[frees[0]].name),
+        site=site(((1.0, step.enclosing(calls[index].range)) for index in frees), calls[frees[0]].name),
         waits=frees,
     )

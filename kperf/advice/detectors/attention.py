@@ -1,100 +1,114 @@
-"""Attention written as separate ops, which put the whole matrix of scores through memory several times."""
+"""Detects attention that is written as separate ops, which move the whole score matrix through memory several times."""
 
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from kperf.advice import constants
-from kperf.advice.proposal import Proposal, merged
+from kperf.advice.proposal import Proposal, fused
 from kperf.advice.step import AnalysedStep, Call, total_us
 from kperf.records import families, shapes
 from kperf.replay.edits import Edit, together
 
-_BETWEEN = (families.ELEMENTWISE, families.COPY, families.REDUCTION, families.OTHER)  # scaling, masks, casts, dropout
-_REACH = 16  # calls between a softmax and its product
-_SHORTEST_US = 3
+# Scaling, masking, casts and dropout may lie between a GEMM and the softmax.
+_SMALL_OPS = (families.ELEMENTWISE, families.COPY, families.REDUCTION, families.OTHER)
+_MAX_DISTANCE = 16  # in calls, from a softmax to its GEMM
+_MIN_MEAN_CALL_US = 3  # a layer of shorter calls is launch-bound, and not limited by memory
+# A fused kernel does the work of this many GEMMs. Its backward pass recomputes the scores.
+_FORWARD_GEMMS = 2
+_BACKWARD_GEMMS = 5
 
 
 class _Layer(NamedTuple):
     calls: list[Call]
-    first: Call  # its first product
+    first_gemm: Call
     is_backward: bool
 
 
 def _is_softmax(call: Call, backward: bool) -> bool:
-    is_log = "log_softmax" in call.row.label or call.launched(r"LogSoftMax|softmax_warp_\w+<[^>]*\d, (true|\(bool\)1)")
-    goes_back = "backward" in call.row.label.lower() or call.launched("(?i)softmax\\w*backward")
-    return call.family == families.SOFTMAX and not is_log and goes_back == backward
+    if call.family != families.SOFTMAX:
+        return False
+    label = call.row.label
+    is_log = "log_softmax" in label or call.has_kernel(r"LogSoftMax|softmax_warp_\w+<[^>]*\d, (true|\(bool\)1)")
+    is_backward = "backward" in label.lower() or call.has_kernel(r"(?i)softmax\w*backward")
+    return not is_log and is_backward == backward
 
 
-def _walk(calls: list[Call], start: int, direction: int, products: int) -> int | None:
-    """The place of the n-th product from `start`, if only small ops lie between."""
-    place = start
-    while products and abs(place - start) < _REACH and 0 <= place + direction < len(calls):
-        place += direction
-        if calls[place].family == families.PRODUCT:
-            products -= 1
-        elif calls[place].family not in _BETWEEN:
+def _find_gemm(calls: list[Call], start: int, direction: int, count: int) -> int | None:
+    """Returns the index of the `count`-th GEMM from `start`, if only small ops lie between them."""
+    index = start
+    while count and abs(index - start) < _MAX_DISTANCE and 0 <= index + direction < len(calls):
+        index += direction
+        if calls[index].family == families.PRODUCT:
+            count -= 1
+        elif calls[index].family not in _SMALL_OPS:
             return None
-    return None if products else place
+    return None if count else index
 
 
-def _scores(product: Call) -> int:
-    return product.row.number("batch", 1) * product.row.number("M") * product.row.number("N")
+def _shapes_match(first: Call, softmax: Call, last: Call) -> bool:
+    """Returns whether the softmax takes the first GEMM's output, and the last GEMM reduces over its rows."""
+    score_count = first.row.number("batch", 1) * first.row.number("M") * first.row.number("N")
+    softmax_sizes = shapes.parse(softmax.row.shape).get("shape", "0").split("x")
+    return score_count == math.prod(map(int, softmax_sizes)) and last.row.number("K") == first.row.number("N")
 
 
 def _layers(step: AnalysedStep, backward: bool) -> Iterator[_Layer]:
     calls = step.calls
-    for place, softmax in enumerate(calls):
+    gemms_per_side = 2 if backward else 1
+    for index, softmax in enumerate(calls):
         if not _is_softmax(softmax, backward):
             continue
-        low, high = (_walk(calls, place, direction, 2 if backward else 1) for direction in (-1, 1))
-        if low is None or high is None:
+        start = _find_gemm(calls, index, -1, gemms_per_side)
+        end = _find_gemm(calls, index, 1, gemms_per_side)
+        if start is None or end is None:
             continue
-        first, last = calls[low], calls[high]
-        if first.row.op == "gemm" and not backward:
-            sizes = shapes.parse(softmax.row.shape).get("shape", "0").split("x")
-            if _scores(first) != math.prod(map(int, sizes)) or last.row.number("K") != first.row.number("N"):
-                continue
-        # The operands are copied to make them contiguous, which the fused kernel does not need.
-        while low and calls[low - 1].family == families.COPY and calls[low - 1].inside("aten::(matmul|einsum)"):
-            low -= 1
-        yield _Layer(calls[low : high + 1], first, backward)
+        first_gemm = calls[start]
+        if first_gemm.row.op == "gemm" and not backward and not _shapes_match(first_gemm, softmax, calls[end]):
+            continue
+        # The operands are copied to make them contiguous, which a fused kernel does not need.
+        while start and calls[start - 1].family == families.COPY and calls[start - 1].inside("aten::(matmul|einsum)"):
+            start -= 1
+        yield _Layer(calls[start : end + 1], first_gemm, backward)
 
 
-def _declared(step: AnalysedStep) -> Iterator[_Layer]:
-    """A range that says it is attention, and holds the products and the softmax as kernels of their own."""
+def _annotated_layers(step: AnalysedStep) -> Iterator[_Layer]:
+    """Yields the ranges that are annotated as attention, but contain separate GEMM and softmax kernels."""
     for call in step.of_family(families.ATTENTION):
         if {families.PRODUCT, families.SOFTMAX} <= set(map(families.of_kernel, call.kernels)):
-            yield _Layer([call], call, False)
+            yield _Layer([call], call, is_backward=False)
+
+
+def _fused_us(step: AnalysedStep, layer: _Layer, scenario: int) -> float:
+    row = layer.first_gemm.row
+    # The fused kernels for fp32 do not use TF32.
+    peak_tflops = step.ceiling("fp32" if row.peak_class == "tf32" else row.peak_class or "")
+    if not row.flops or not peak_tflops:
+        return total_us(layer.calls) * constants.LEFT_BY_FUSED_ATTENTION[scenario]
+    if layer.first_gemm.family == families.ATTENTION:  # an annotated range, whose FLOPs cover the whole layer
+        flops = row.flops
+    else:
+        flops = (_BACKWARD_GEMMS if layer.is_backward else _FORWARD_GEMMS) * row.flops
+    sol = step.typical_sol("attention_backward" if layer.is_backward else "attention")
+    return flops / peak_tflops / 1e6 / sol[scenario]
 
 
 def detect(step: AnalysedStep) -> Iterator[Proposal]:
-    forward = [layer for layer in _layers(step, False) if total_us(layer.calls) > _SHORTEST_US * len(layer.calls)]
-    forward += _declared(step)
+    forward = [
+        layer for layer in _layers(step, backward=False) if total_us(layer.calls) > _MIN_MEAN_CALL_US * len(layer.calls)
+    ]
+    forward += _annotated_layers(step)
     if not forward:
         return
-    layers = forward + list(_layers(step, True))
+    layers = [*forward, *_layers(step, backward=True)]
 
-    def fused_us(layer: _Layer, outlook: int) -> float:
-        row = layer.first.row
-        # The fused kernels for fp32 use no TF32.
-        peak = step.ceiling("fp32" if row.peak_class == "tf32" else row.peak_class or "")
-        if not row.flops or not peak:
-            return total_us(layer.calls) * constants.LEFT_BY_FUSED_ATTENTION[outlook]
-        products, reached = (
-            (5, step.usually("attention_backward")) if layer.is_backward else (2, step.usually("attention"))
-        )
-        products = 1 if layer.first.family == families.ATTENTION else products
-        return products * row.flops / peak / 1e6 / reached[outlook]
+    def edit(scenario: int) -> Edit:
+        return together(fused(step, layer.calls, _fused_us(step, layer, scenario)) for layer in layers)
 
-    def edit(outlook: int) -> Edit:
-        return together(merged(step, layer.calls, fused_us(layer, outlook)) for layer in layers)
-
-    first = max(forward, key=lambda layer: total_us(layer.calls)).first
+    gemm = max(forward, key=lambda layer: total_us(layer.calls)).first_gemm
     figures = {
-        "scores": [first.row.number(key, 1) for key in ("batch", "M", "N")] if first.row.op == "gemm" else None,
-        "fell_back": first.inside("aten::_scaled_dot_product_attention_math") is not None,
+        "scores": [gemm.row.number(key, 1) for key in ("batch", "M", "N")] if gemm.row.op == "gemm" else None,
+        "fell_back": gemm.inside("aten::_scaled_dot_product_attention_math") is not None,
     }
     calls = [call for layer in layers for call in layer.calls]
     yield Proposal("fused-attention", edit, calls, amounts={"layers": len(forward)}, figures=figures)

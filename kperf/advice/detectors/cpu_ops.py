@@ -1,4 +1,4 @@
-"""Large tensor ops on the CPU, in the step's own thread."""
+"""Detects large tensor ops that run on the CPU, in the step's own thread."""
 
 import math
 import re
@@ -7,19 +7,26 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from kperf.advice import constants
-from kperf.advice.ops import Op, calls_of
-from kperf.advice.proposal import Proposal, dropped
-from kperf.advice.step import AnalysedStep, site
+from kperf.advice.ops import Op, calls_of, host_calls_of
+from kperf.advice.proposal import Proposal, without_ops
+from kperf.advice.step import AnalysedStep, site, total_bytes
 from kperf.records import LOW, families
 from kperf.replay.edits import Edit, together
 
-_LONG_US, _LARGE = 150, 10_000  # of an op, and its values; recording an op takes far less
-_MAKES = re.compile(r"aten::(rand|ones|zeros|full|arange|eye|linspace|normal|tri[lu]_indices)")
+_MIN_OP_US = 150  # the profiler's own cost per op is far below this
+_MIN_ELEMENTS = 10_000
+_MIN_EXPANSION = 8  # a result that is this many times larger than its input is generated data, and not a loaded batch
+_MAX_TIME_FACTOR = 2  # with the time to free their results, the ops take at most this multiple of their own time
+_GPU_TRAFFIC_FACTOR = 3  # on the GPU, an op moves about this multiple of its input bytes
+_MAX_NAMED_OPS = 4
+
+_CREATES_TENSOR = re.compile(r"aten::(rand|ones|zeros|full|arange|eye|linspace|normal|tri[lu]_indices)")
 _VIEWS = re.compile(
-    r"aten::(select|slice|view\w*|t|transpose|permute|expand\w*|(un)?squeeze|detach_?|narrow|unbind|split\w*|chunk|as_strided|unflatten|empty\w*|new_empty)$"
+    r"aten::(select|slice|view\w*|t|transpose|permute|expand\w*|(un)?squeeze|detach_?|narrow|unbind|split\w*|chunk"
+    r"|as_strided|unflatten|empty\w*|new_empty)$"
 )
-# Gathering a batch is a loader's work.
-_MOVES = re.compile(
+# These ops assemble a batch, which is a data loader's work.
+_MOVES_DATA = re.compile(
     r"aten::(stack|cat|index|index_select|clone|copy_|contiguous|_?pin_memory|empty\w*|to|reshape|flatten|lift_fresh)$"
 )
 
@@ -28,80 +35,91 @@ def _time_us(step: AnalysedStep, op: Op) -> float:
     return step.sample.ranges[op.range].duration / 1e3
 
 
-def _values(op: Op) -> int:
+def _largest_input_elements(op: Op) -> int:
     return max((math.prod(shape) for shape in op.shapes), default=0)
 
 
-def _is_on_cpu(step: AnalysedStep, op: Op) -> bool:
-    own = step.sample.ranges[op.range]
-    if (
-        op.host_calls
-        or own.thread != step.sample.thread
-        or _time_us(step, op) < _LONG_US
-        or not op.name.startswith("aten::")
-    ):
+def _is_large_cpu_op(step: AnalysedStep, op: Op) -> bool:
+    if op.host_calls or not op.name.startswith("aten::") or _time_us(step, op) < _MIN_OP_US:
         return False
-    is_elsewhere = any(
-        text.kind == "loader" or text.name.startswith("Optimizer.step") for text in step.around(op.range)
-    )
-    is_work = bool(_MAKES.match(op.name)) or (
-        math.prod(max(shape, default=1) for shape in op.shapes[:2]) >= _LARGE or _values(op) >= _LARGE
-    )
-    # A view does no work, however long the host was held up in it.
-    return is_work and not is_elsewhere and not _VIEWS.match(op.name)
+    if step.sample.ranges[op.range].thread != step.sample.thread:
+        return False
+    if _VIEWS.match(op.name):  # a view does no work, however long the host was held up in it
+        return False
+    if any(text.kind == "loader" or text.name.startswith("Optimizer.step") for text in step.enclosing(op.range)):
+        return False
+    broadcast_elements = math.prod(max(shape, default=1) for shape in op.shapes[:2])
+    return bool(_CREATES_TENSOR.match(op.name)) or max(broadcast_elements, _largest_input_elements(op)) >= _MIN_ELEMENTS
 
 
-def _copies(step: AnalysedStep, ops: list[Op]) -> list[Op]:
-    """The copies of their input and of their result, unless that is data which must go to the GPU in any case."""
+def _is_copy(op: Op, direction: str) -> bool:
+    return op.calls[0].family == families.TRANSFER and direction in op.calls[0].row.label
 
-    def copy(near: list[Op], way: str) -> list[Op]:
-        return [op for op in near[:1] if op.calls[0].family == families.TRANSFER and way in op.calls[0].row.label]
 
-    launching = [op for op in step.ops if op.calls]
-    down = copy([op for op in reversed(launching) if op.range < ops[0].range], "DtoH")
-    up = copy([op for op in launching if op.range > ops[-1].range], "HtoD")
-    is_made = up and (_MAKES.match(ops[0].name) or _values(ops[0]) <= _values(up[0]) / 8)
-    return down + up if down or is_made else []
+def _avoidable_copies(step: AnalysedStep, cpu_ops: list[Op]) -> list[Op]:
+    """Returns the copies of the ops' input and result, unless that is data which must go to the GPU anyway."""
+    before = [op for op in step.ops if op.calls and op.range < cpu_ops[0].range]
+    after = [op for op in step.ops if op.calls and op.range > cpu_ops[-1].range]
+    downloads = [op for op in before[-1:] if _is_copy(op, "DtoH")]
+    uploads = [op for op in after[:1] if _is_copy(op, "HtoD")]
+    if downloads or not uploads:
+        return downloads + uploads
+    is_expanded = _largest_input_elements(cpu_ops[0]) <= _largest_input_elements(uploads[0]) / _MIN_EXPANSION
+    return uploads if _CREATES_TENSOR.match(cpu_ops[0].name) or is_expanded else []
 
 
 def detect(step: AnalysedStep) -> Iterator[Proposal]:
-    sample, by_call = step.sample, defaultdict(list)
-    starts = [call.start for call in sample.host_calls]
-    for op in (op for op in step.ops if _is_on_cpu(step, op)):
-        by_call[bisect_left(starts, sample.ranges[op.range].start)].append(op)
-    stretches = {call: ops for call, ops in by_call.items() if not all(_MOVES.match(op.name) for op in ops)}
-    if not stretches or not step.is_steady:
+    sample = step.sample
+    call_starts = [call.start for call in sample.host_calls]
+    ops_by_next_call = defaultdict(list)
+    for op in step.ops:
+        if _is_large_cpu_op(step, op):
+            ops_by_next_call[bisect_left(call_starts, sample.ranges[op.range].start)].append(op)
+    segments = {
+        call: ops for call, ops in ops_by_next_call.items() if not all(_MOVES_DATA.match(op.name) for op in ops)
+    }
+    if not segments or not step.is_steady:
         return
-    thinking = {issue.call: issue.think_us for issue in step.program.issues if issue.think_us}
-    copies = [each for ops in stretches.values() for each in _copies(step, ops)]
+    host_work_us = {call.host_call: call.host_work_us for call in step.program.api_calls if call.host_work_us}
+    copies = [copy for ops in segments.values() for copy in _avoidable_copies(step, ops)]
 
-    def edit(outlook: int) -> Edit:
-        pauses, added = {}, {}
-        for call, ops in ((call, ops) for call, ops in stretches.items() if call in thinking):
-            first, last = (sample.ranges[op.range] for op in (ops[0], ops[-1]))
-            own_us = sum(_time_us(step, op) for op in ops)
-            # Between and after the ops, the host frees their large results.
-            until = starts[call] if call < len(starts) else last.start + last.duration
-            gone_us = own_us if outlook == LOW else min((until - first.start) / 1e3, 2 * own_us)
-            pauses[call] = max(1 - (gone_us - constants.ISSUING_US * len(ops)) / thinking[call], 0)
-            later = (index for index, each in enumerate(sample.launches) if each.host_call >= call)
-            if (index := next(later, None)) is not None:
-                added[index + bool(copies)] = step.moving_us(3 * sum(op.input_bytes() for op in ops))
-        # Once copied, their result is freed.
-        after = [op.host_calls[-1] + 1 for op in copies if op.host_calls]
-        pauses |= dict.fromkeys(after, constants.LEFT_OF_A_READ[outlook]) if outlook != LOW else {}
-        added = {index: time_us for index, time_us in added.items() if index < len(sample.launches)}
-        return together([Edit(pauses=pauses, added=added), dropped(copies)])
+    def saved_us(next_call: int, ops: list[Op], scenario: int) -> float:
+        ops_us = sum(_time_us(step, op) for op in ops)
+        if scenario != LOW:  # between and after the ops, the host also frees their large results
+            last = sample.ranges[ops[-1].range]
+            end = call_starts[next_call] if next_call < len(call_starts) else last.start + last.duration
+            ops_us = min((end - sample.ranges[ops[0].range].start) / 1e3, _MAX_TIME_FACTOR * ops_us)
+        return ops_us - constants.HOST_US_PER_GPU_OP * len(ops)
 
-    every, spent = [op for ops in stretches.values() for op in ops], Counter[str]()
-    for op in every:
-        spent[op.name] += round(_time_us(step, op))
+    def edit(scenario: int) -> Edit:
+        pauses = {}
+        added_us = {}
+        for next_call, ops in segments.items():
+            if next_call not in host_work_us:
+                continue
+            pauses[next_call] = max(1 - saved_us(next_call, ops, scenario) / host_work_us[next_call], 0)
+            later_launches = (index for index, launch in enumerate(sample.launches) if launch.host_call >= next_call)
+            position = next(later_launches, len(sample.launches))
+            if copies:  # the next launch is the copy, which is removed
+                position += 1
+            if position < len(sample.launches):
+                added_us[position] = step.memory_floor_us(_GPU_TRAFFIC_FACTOR * sum(op.input_bytes() for op in ops))
+        if scenario != LOW:  # the host frees a result after it has been copied
+            calls_after_copies = [op.host_calls[-1] + 1 for op in copies if op.host_calls]
+            pauses |= dict.fromkeys(calls_after_copies, constants.LEFT_OF_A_READ[scenario])
+        return together([Edit(pauses=pauses, added=added_us), without_ops(copies)])
+
+    cpu_ops = [op for ops in segments.values() for op in ops]
+    time_by_name = Counter[str]()
+    for op in cpu_ops:
+        time_by_name[op.name] += round(_time_us(step, op))
+    [(slowest_name, _)] = time_by_name.most_common(1)
     yield Proposal(
         "compute-on-gpu",
         edit,
-        amounts={"time_us": spent.total(), "calls": len(every)},
-        figures={"ops": spent.most_common(4), "copied_bytes": sum(call.row.bytes or 0 for call in calls_of(copies))},
-        site=site(((_time_us(step, op), step.around(op.range)) for op in every), spent.most_common(1)[0][0]),
+        amounts={"time_us": time_by_name.total(), "calls": len(cpu_ops)},
+        figures={"ops": time_by_name.most_common(_MAX_NAMED_OPS), "copied_bytes": total_bytes(calls_of(copies))},
+        site=site(((_time_us(step, op), step.enclosing(op.range)) for op in cpu_ops), slowest_name),
         explains=calls_of(copies),
-        waits=[*stretches, *(index + later for op in copies for index in op.host_calls for later in (0, 1))],
+        waits=[*segments, *(index + offset for index in host_calls_of(copies) for offset in (0, 1))],
     )

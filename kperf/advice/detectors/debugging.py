@@ -1,68 +1,79 @@
-"""Switches for debugging that were left on."""
+"""Detects debugging modes that were left on."""
 
 from collections.abc import Iterator
 
 from kperf.advice import constants
-from kperf.advice.ops import calls_of
-from kperf.advice.proposal import Proposal, dropped, removed
-from kperf.advice.step import AnalysedStep
+from kperf.advice.ops import calls_of, host_calls_of
+from kperf.advice.proposal import Proposal, without_launches, without_ops
+from kperf.advice.step import AnalysedStep, launches_of
 from kperf.replay.constants import LATENCY_US
 from kperf.replay.edits import Edit, together
 
-_FEWEST = 8
-_CHECKS = ("aten::isnan", "aten::_is_any_true", "aten::any", "aten::item", "aten::ne")
-_LONG_NS = 5000  # a shorter kernel may end before an ordinary launch returns
+_MIN_OCCURRENCES = 8  # fewer blocking launches or fills may be a coincidence
+_MIN_NAN_CHECKS = 3
+_NAN_CHECK_OPS = ("aten::isnan", "aten::_is_any_true", "aten::any", "aten::item", "aten::ne")
+_MIN_KERNEL_NS = 5000  # a shorter kernel may finish before an ordinary launch returns
+_MIN_BLOCKING_SHARE = 0.95
 
 
 def detect(step: AnalysedStep) -> Iterator[Proposal]:
-    for find in (_anomaly_detection, _blocking_launches, _filled_memory):
-        yield from find(step)
+    yield from _anomaly_detection(step)
+    yield from _blocking_launches(step)
+    yield from _filled_memory(step)
 
 
 def _anomaly_detection(step: AnalysedStep) -> Iterator[Proposal]:
-    """The engine itself tests each node's results, and the forward pass keeps a traceback for each op."""
-    checks = [op for op in step.ops if op.name in _CHECKS and step.sample.ranges[op.range].parent == op.node >= 0]
-    if sum(op.name == "aten::isnan" for op in checks) < 3:
+    """Detects autograd checking each node's results for NaN. The forward pass then also saves a traceback per op."""
+    checks = [
+        op
+        for op in step.ops
+        if op.name in _NAN_CHECK_OPS and not op.is_forward and step.sample.ranges[op.range].parent == op.node
+    ]
+    if sum(op.name == "aten::isnan" for op in checks) < _MIN_NAN_CHECKS:
         return
-    forward = [index for op in step.ops if op.node < 0 for index in op.host_calls]
+    forward_calls = host_calls_of(op for op in step.ops if op.is_forward)
 
-    def edit(outlook: int) -> Edit:
-        return together([dropped(checks), Edit(pauses=dict.fromkeys(forward, constants.LEFT_BY_TRACEBACKS[outlook]))])
+    def edit(scenario: int) -> Edit:
+        pauses = dict.fromkeys(forward_calls, constants.LEFT_WITHOUT_TRACEBACKS[scenario])
+        return together([without_ops(checks), Edit(pauses=pauses)])
 
-    waits = [index for op in checks for index in op.host_calls]
     yield Proposal(
-        "debugging-off", edit, calls_of(checks), {"switch": "anomaly"}, site="the backward pass", waits=waits
+        "debugging-off",
+        edit,
+        calls_of(checks),
+        target={"switch": "anomaly"},
+        site="the backward pass",
+        waits=host_calls_of(checks),
     )
 
 
 def _blocking_launches(step: AnalysedStep) -> Iterator[Proposal]:
-    """Nearly every launch returns only after its kernel has ended."""
+    """Detects that nearly every launch returns only after its kernel has finished."""
     sample = step.sample
     launches = [
-        each for each in sample.launches if each.host_call >= 0 and sample.kernels[each.kernel].kind == "kernel"
+        launch
+        for launch in sample.launches
+        if launch.host_call >= 0 and not launch.in_graph and sample.kernels[launch.kernel].kind == "kernel"
     ]
-    pairs = [(each, sample.host_calls[each.host_call]) for each in launches if not each.in_graph]
-    waited = [
-        call.start + call.duration >= each.start + each.duration >= call.start
-        for each, call in pairs
-        if each.duration > _LONG_NS
-    ]
-    if len(waited) >= _FEWEST and sum(waited) >= 0.95 * len(waited):
-        costs = dict.fromkeys((each.host_call for each, _ in pairs), LATENCY_US)
-        amounts = {"calls": len(pairs)}
+    did_block = []
+    for launch in launches:
+        if launch.duration > _MIN_KERNEL_NS:
+            call = sample.host_calls[launch.host_call]
+            did_block.append(call.start <= launch.start + launch.duration <= call.start + call.duration)
+    if len(did_block) >= _MIN_OCCURRENCES and sum(did_block) >= _MIN_BLOCKING_SHARE * len(did_block):
+        costs_us = {launch.host_call: LATENCY_US for launch in launches}
         yield Proposal(
             "debugging-off",
-            lambda outlook: Edit(costs=costs),
-            (),
-            {"switch": "launch-blocking"},
-            amounts,
+            lambda scenario: Edit(costs=costs_us),
+            target={"switch": "launch-blocking"},
+            amounts={"calls": len(launches)},
             site="every launch",
         )
 
 
 def _filled_memory(step: AnalysedStep) -> Iterator[Proposal]:
-    """With deterministic algorithms, PyTorch fills each tensor that it allocates."""
+    """Detects PyTorch filling each tensor that it allocates, which it does with deterministic algorithms."""
     fills = [call for call in step.calls if call.inside(r"aten::fill_") and call.inside(r"aten::(empty|resize_)")]
-    if len(fills) >= _FEWEST:
-        edit = removed(step, (index for call in fills for index in call.launches), constants.LEFT_OF_A_READ.likely)
-        yield Proposal("debugging-off", lambda outlook: edit, fills, {"switch": "fill-memory"})
+    if len(fills) >= _MIN_OCCURRENCES:
+        edit = without_launches(step, launches_of(fills), constants.LEFT_OF_A_READ.likely)
+        yield Proposal("debugging-off", lambda scenario: edit, fills, target={"switch": "fill-memory"})

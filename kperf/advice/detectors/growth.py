@@ -1,51 +1,67 @@
-"""A tensor from the step before, such as a cache of keys, that is copied whole to append a little."""
+"""Detects a tensor from the previous step, such as a KV cache, that is copied whole in order to append a little."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
 
-from kperf.advice.ops import Op, Shape, calls_of, recorded, shape_of
-from kperf.advice.proposal import Proposal, dropped, shortened
+from kperf.advice.ops import Op, Shape, calls_of, parse_arguments, shape_of
+from kperf.advice.proposal import Proposal, shortened, without_ops
 from kperf.advice.step import AnalysedStep
+from kperf.records import HIGH
+from kperf.replay.edits import Edit
 
-_JOINS = ("aten::cat", "aten::concat", "aten::concatenate", "aten::vstack", "aten::hstack")
-_LITTLE = 1 / 8
+_CONCATENATIONS = ("aten::cat", "aten::concat", "aten::concatenate", "aten::vstack", "aten::hstack")
+_MAX_APPENDED_SHARE = 1 / 8  # of the old tensor's size
+_MIN_LOOP_LENGTHS = 4  # distinct lengths within a step, which show that one tensor keeps growing
 
 
-def _grown(op: Op) -> tuple[Shape, int] | None:
-    """The old tensor's shape, and the dimension along which it grows."""
-    listed = next(iter(recorded(op.text.dims)), None) if op.name in _JOINS and op.calls else None
-    if not isinstance(listed, list) or len(listed) != 2:
+class _Append(NamedTuple):
+    old_shape: Shape
+    axis: int
+
+    @property
+    def old_length(self) -> int:
+        return self.old_shape[self.axis]
+
+    def resembles(self, shape: Shape) -> bool:
+        """Returns whether the shape is the old tensor's up to the growing axis, or a permutation of it."""
+        end = self.axis + 1
+        return shape[:end] == self.old_shape[:end] or sorted(shape) == sorted(self.old_shape)
+
+
+def _as_append(op: Op) -> _Append | None:
+    if op.name not in _CONCATENATIONS or not op.calls:
         return None
-    old, new = map(shape_of, listed)
-    if not old or len(old) != len(new) or math.prod(new) > _LITTLE * math.prod(old):
+    tensors = next(iter(parse_arguments(op.text.dims)), None)
+    if not isinstance(tensors, list) or len(tensors) != 2:
         return None
-    return old, next(axis for axis in range(len(old)) if old[axis] != new[axis])
+    old, new = map(shape_of, tensors)
+    if not old or len(old) != len(new) or math.prod(new) > _MAX_APPENDED_SHARE * math.prod(old):
+        return None
+    return _Append(old, next(axis for axis in range(len(old)) if old[axis] != new[axis]))
+
+
+def _grows_within_step(appends: Collection[_Append]) -> bool:
+    lengths = [append.old_length for append in appends]
+    return len(set(lengths)) >= _MIN_LOOP_LENGTHS and lengths == sorted(lengths)
 
 
 def detect(step: AnalysedStep) -> Iterator[Proposal]:
-    grown = {op: found for op in step.ops if op.node < 0 and (found := _grown(op))}
-    if not grown or step.is_training:
+    appends = {op: append for op in step.ops if op.is_forward and (append := _as_append(op))}
+    if not appends or step.is_training:
         return
-    # What the step itself computes, such as patches before a class token, is no old tensor.
-    others = {shape for op in step.ops if op.calls and not op.name.endswith("attention") for shape in op.shapes[:1]}
-    ops = [
-        op
-        for op, (old, axis) in grown.items()
-        if not any(_is_like(each, old, axis) for each in others) or _is_a_loop(grown)
-    ]
-    if calls := calls_of(ops):
-        old, axis = grown[ops[0]]
-        figures = {"shape": " × ".join(map(str, old)), "length": old[axis]}
-        # At best, the kernel that makes the new part writes it into its place.
-        edits = [shortened(calls, lambda call: 0)] * 2 + [dropped(ops)]
-        yield Proposal("preallocate", edits.__getitem__, calls, figures=figures, utmost=edits[-1])
+    # A tensor that the step itself computes, such as the patches before a class token, is not from the previous step.
+    activations = {op.shapes[0] for op in step.ops if op.calls and op.shapes and not op.name.endswith("attention")}
+    is_loop = _grows_within_step(appends.values())
+    ops = [op for op, append in appends.items() if is_loop or not any(map(append.resembles, activations))]
+    if not (calls := calls_of(ops)):
+        return
+    small_copies = shortened(calls, lambda call: 0)
+    no_copies = without_ops(ops)  # at best, the kernel that computes the new part writes it in place
 
+    def edit(scenario: int) -> Edit:
+        return no_copies if scenario == HIGH else small_copies
 
-def _is_like(shape: Shape, old: Shape, axis: int) -> bool:
-    return shape[: axis + 1] == old[: axis + 1] or sorted(shape) == sorted(old)
-
-
-def _is_a_loop(grown: dict[Op, tuple[Shape, int]]) -> bool:
-    """Within one step it grows again and again."""
-    lengths = [old[axis] for old, axis in grown.values()]
-    return len(set(lengths)) >= 4 and lengths == sorted(lengths)
+    first = appends[ops[0]]
+    figures = {"shape": " × ".join(map(str, first.old_shape)), "length": first.old_length}
+    yield Proposal("preallocate", edit, calls, figures=figures, utmost=no_copies)

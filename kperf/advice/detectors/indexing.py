@@ -1,4 +1,4 @@
-"""Indexing's backward pass, whose kernel adds the rows of equal indices one after another."""
+"""Detects the slow backward kernel of indexing, which adds the rows of duplicate indices serially."""
 
 from collections.abc import Iterator
 
@@ -6,29 +6,29 @@ from kperf.advice import constants
 from kperf.advice.ops import calls_of
 from kperf.advice.proposal import Proposal
 from kperf.advice.step import AnalysedStep
+from kperf.records import LOW
 from kperf.replay.edits import Edit
 
 _KERNEL = "indexing_backward_kernel"
-_SLOW = 3  # times what the other spelling would take
+_MIN_SLOWDOWN = 3  # relative to the segmented sum that `embedding` uses
 
 
 def detect(step: AnalysedStep) -> Iterator[Proposal]:
-    ops = [op for op in step.ops if any(call.launched(_KERNEL) for call in op.calls)]
+    ops = [op for op in step.ops if any(call.has_kernel(_KERNEL) for call in op.calls)]
 
-    def shorter(outlook: int) -> dict[int, float]:
-        durations = {}
+    def new_durations_us(scenario: int) -> dict[int, float]:
+        durations_us = {}
         for op in ops:
-            for call in (call for call in op.calls if _KERNEL in call.kernels[0]):
-                (index, time_us), *_ = call.launches.items()
-                floor_us = step.moving_us(op.input_bytes())
-                if time_us > _SLOW * floor_us / constants.SEGMENTED_SUM.likely > 0:
-                    durations[index] = min(
-                        floor_us / constants.SEGMENTED_SUM[outlook] + constants.SEGMENTING_US, time_us
-                    )
-        return durations
+            floor_us = step.memory_floor_us(op.input_bytes())
+            for call in op.calls:
+                index, time_us = next(iter(call.launches.items()))  # the longest launch
+                is_slow = floor_us > 0 and time_us > _MIN_SLOWDOWN * floor_us / constants.SEGMENTED_SUM_SOL.likely
+                if _KERNEL in call.kernels[0] and is_slow:
+                    new_us = floor_us / constants.SEGMENTED_SUM_SOL[scenario] + constants.SEGMENTED_SUM_SETUP_US
+                    durations_us[index] = min(new_us, time_us)
+        return durations_us
 
-    if slow := shorter(0):
-        calls = [call for call in calls_of(ops) if slow.keys() & call.launches.keys()]
-        yield Proposal(
-            "index-select", lambda outlook: Edit(shorter(outlook)), calls, figures={"is_backward": calls[0].is_backward}
-        )
+    if slow_launches := new_durations_us(LOW).keys():
+        calls = [call for call in calls_of(ops) if slow_launches & call.launches.keys()]
+        figures = {"is_backward": calls[0].is_backward}
+        yield Proposal("index-select", lambda scenario: Edit(new_durations_us(scenario)), calls, figures=figures)

@@ -24,7 +24,7 @@ def diagnosis(row: Row, stack: str) -> tuple[str, Estimate, dict[str, Any]] | No
     is_librarys = tune.is_librarys(row, stack)
     if is_librarys and row.bound and row.counted.source in ("", "sampled") and not usual.is_far_below(row):
         return None
-    if not (cause := causes.of(row)):
+    if not (cause := causes.diagnose(row)):
         return None
     saved = Estimate._make(1 - new_us / (row.kernel_us or 1) for new_us in cause.new_us)
     if is_librarys:  # its caller can only try for another kernel

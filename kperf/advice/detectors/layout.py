@@ -1,64 +1,68 @@
-"""Convolutions on channels-first tensors, which the library transposes on the way in and on the way out."""
+"""Detects convolutions on channels-first tensors, which the library transposes before and after each call."""
 
 import re
 from collections.abc import Iterator
 
 from kperf.advice import constants
-from kperf.advice.proposal import Proposal, removed, shortened
+from kperf.advice.proposal import Proposal, shortened, without_launches
 from kperf.advice.step import AnalysedStep, Call, total_us
 from kperf.records import families, shapes
 from kperf.replay.edits import Edit, together
 
 _TRANSPOSE = re.compile(r"nchwToNhwc|nhwcToNchw|ncdhwToNdhwc|ndhwcToNcdhw|batched_transpose|transpose_NCHW2", re.I)
-_NOTABLE = 0.08  # of the convolutions' time. Channels-last models transpose a little too, for their first layer
+# Of the convolutions' time. Channels-last models also transpose a little, for their first layer.
+_MIN_TRANSPOSE_SHARE = 0.08
 
 
 def _is_channels_first_norm(step: AnalysedStep, call: Call) -> bool:
-    if not step.is_training:  # cuDNN's kernel for inference is as fast in either layout, but PyTorch's own is not
-        return call.row.floor_us is not None and call.launched("batch_norm_transform_input_kernel")
-    is_batch_norm = "batch_norm" in call.row.label or call.launched(r"batch_norm|bn_[fb]w|BatchNorm")
-    return is_batch_norm and not call.launched(r"(?i)channels_last|nhwc|_inf_|transform_input_kernel.*inference")
+    if not step.is_training:  # cuDNN's inference kernel is equally fast in both layouts, but PyTorch's own is not
+        return call.row.floor_us is not None and call.has_kernel("batch_norm_transform_input_kernel")
+    is_batch_norm = "batch_norm" in call.row.label or call.has_kernel(r"batch_norm|bn_[fb]w|BatchNorm")
+    return is_batch_norm and not call.has_kernel(r"(?i)channels_last|nhwc|_inf_|transform_input_kernel.*inference")
+
+
+def _channels_last_norm_us(step: AnalysedStep, call: Call, scenario: int) -> float:
+    if call.row.floor_us is None:
+        return call.time_us * constants.LEFT_BY_CHANNELS_LAST_NORM[scenario]
+    if not step.is_training:
+        kind = "inference_channels_last_norm"
+    elif call.has_kernel("cudnn|bn_[fb]w"):
+        kind = "cudnn_channels_last_norm"
+    else:
+        kind = "channels_last_norm"
+    return call.row.floor_us / step.typical_sol(kind)[scenario]
+
+
+def _is_3d(call: Call) -> bool:
+    return call.has_kernel("(?i)n[cd]{2}hw|ndhwc") or shapes.parse(call.row.shape).get("size", "").count("x") == 2
 
 
 def detect(step: AnalysedStep) -> Iterator[Proposal]:
     convolutions = step.of_family(families.CONVOLUTION)
-    transposes = {
+    transposes_us = {
         index: time_us
         for call in convolutions
         for (index, time_us), name in zip(call.launches.items(), call.kernels, strict=True)
         if _TRANSPOSE.search(name)
     }
-    if not transposes or sum(transposes.values()) < _NOTABLE * total_us(convolutions):
+    if not transposes_us or sum(transposes_us.values()) < _MIN_TRANSPOSE_SHARE * total_us(convolutions):
         return
     norms = [call for call in step.of_family(families.NORM) if _is_channels_first_norm(step, call)]
 
-    def edit(outlook: int) -> Edit:
-        def norm_us(call: Call) -> float:
-            if call.row.floor_us is None:
-                return call.time_us * constants.LEFT_BY_CHANNELS_LAST_NORM[outlook]
-            if not step.is_training:
-                return call.row.floor_us / step.usually("inference_channels_last_norm")[outlook]
-            is_cudnn = call.launched("cudnn|bn_[fb]w")
-            return (
-                call.row.floor_us
-                / (step.usually("cudnn_channels_last_norm") if is_cudnn else step.usually("channels_last_norm"))[
-                    outlook
-                ]
-            )
-
-        left = constants.LEFT_OF_A_CONVOLUTION[outlook]
-        rest = {index: left * time_us for call in convolutions for index, time_us in call.launches.items()}
-        # The library issues the transposes from inside the convolution, whose time on the host stays.
-        return together([Edit(rest), removed(step, transposes, host_share=1), shortened(norms, norm_us)])
+    def edit(scenario: int) -> Edit:
+        share_left = constants.LEFT_OF_A_CONVOLUTION[scenario]
+        durations_us = {
+            index: share_left * time_us for call in convolutions for index, time_us in call.launches.items()
+        }
+        # The library launches the transposes from inside the convolution, whose host time stays.
+        no_transposes = without_launches(step, transposes_us, host_share=1)
+        faster_norms = shortened(norms, lambda call: _channels_last_norm_us(step, call, scenario))
+        return together([Edit(durations_us), no_transposes, faster_norms])
 
     amounts = {
-        "transposes": len(transposes),
-        "transposes_us": sum(transposes.values()),
+        "transposes": len(transposes_us),
+        "transposes_us": sum(transposes_us.values()),
         "norms_us": total_us(norms),
     }
-    is_volume = any(
-        call.launched("(?i)n[cd]{2}hw|ndhwc") or shapes.parse(call.row.shape).get("size", "").count("x") == 2
-        for call in convolutions
-    )
-    figures = {"is_volume": is_volume}
+    figures = {"is_volume": any(map(_is_3d, convolutions))}
     yield Proposal("channels-last", edit, convolutions, amounts=amounts, figures=figures, explains=convolutions + norms)

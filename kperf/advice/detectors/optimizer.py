@@ -1,70 +1,79 @@
-"""An optimizer that passes over the parameters once per arithmetic op, where a fused one passes once."""
+"""Detects an unfused optimizer, which passes over the parameters once per arithmetic op instead of once per step."""
 
 import re
 from collections.abc import Iterator
 
 from kperf.advice import constants
-from kperf.advice.proposal import Proposal, merged
-from kperf.advice.step import AnalysedStep, Call, total_us
+from kperf.advice.proposal import Proposal, fused
+from kperf.advice.step import AnalysedStep, Call, launches_of, total_us
 from kperf.records import families
 from kperf.replay.edits import Edit
 
-_FUSED = r"Fused(Adam|Sgd|Adagrad|Optimizer|LAMB)|AdamFunctor|SGDFunctor|kOptimizer|^triton_"
-_HAS_FUSED = ("Adam", "AdamW", "SGD")  # Adagrad's runs on a GPU only in the newest releases
-_HOST_SHARE = 0.1  # a fused optimizer still walks over the parameters in Python
+_FUSED_KERNEL = r"Fused(Adam|Sgd|Adagrad|Optimizer|LAMB)|AdamFunctor|SGDFunctor|kOptimizer|^triton_"
+_FUSABLE_OPTIMIZERS = ("Adam", "AdamW", "SGD")  # fused Adagrad runs on a GPU only in the newest releases
+_HOST_SHARE_LEFT = 0.1  # a fused optimizer still loops over the parameters in Python
+_MIN_CALLS = 3
+_MIN_SINGLE_OP_CALLS = 20  # an update with a single kind of op saves only launches, so it needs many
+_MAX_FUSED_SHARE = 0.2  # if fused kernels take more of the optimizer's time, it counts as fused
+_FUSED_ADAM_TRAFFIC = 7 / 4  # the fused kernel moves seven tensors of the parameters' size, and `addcdiv` moves four
 
 
-def _updates(step: AnalysedStep) -> list[Call]:
+def _update_calls(step: AnalysedStep) -> list[Call]:
     calls = step.of_family(families.OPTIMIZER)
-    # Lists outside the optimizer's own range clip or unscale gradients.
-    unmarked = [call for call in calls if all(text.kind == "op" for text in call.around)]
-    return [call for call in calls if call.inside(r"Optimizer\.step")] or unmarked
+    # Foreach ops outside the optimizer's own range clip or unscale gradients.
+    in_optimizer = [call for call in calls if call.inside(r"Optimizer\.step")]
+    return in_optimizer or [call for call in calls if all(text.kind == "op" for text in call.enclosing)]
 
 
-def _divisions(calls: list[Call]) -> list[Call]:
-    """The last op of Adam's update, and of RMSprop's and Adagrad's."""
-    return [call for call in calls if "addcdiv" in call.row.label or call.launched("addcdiv|PointwiseOp.*divides")]
+def _addcdiv_calls(calls: list[Call]) -> list[Call]:
+    """Returns the calls of the last op in the update of Adam, RMSprop and Adagrad."""
+    return [call for call in calls if "addcdiv" in call.row.label or call.has_kernel("addcdiv|PointwiseOp.*divides")]
 
 
 def name_of(step: AnalysedStep) -> str | None:
-    """The optimizer's class. With no range to name it, only Adam and AdamW are known, by their first moment's lerp."""
-    if named := next(
-        filter(None, (re.match(r"Optimizer\.step#(\w+)\.", text.name) for text in step.sample.texts)), None
-    ):
-        return named[1]
-    calls = _updates(step)
-    is_adam = any(call.launched("AdamFunctor|FusedAdam") for call in calls) or (
-        _divisions(calls) and any("lerp" in call.row.label or call.launched("(?i)lerp") for call in calls)
-    )
-    return "Adam" if is_adam else None
+    """Returns the optimizer's class. Without a range that names it, only Adam is recognized, which includes AdamW."""
+    for text in step.sample.texts:
+        if match := re.match(r"Optimizer\.step#(\w+)\.", text.name):
+            return match[1]
+    calls = _update_calls(step)
+    if any(call.has_kernel("AdamFunctor|FusedAdam") for call in calls):
+        return "Adam"
+    # Adam updates its first moment with `lerp`.
+    has_lerp = any("lerp" in call.row.label or call.has_kernel("(?i)lerp") for call in calls)
+    return "Adam" if has_lerp and _addcdiv_calls(calls) else None
 
 
 def detect(step: AnalysedStep) -> Iterator[Proposal]:
-    calls = _updates(step)
-    if len(calls) < 3 or total_us(call for call in calls if call.launched(_FUSED)) > 0.2 * total_us(calls):
+    calls = _update_calls(step)
+    already_fused_us = total_us(call for call in calls if call.has_kernel(_FUSED_KERNEL))
+    if len(calls) < _MIN_CALLS or already_fused_us > _MAX_FUSED_SHARE * total_us(calls):
         return
-    name, marked, final = name_of(step), calls[0].inside(r"Optimizer\.step"), _divisions(calls)
-    passes = len({call.row.label.strip("_") for call in calls})
-    if not (name or final) or (passes < 2 and len(calls) < 20):
+    name = name_of(step)
+    addcdivs = _addcdiv_calls(calls)
+    has_several_ops = len({call.row.label.strip("_") for call in calls}) > 1
+    if not (name or addcdivs) or not (has_several_ops or len(calls) >= _MIN_SINGLE_OP_CALLS):
         return
 
-    def edit(outlook: int) -> Edit:
-        if name in ("Adam", "AdamW") and final and all(call.row.floor_us for call in final):
-            # The last op moves four tensors of the parameters' size, and the fused kernel seven.
-            fused_us = (
-                sum(step.moving_us(7 / 4 * (call.row.bytes or 0)) for call in final)
-                / step.usually("fused_optimizer")[outlook]
-            )
-        else:
-            left = constants.LEFT_BY_FUSED_ADAM if final else constants.LEFT_BY_FUSED_OPTIMIZER
-            fused_us = total_us(calls) * (left[outlook] if passes > 1 else 1)
-        return merged(step, calls, fused_us, _HOST_SHARE)
+    def fused_us(scenario: int) -> float:
+        if name in ("Adam", "AdamW") and addcdivs and all(call.row.floor_us for call in addcdivs):
+            sizes = [call.row.bytes for call in addcdivs if call.row.bytes]
+            floor_us = sum(step.memory_floor_us(_FUSED_ADAM_TRAFFIC * size) for size in sizes)
+            return floor_us / step.typical_sol("fused_optimizer")[scenario]
+        if not has_several_ops:
+            return total_us(calls)
+        share_left = constants.LEFT_BY_FUSED_ADAM if addcdivs else constants.LEFT_BY_FUSED_OPTIMIZER
+        return total_us(calls) * share_left[scenario]
 
+    def edit(scenario: int) -> Edit:
+        return fused(step, calls, fused_us(scenario), _HOST_SHARE_LEFT)
+
+    optimizer_range = calls[0].inside(r"Optimizer\.step")
+    has_stack = any(text.kind == "frame" for text in calls[0].enclosing)
     yield Proposal(
-        "fuse-optimizer" if name in _HAS_FUSED else "compile-optimizer",
+        "fuse-optimizer" if name in _FUSABLE_OPTIMIZERS else "compile-optimizer",
         edit,
         calls,
-        amounts={"launches": sum(len(call.launches) for call in calls)},
-        figures={"optimizer": name if marked else None},
-        site=None if any(text.kind == "frame" for text in calls[0].around) or not marked else marked.name,
+        amounts={"launches": len(launches_of(calls))},
+        figures={"optimizer": name if optimizer_range else None},
+        site=optimizer_range.name if optimizer_range and not has_stack else None,
     )

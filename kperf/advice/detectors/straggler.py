@@ -1,4 +1,4 @@
-"""A rank that the others wait for."""
+"""Detects a straggler: a rank that the others wait for."""
 
 from collections.abc import Iterator
 
@@ -9,7 +9,11 @@ from kperf.wording import listed_ranks
 
 
 def detect(step: AnalysedStep) -> Iterator[Proposal]:
-    if late := step.lateness:
-        where = ", ".join(filter(None, (listed_ranks(late.ranks), late.site)))
-        edit = Edit(on_time=True)
-        yield Proposal("straggler", lambda outlook: edit, (), {"ranks": late.ranks}, figures=late._asdict(), site=where)
+    if lateness := step.lateness:
+        yield Proposal(
+            "straggler",
+            lambda scenario: Edit(on_time=True),
+            target={"ranks": lateness.ranks},
+            figures=lateness._asdict(),
+            site=", ".join(filter(None, (listed_ranks(lateness.ranks), lateness.site))),
+        )

@@ -1,33 +1,38 @@
-"""Large copies between the host and the GPU: from pageable memory, or while the GPU does nothing else."""
+"""Detects large host-device copies that use pageable memory, or that do not overlap with compute."""
 
 from collections.abc import Iterator
 
 from kperf.advice import constants
 from kperf.advice.proposal import Proposal, shortened
-from kperf.advice.step import AnalysedStep, Call, site, total_us
+from kperf.advice.step import AnalysedStep, Call, launches_of, site, total_bytes, total_us
 from kperf.records import families
 from kperf.replay.edits import Edit, together
 
-LARGE_BYTES = 256 * 1024  # below this, a copy's time is its latency
-_SLOW = 0.45  # of the link's rate: pinned copies are faster than this
+LARGE_BYTES = 256 * 1024  # a smaller copy is latency-bound
+_MAX_PAGEABLE_SOL_PCT = 45  # of the link's bandwidth; pinned copies are faster than this
+_MIN_EXPOSED_SHARE = 0.5  # of a copy's time, during which nothing else runs
 
 
 def detect(step: AnalysedStep) -> Iterator[Proposal]:
-    launches, kernels = step.sample.launches, step.sample.kernels
-    copies = [call for call in step.of_family(families.TRANSFER) if (call.row.bytes or 0) >= LARGE_BYTES]
-    copies = [call for call in copies if "PtoP" not in call.row.label and step.explained.isdisjoint(call.launches)]
-    says_which = any(each.pageable for each in kernels)
+    launches = step.sample.launches
+    kernels = step.sample.kernels
+    large_copies = [call for call in step.of_family(families.TRANSFER) if total_bytes([call]) >= LARGE_BYTES]
+    copies = [call for call in large_copies if "PtoP" not in call.row.label and step.is_unexplained(call)]
+    trace_marks_pageable = any(kernel.pageable for kernel in kernels)
 
     def is_pageable(call: Call) -> bool:
-        if says_which:
+        if trace_marks_pageable:
             return any(kernels[launches[index].kernel].pageable for index in call.launches)
-        return any(_is_blocking(step, index) for index in call.launches) and (call.row.sol_pct or 100) < 100 * _SLOW
+        if not call.row.sol_pct or call.row.sol_pct >= _MAX_PAGEABLE_SOL_PCT:
+            return False
+        return any(_is_blocking(step, index) for index in call.launches)
+
+    def is_exposed(call: Call) -> bool:
+        return sum(launches[index].own for index in call.launches) > 1e3 * _MIN_EXPOSED_SHARE * call.time_us
 
     if pageable := [call for call in copies if is_pageable(call)]:
         yield _pin(step, pageable)
-    elif exposed := [
-        call for call in copies if sum(launches[index].own for index in call.launches) > 500 * call.time_us
-    ]:
+    elif exposed := [call for call in copies if is_exposed(call)]:
         yield _overlap(step, exposed)
 
 
@@ -36,48 +41,54 @@ def _is_blocking(step: AnalysedStep, launch: int) -> bool:
     return call >= 0 and step.sample.host_calls[call].blocking
 
 
-def _waits(step: AnalysedStep, calls: list[Call]) -> frozenset[int]:
-    """The API calls of copies to the GPU, and the synchronisation that follows a copy without `non_blocking`."""
+def _uploads(calls: list[Call]) -> list[Call]:
+    return [call for call in calls if "HtoD" in call.row.label]
+
+
+def _is_mostly_uploads(calls: list[Call]) -> bool:
+    return total_us(_uploads(calls)) >= total_us(calls) / 2
+
+
+def _upload_waits(step: AnalysedStep, calls: list[Call]) -> frozenset[int]:
+    """Returns the uploads' API calls, and the synchronization that follows each one without `non_blocking`."""
     host_calls = step.sample.host_calls
-    own = {
-        step.sample.launches[index].host_call for call in calls if "HtoD" in call.row.label for index in call.launches
-    }
-    after = {index + 1 for index in own if index + 1 < len(host_calls) and "Synchronize" in host_calls[index + 1].name}
-    return frozenset(own | after)
-
-
-def _amounts(calls: list[Call]) -> dict[str, float]:
-    return {"bytes": sum(call.row.bytes or 0 for call in calls)}
+    copy_calls = {step.sample.launches[index].host_call for index in launches_of(_uploads(calls))}
+    next_calls = {index + 1 for index in copy_calls if index + 1 < len(host_calls)}
+    return frozenset(copy_calls | {index for index in next_calls if "Synchronize" in host_calls[index].name})
 
 
 def _site(calls: list[Call]) -> str:
-    outermost = [text.name for text in calls[0].around if text.kind == "op"][-1:]
-    return site(((call.time_us, call.around) for call in calls), next(iter(outermost), calls[0].row.label))
+    ops = [text.name for text in calls[0].enclosing if text.kind == "op"]
+    return site(((call.time_us, call.enclosing) for call in calls), ops[-1] if ops else calls[0].row.label)
 
 
 def _pin(step: AnalysedStep, calls: list[Call]) -> Proposal:
-    link = step.ceiling("host_link")
+    link_gbs = step.ceiling("host_link")
 
-    def edit(outlook: int) -> Edit:
-        rate = (link or constants.USUAL_LINK_GBS) * step.usually("pinned_copy")[outlook]
-        faster = shortened(calls, lambda call: (call.row.bytes or 0) / rate / 1e3)
-        return together([faster, Edit(unblocked=_waits(step, calls))])
+    def edit(scenario: int) -> Edit:
+        rate_gbs = (link_gbs or constants.DEFAULT_HOST_LINK_GBS) * step.typical_sol("pinned_copy")[scenario]
+        faster_copies = shortened(calls, lambda call: total_bytes([call]) / rate_gbs / 1e3)
+        return together([faster_copies, Edit(unblocked=_upload_waits(step, calls))])
 
-    to_gpu = total_us(call for call in calls if "HtoD" in call.row.label) >= total_us(calls) / 2
-    figures = {"to_gpu": to_gpu, "link": link}
-    return Proposal("pin-memory", edit, calls, amounts=_amounts(calls), figures=figures, site=_site(calls))
+    amounts = {"bytes": total_bytes(calls)}
+    figures = {"to_gpu": _is_mostly_uploads(calls), "link": link_gbs}
+    return Proposal("pin-memory", edit, calls, amounts=amounts, figures=figures, site=_site(calls))
 
 
 def _overlap(step: AnalysedStep, calls: list[Call]) -> Proposal:
     busy_us = sum(launch.own for launch in step.sample.launches) / 1e3
-    # Copies that take longer than the kernels cannot all be hidden behind them.
-    hidden = min((busy_us - total_us(calls)) / total_us(calls), 1)
+    copies_us = total_us(calls)
+    # Copies that take longer than the kernels cannot be hidden completely.
+    hideable_share = min((busy_us - copies_us) / copies_us, 1)
 
-    def edit(outlook: int) -> Edit:
-        left = 1 - hidden * constants.OVERLAPPED[outlook]
-        aside = Edit(moved=frozenset(index for call in calls for index in call.launches))
-        copies = shortened(calls, lambda call: left * call.time_us) if left else aside
-        return together([copies, Edit(unblocked=_waits(step, calls))])
+    def edit(scenario: int) -> Edit:
+        share_left = 1 - hideable_share * constants.OVERLAPPED_COPY_SHARE[scenario]
+        if share_left:
+            copies = shortened(calls, lambda call: share_left * call.time_us)
+        else:
+            copies = Edit(moved=frozenset(launches_of(calls)))
+        return together([copies, Edit(unblocked=_upload_waits(step, calls))])
 
-    figures = {"to_gpu": total_us(call for call in calls if "HtoD" in call.row.label) >= total_us(calls) / 2}
-    return Proposal("overlap-copies", edit, calls, amounts=_amounts(calls), figures=figures, site=_site(calls))
+    amounts = {"bytes": total_bytes(calls)}
+    figures = {"to_gpu": _is_mostly_uploads(calls)}
+    return Proposal("overlap-copies", edit, calls, amounts=amounts, figures=figures, site=_site(calls))

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from kperf.advice import constants, floor_coverage
-from kperf.advice.proposal import Proposal, merged
+from kperf.advice.proposal import Proposal, fused
 from kperf.advice.step import AnalysedStep, Call
 from kperf.records import Estimate, families, names
 from kperf.records.runs import Row
@@ -110,7 +110,7 @@ def _shortened(step: AnalysedStep, call: Call, share_of_light: float) -> Edit:
     if (gain := min(call.time_us - least_us, sum(own.values()))) <= 0:
         return Edit()
     if is_fusable(call.row):
-        return merged(step, [call], call.time_us - gain)
+        return fused(step, [call], call.time_us - gain)
     return Edit({i: max(time_us - gain * own[i] / sum(own.values()), 1e-3) for i, time_us in call.launches.items()})
 
 
