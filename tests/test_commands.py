@@ -9,6 +9,7 @@ import re
 import pytest
 
 from kperf.cli import SECTIONS, main
+from kperf.present.document import Table, as_text
 from kperf.wording import micros
 from tests.support import record, write
 
@@ -105,6 +106,21 @@ def test_commands_on_a_missing_and_an_empty_database(cli, tmp_path, command):
     cli.refuses("ingest", "absent")
     assert cli.rows(*command.split()) == []
     cli(*command.split())
+
+
+def test_a_table_wraps_its_names_to_fit_a_terminal_but_never_its_figures():
+    label = "void at::native::vectorized_elementwise_kernel<4, [bold]add[/bold]>"
+    table = Table(["id", "label", "time µs"], [True, False, True], [["1", label, "1,234.50"], ["2", "", "0.10"]], {})
+    assert as_text([table], 44).splitlines() == [
+        "id  label                            time µs",
+        "--  ------------------------------  --------",
+        " 1  void at::native::vectorized_el  1,234.50",
+        "    ementwise_kernel<4,",
+        "    [bold]add[/bold]>",
+        " 2                                      0.10",
+    ]
+    assert "1,234.50" in as_text([table], 10)
+    assert label in as_text([table]) and as_text([table], 200) == as_text([table])
 
 
 def test_the_help_lists_each_command_once_under_what_it_is_for(cli):

@@ -179,7 +179,7 @@ def test_a_serving_engine_is_judged_on_steps_of_like_batch(cli):
     serve(cli, "heavier", [8, 16, 32, 32])
     cli("check", "--base-commit", "base")
     serve(cli, "unlike", [64, 128])
-    assert "no steps of like batch" in cli("check", "--base-commit", "base", code=3).stdout
+    assert "no steps with matching batch sizes" in cli("check", "--base-commit", "base", code=3).stdout
 
 
 def test_a_baseline_that_an_older_kperf_read_is_refused(cli):

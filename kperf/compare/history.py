@@ -1,4 +1,4 @@
-"""A measurement over commits, and where it stepped."""
+"""Follows a measurement across commits, and finds the commits at which its time changed."""
 
 import statistics
 from itertools import chain
@@ -18,8 +18,9 @@ from kperf.stats.difference import MOST_RUNS, Rules
 
 SERIES = ["label", "regime", "phase", "shape", "impl", "hardware", "model", "timing"]
 _POINT = ["commit_sha", "run", "runs", "time_us", "min_us", "max_us", "step", "change_pct", "low_pct", "high_pct"]
-_RECENT = 10  # commits
-_LATER = ["id", "siblings", "order", "sides"]
+_DETAILS = ["id", "siblings", "order", "sides"]
+_CONDITIONS = ("hardware", "model", "timing")  # measurements that differ in these belong to different series
+_RECENT_COMMITS = 10
 
 
 def labels(connection: Connection) -> list[str]:
@@ -27,28 +28,38 @@ def labels(connection: Connection) -> list[str]:
 
 
 def history(connection: Connection, label: str, where: Filter, rules: Rules, shape: str | None = None) -> pd.DataFrame:
-    """A row per series and commit. Other GPUs, models and kinds of timing are other series.
+    """Returns a row for each series and commit. The series that have a change point come first.
 
-    Those that stepped come first. At a step, `sides` names the runs that were judged, as `compare` takes them.
+    At a change point, `step` is the verdict, and `sides` names the compared runs in the form that `compare` takes.
     """
-    known = labels(connection)
-    by_kernel = [each for each in known if each.endswith(f"::{label}") or each.startswith(f"{label}[")]
-    chosen = [label] if label in known else by_kernel or choose("label", label, known)
+    table = _measurements(connection, label, where, shape)
+    groups = commits.in_order(connection)
+    run_ids = set(table["run_id"])
+    leaders = jobs.leaders(connection, [run for group in groups for run in group if run.id in run_ids])
+    matched = matching.match(connection, matching.with_jobs_as_runs(table, leaders), _CONDITIONS)
+    all_series = matching.join_across_grids(matched, _successive_grids, _CONDITIONS)
+    all_series.sort(key=lambda series: -len(series.rows))
+    histories = [_points(series, groups, leaders, rules) for series in all_series]
+    histories.sort(key=lambda points: not has_step(points))
+    rows = [point | {"series": number} for number, points in enumerate(histories, 1) for point in points]
+    return frame(rows, ["series", *SERIES, *_POINT, *_DETAILS])
+
+
+def _measurements(connection: Connection, label: str, where: Filter, shape: str | None) -> pd.DataFrame:
+    all_labels = labels(connection)
+    if label in all_labels:
+        chosen = [label]
+    else:
+        same_kernel = [name for name in all_labels if name.endswith(f"::{label}") or name.startswith(f"{label}[")]
+        chosen = same_kernel or choose("label", label, all_labels)
     sql = f"SELECT {matching.COLUMNS} FROM all_kernels WHERE label = :label AND correct IS NOT FALSE ORDER BY id"
-    table = pd.concat([query(connection, sql, label=each) for each in chosen], ignore_index=True)
+    table = pd.concat([query(connection, sql, label=name) for name in chosen], ignore_index=True)
     table = narrowed(table, where, "run", "hardware", "model", "regime")
     if shape is not None:
-        table = table.loc[[shapes.includes(each, shape) for each in table["shape"]]]
+        table = table.loc[[shapes.includes(row_shape, shape) for row_shape in table["shape"]]]
     if where.job is not None:
         table = table[table["run_id"].isin([run.id for run in chosen_runs(connection, Filter(job=where.job))])]
-    groups, having = commits.in_order(connection), set(table["run_id"])
-    leaders = jobs.leaders(connection, [run for group in groups for run in group if run.id in having])
-    also = ("hardware", "model", "timing")
-    found = matching.across_grids(matching.match(connection, matching.led(table, leaders), also), _successors, also)
-    every = [_points(series, groups, leaders, rules) for series in sorted(found, key=lambda each: -len(each.rows))]
-    every.sort(key=lambda points: not has_step(points))
-    rows = [point | {"series": number} for number, points in enumerate(every, 1) for point in points]
-    return frame(rows, ["series", *SERIES, *_POINT, *_LATER])
+    return table
 
 
 def has_step(points: list[Record]) -> bool:
@@ -56,51 +67,63 @@ def has_step(points: list[Record]) -> bool:
 
 
 def _points(series: matching.Series, groups: list[commits.Runs], leaders: dict[int, int], rules: Rules) -> list[Record]:
-    seen = [[run for run in group if run.id in series.rows] for group in groups]
-    seen = [list({run.source_sha256: run for run in group}.values()) for group in seen if group]
-    # Beside runs of commits, one without is a trial of who knows what. It is shown, but not judged.
-    has_commits = sum(bool(group[0].commit_sha) for group in seen) > 1
-    older = {run.id for run in read_otherwise([run for group in seen for run in group])}
-    usable = [
-        [run.id for run in group if (run.commit_sha or not has_commits) and run.id not in older] for group in seen
+    """Returns a point for each commit that has the series, with the change points marked."""
+    by_commit = []
+    for group in groups:
+        by_file = {run.source_sha256: run for run in group if run.id in series.rows}
+        if by_file:
+            by_commit.append(list(by_file.values()))
+    committed = [group for group in by_commit if group[0].commit_sha]
+    # Among runs of commits, a run without a commit may be any experiment. It is shown, but not judged.
+    needs_commit = len(committed) > 1
+    outdated_ids = {run.id for run in read_otherwise([*chain(*by_commit)])}
+    judged_by_commit = [
+        [run.id for run in group if (run.commit_sha or not needs_commit) and run.id not in outdated_ids]
+        for group in by_commit
     ]
-    order = commits.order_of([group for group in seen if group[0].commit_sha] or seen)
+    order = commits.order_of(committed or by_commit)
     names = {name: series.example[name] for name in SERIES}
-    points = [names | _point(series, group) | {"step": None, "order": order} for group in seen]
-    judged = [*chain(*usable)]
-    for index, (change, before, after) in change_points([*map(series.times, usable)], rules, series.averaged).items():
-        # More runs than these would only make the comparison slow.
-        nearest = ({judged[place] for place in side} for side in (before[-MOST_RUNS:], after[:MOST_RUNS]))
-        sides = [commits.side_name(groups, {run for run in leaders if leaders[run] in side}) for side in nearest]
+    points = [names | _point(series, group) | {"step": None, "order": order} for group in by_commit]
+    judged_ids = [*chain(*judged_by_commit)]
+
+    def side_name(positions: list[int]) -> str:
+        leader_ids = {judged_ids[position] for position in positions}
+        return commits.side_name(groups, {run for run, leader in leaders.items() if leader in leader_ids})
+
+    times_us = [series.times(run_ids) for run_ids in judged_by_commit]
+    for index, (change, before, after) in change_points(times_us, rules, series.averaged_calls).items():
+        # More than the nearest runs would only make the comparison slow.
+        sides = [side_name(list(before[-MOST_RUNS:])), side_name(list(after[:MOST_RUNS]))]
         points[index] |= change._asdict() | {"step": change.verdict, "sides": sides}
     return points
 
 
 def _point(series: matching.Series, group: commits.Runs) -> Record:
-    times = series.times([run.id for run in group], "time_us")
+    times_us = series.times([run.id for run in group], "time_us")
     siblings = [
         {"run": run.name, "id": series.rows[run.id][0]["id"], "time_us": time_us}
-        for run, time_us in zip(group, times, strict=True)
+        for run, time_us in zip(group, times_us, strict=True)
     ]
-    spread = {"time_us": statistics.median(times), "min_us": min(times), "max_us": max(times)}
+    spread = {"time_us": statistics.median(times_us), "min_us": min(times_us), "max_us": max(times_us)}
     return siblings[0] | spread | {"commit_sha": group[0].commit_sha, "runs": len(group), "siblings": siblings}
 
 
-def _successors(same: list[matching.Series]) -> list[matching.Series]:
-    """The grids that some runs lack, if no run has two of them."""
-    runs = {run for series in same for run in series.rows}
-    partial = [series for series in same if len(series.rows) < len(runs)]
-    is_apart = sum(len(series.rows) for series in partial) == len({run for series in partial for run in series.rows})
-    return partial if len(partial) > 1 and is_apart else []
+def _successive_grids(variants: list[matching.Series]) -> list[matching.Series]:
+    """Returns the grids that only some runs have, provided that no run has two of them."""
+    all_runs = {run for series in variants for run in series.rows}
+    partial = [series for series in variants if len(series.rows) < len(all_runs)]
+    partial_runs = [run for series in partial for run in series.rows]
+    are_disjoint = len(partial_runs) == len(set(partial_runs))
+    return partial if len(partial) > 1 and are_disjoint else []
 
 
 def of_measurement(connection: Connection, row: Record) -> pd.DataFrame:
-    """The one series that a row of `all_kernels` belongs to."""
-    table = history(
-        connection, row["label"], Filter(regime=row["regime"]), Rules(), matching.without_grid(row["shape"])
-    )
-    if len(own := table.loc[[any(each["id"] == row["id"] for each in runs) for runs in table["siblings"]], "series"]):
-        return table.loc[table["series"].isin(own)]
+    """Returns the one series that a row of `all_kernels` belongs to, or an empty table."""
+    shape = matching.without_grid(row["shape"])
+    table = history(connection, row["label"], Filter(regime=row["regime"]), Rules(), shape)
+    contains_row = [any(sibling["id"] == row["id"] for sibling in siblings) for siblings in table["siblings"]]
+    if any(contains_row):
+        return table.loc[table["series"].isin(table.loc[contains_row, "series"])]
     for name in ("hardware", "model", "impl", "timing"):
         table = table[table[name].isna() if row[name] is None else table[name] == row[name]]
     table = table.loc[[shapes.match_key(shape) == shapes.match_key(row["shape"]) for shape in table["shape"]]]
@@ -110,21 +133,21 @@ def of_measurement(connection: Connection, row: Record) -> pd.DataFrame:
 
 
 def likely_label(connection: Connection) -> str:
-    """A label to open on: the one that moved most in the last commits, or else that with the most to recover."""
-    recent = [group for group in commits.in_order(connection) if group[0].commit_sha][-_RECENT:]
+    """Returns the label whose time changed most in recent commits, or else the one with the most recoverable time."""
+    recent = [group for group in commits.in_order(connection) if group[0].commit_sha][-_RECENT_COMMITS:]
     series = "label, shape, regime, impl, model"
-    moved = query(
+    most_changed = query(
         connection,
         f"SELECT label FROM (SELECT {series}, avg(coalesce(trimmed_us, time_us)) AS mean_us FROM all_kernels "
         f"WHERE run_id IN ({id_list(run.id for run in chain(*recent))}) GROUP BY {series}, commit_sha) c "
         f"GROUP BY {series} HAVING count(*) > 1 ORDER BY max(mean_us) / min(mean_us) DESC LIMIT 1",
     )
-    if len(moved):
-        return str(moved["label"].iloc[0])
-    found = query(
+    if len(most_changed):
+        return str(most_changed["label"].iloc[0])
+    most_recoverable = query(
         connection,
         "SELECT label FROM all_kernels WHERE run_id = (SELECT id FROM run WHERE EXISTS "
         "(SELECT 1 FROM measurement WHERE run_id = run.id) ORDER BY commit_sha IS NULL, id DESC LIMIT 1) "
         "ORDER BY coalesce(recoverable_pct, 0) DESC LIMIT 1",
     )
-    return str(found["label"].iloc[0])
+    return str(most_recoverable["label"].iloc[0])

@@ -1,4 +1,4 @@
-"""Which measurements of different runs are the same thing, and each run's one figure for it."""
+"""Matches the measurements of different runs that are the same thing, and gives one time per run for each."""
 
 import re
 from collections import defaultdict
@@ -20,7 +20,7 @@ COLUMNS = (
     "workload, kind, timing, calls, steps, time_us, own_us, own_step_us, sol_pct, flags, "
     "trimmed_us, p10_us, p90_us, weight, weight_us, op, correct"
 )
-_MOST_AVERAGED = 16
+_MAX_AVERAGED_CALLS = 16
 Key = tuple[Any, ...]
 
 
@@ -28,29 +28,32 @@ Key = tuple[Any, ...]
 class Series:
     """One measurement across runs."""
 
-    rows: dict[int, list[Record]] = field(default_factory=lambda: defaultdict(list))  # by run: a row per rank
+    rows: dict[int, list[Record]] = field(default_factory=lambda: defaultdict(list))  # by run, with a row per rank
     example: Record = field(default_factory=dict)
-    regridded: bool = False  # its runs launch it with different grids
+    has_several_grids: bool = False  # its runs launch the kernel with different grids
+
+    def _all_rows(self) -> list[Record]:
+        return [row for rows in self.rows.values() for row in rows]
 
     @cached_property
     def statistic(self) -> str:
-        """A median moves in whole ticks of the timer, and a trimmed mean does not. The two are never mixed."""
-        return "trimmed_us" if all(row["trimmed_us"] for rows in self.rows.values() for row in rows) else "time_us"
+        """Returns the column to compare. A trimmed mean is preferred, because a median moves in whole timer ticks."""
+        return "trimmed_us" if all(row["trimmed_us"] for row in self._all_rows()) else "time_us"
 
     @property
-    def averaged(self) -> int:
-        """Over how many calls the rounding to ticks cancels. It does only if their times differ."""
-        rows = [row for rows in self.rows.values() for row in rows]
-        if self.statistic == "time_us" or any(row["p10_us"] == row["p90_us"] for row in rows):
+    def averaged_calls(self) -> int:
+        """Returns over how many calls the rounding to timer ticks averages out. It does so only if their times vary."""
+        rows = self._all_rows()
+        if self.statistic == "time_us" or any(row["p10_us"] == row["p90_us"] or not row["calls"] for row in rows):
             return 1
-        return int(min(_MOST_AVERAGED, *(row["calls"] or 1 for row in rows)))
+        return int(min(_MAX_AVERAGED_CALLS, *(row["calls"] for row in rows)))
 
     def times(self, run_ids: list[int], column: str | None = None) -> list[float]:
-        """The run is the unit of evidence, so its ranks give one time."""
-        ranks = ([row[column or self.statistic] for row in self.rows[run]] for run in run_ids if run in self.rows)
-        if self.example["kind"] == "collective":  # all but the shortest include waiting
-            return [min(times) for times in ranks]
-        return [geometric_mean(times) if len(times) > 1 else times[0] for times in ranks]
+        """Returns one time for each of the runs that has the measurement, combined over that run's ranks."""
+        by_run = ([row[column or self.statistic] for row in self.rows[run]] for run in run_ids if run in self.rows)
+        if self.example["kind"] == "collective":  # all but the shortest include waiting for other ranks
+            return [min(times) for times in by_run]
+        return [geometric_mean(times) if len(times) > 1 else times[0] for times in by_run]
 
     def mean(self, column: str, run_ids: list[int]) -> float | None:
         values = [row[column] for run in run_ids for row in self.rows.get(run, ())]
@@ -61,7 +64,7 @@ class Series:
 
 
 def bare_label(row: Record) -> str:
-    """The functor in a kernel's label depends on what else its trace holds."""
+    """Returns the label without a kernel's functor in brackets, which depends on what else its trace contains."""
     return re.sub(r"(?<=.)\[.*\]$", "", row["label"]) if row["kind"] in ("kernel", "collective") else str(row["label"])
 
 
@@ -72,74 +75,83 @@ def rows_of(connection: Connection, run_ids: list[int]) -> pd.DataFrame:
     )
 
 
-def led(table: pd.DataFrame, leaders: Mapping[int, int]) -> pd.DataFrame:
-    """Gives a job's rows to the run that stands for it. `member_id` keeps their own."""
+def with_jobs_as_runs(table: pd.DataFrame, leaders: Mapping[int, int]) -> pd.DataFrame:
+    """Assigns all rows of a job to the run that represents the job. `member_id` keeps each row's original run."""
     return table.assign(run_id=table["run_id"].map(leaders))
 
 
-def match(connection: Connection, table: pd.DataFrame, also: tuple[str, ...] = ()) -> list[Series]:
-    """By regime, label and shape; then by phase, kernel names or model, where one run has several such rows."""
+def match(connection: Connection, table: pd.DataFrame, extra_keys: tuple[str, ...] = ()) -> list[Series]:
+    """Groups rows by regime, label and shape; and by phase, kernels, model or GPU where one run has
+    several such rows.
+    """
     kernels = kernel_names(connection, table["id"])
     groups: dict[Key, list[Record]] = defaultdict(list)
     for row in records(table):
         row["kernels"] = tuple(sorted(kernels.get(row["id"], ())))
         key = (row["regime"], bare_label(row), shapes.match_key(row["shape"]), row["impl"], row["workload"])
-        groups[(*key, *(row[name] for name in also))].append(row)
+        groups[(*key, *(row[name] for name in extra_keys))].append(row)
     for column in ("phase", "kernels", "model", "hardware"):
-        finer: dict[Key, list[Record]] = defaultdict(list)
+        finer_groups: dict[Key, list[Record]] = defaultdict(list)
         for key, rows in groups.items():
-            needed = _varies_within_a_run(rows, column)
+            must_split = _varies_within_a_run(rows, column)
             for row in rows:
-                finer[(*key, row[column] if needed else None)].append(row)
-        groups = finer
-    result = []
+                finer_groups[(*key, row[column] if must_split else None)].append(row)
+        groups = finer_groups
+    all_series = []
     for rows in groups.values():
         series = Series(example=rows[-1])
         for row in rows:
             series.rows[row["run_id"]].append(row)
-        result.append(series)
-    return result
+        all_series.append(series)
+    return all_series
 
 
 def without_grid(shape: str) -> str:
     return re.sub(r"(?<!\S)grid=\S+", "", shape)
 
 
-def across_grids(
-    found: list[Series], belong_together: Callable[[list[Series]], list[Series]], also: tuple[str, ...] = ()
+def join_across_grids(
+    all_series: list[Series], choose: Callable[[list[Series]], list[Series]], extra_keys: tuple[str, ...] = ()
 ) -> list[Series]:
-    """Joins the series of a kernel whose grid changed. Among those of one kernel, the callable picks which."""
-    namesakes: dict[Key, list[Series]] = defaultdict(list)
-    for series in found:
+    """Joins the series of a kernel whose grid changed. `choose` picks the series to join among one kernel's grids."""
+    by_kernel: dict[Key, list[Series]] = defaultdict(list)
+    for series in all_series:
         row = series.example
-        place = (row[name] for name in ("regime", "impl", "workload", *also))
-        namesakes[bare_label(row), shapes.match_key(without_grid(row["shape"])), *place].append(series)
-    result = []
-    for same in namesakes.values():
-        chosen = belong_together(same) if len({each.example["shape"] for each in same}) > 1 else []
-        result += [each for each in same if not any(each is other for other in chosen)]
-        result += [_pooled(chosen)] if chosen else []
-    return result
+        context = (row[name] for name in ("regime", "impl", "workload", *extra_keys))
+        by_kernel[bare_label(row), shapes.match_key(without_grid(row["shape"])), *context].append(series)
+    joined = []
+    for variants in by_kernel.values():
+        has_several_grids = len({series.example["shape"] for series in variants}) > 1
+        chosen = choose(variants) if has_several_grids else []
+        joined += [series for series in variants if not any(series is other for other in chosen)]
+        if chosen:
+            joined.append(_pooled(chosen))
+    return joined
 
 
-def _pooled(parts: list[Series]) -> Series:
-    """Where a rank has several of the grids, their calls are taken together."""
-    lanes: dict[Key, list[Record]] = defaultdict(list)
-    for row in (row for part in parts for rows in part.rows.values() for row in rows):
-        lanes[row["member_id"], row["process"], row["device"]].append(row)
-    series = Series(example=max((part.example for part in parts), key=lambda row: row["id"]), regridded=True)
-    for rows in lanes.values():
-        pooled, weights = dict(rows[0]), [row["weight"] for row in rows]
+def _pooled(variants: list[Series]) -> Series:
+    """Returns one series for several grids. If a rank has more than one of them, their calls are pooled."""
+    by_rank: dict[Key, list[Record]] = defaultdict(list)
+    for variant in variants:
+        for row in variant._all_rows():
+            by_rank[row["member_id"], row["process"], row["device"]].append(row)
+    newest_example = max((variant.example for variant in variants), key=lambda row: row["id"])
+    series = Series(example=newest_example, has_several_grids=True)
+    for rows in by_rank.values():
+        pooled = dict(rows[0])
+        weights = [row["weight"] for row in rows]
         for name in ("time_us", "trimmed_us", "calls", "own_step_us", "weight", "weight_us"):
             values = [row[name] for row in rows]
-            is_mean = name in ("time_us", "trimmed_us")
-            pooled[name] = None if None in values else fmean(values, weights) if is_mean else sum(values)
+            if None in values:
+                pooled[name] = None
+            else:
+                pooled[name] = fmean(values, weights) if name in ("time_us", "trimmed_us") else sum(values)
         series.rows[pooled["run_id"]].append(pooled)
     return series
 
 
 def _varies_within_a_run(rows: list[Record], column: str) -> bool:
-    # Ranks may use different kernels for one op; they are never different GPUs or models by accident.
-    place = ("member_id", "process", "device") if column in ("phase", "kernels") else ("run_id",)
-    seen: dict[Key, Any] = {}
-    return any(seen.setdefault(tuple(row[name] for name in place), row[column]) != row[column] for row in rows)
+    # Ranks may use different kernels for one op, but they never have different GPUs or models by accident.
+    unit = ("member_id", "process", "device") if column in ("phase", "kernels") else ("run_id",)
+    first_values: dict[Key, Any] = {}
+    return any(first_values.setdefault(tuple(row[name] for name in unit), row[column]) != row[column] for row in rows)

@@ -1,7 +1,7 @@
-"""Which runs are of one program, perhaps before and after a change."""
+"""Decides which runs are of the same program, perhaps before and after a change."""
 
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from difflib import SequenceMatcher
 from typing import NamedTuple
@@ -13,126 +13,158 @@ from kperf.queries.frames import records
 from kperf.records import families, shapes
 from kperf.records.runs import Row
 
-_IN_COMMON = 0.5
-_IDENTICAL = 0.9  # what runs with unrelated names must share to be repeats
-_TYPES = re.compile(r"(?<!\S)\w*(dtype|causal)=\S+|:[a-z]+\d*")
+_MIN_COMMON_SHARE = 0.5  # of their time, which two runs of one program have in common
+_MIN_COMMON_SHARE_IF_RENAMED = 0.9  # runs with unrelated names need more to count as repeats
+_MAX_CALL_DIFFERENCE = 0.1  # within this, two runs call a kernel equally often
+_DTYPE_KEYS = re.compile(r"(?<!\S)\w*(dtype|causal)=\S+|:[a-z]+\d*")
+
+RunIds = list[int]
 
 
-def is_one_program(ours: Sequence[Row], theirs: Sequence[Row]) -> bool:
-    """A change leaves most of the work of at least one side as it was, in whatever type and kernel it is done.
+def is_one_program(rows: Sequence[Row], other_rows: Sequence[Row]) -> bool:
+    """Returns whether most of the work of at least one side is also on the other, in any precision or kernel.
 
-    Where a side has no shapes, it must run the same kernels equally often.
+    If a side has no shapes, it must instead run the same kernels equally often.
     """
-    if len({row.model for row in (*ours, *theirs)} - {None}) > 1:
+    if len({row.model for row in (*rows, *other_rows)} - {None}) > 1:
         return False
-    return max(_shared(ours, theirs), _shared(theirs, ours)) >= _IN_COMMON
+    return max(_common_share(rows, other_rows), _common_share(other_rows, rows)) >= _MIN_COMMON_SHARE
 
 
-def _work(row: Row) -> Hashable:
+def _work_key(row: Row) -> Hashable:
     if row.op:
-        return row.family, shapes.match_key(_TYPES.sub("", row.shape))
+        return row.family, shapes.match_key(_DTYPE_KEYS.sub("", row.shape))
     return row.kernel or row.label, row.shape
 
 
-def _kernel_calls(rows: Sequence[Row]) -> Counter[str]:
-    """Per step."""
-    found: Counter[str] = Counter()
+def _calls_per_step(rows: Sequence[Row]) -> dict[str, float]:
+    calls_by_kernel: dict[str, float] = defaultdict(float)
     for row in rows:
-        found[row.kernel or row.label] += row.weight / (row.steps or 1)  # type: ignore[assignment]
-    return found
+        calls_by_kernel[row.kernel or row.label] += row.weight / row.steps if row.steps else row.weight
+    return calls_by_kernel
 
 
-def _shared(ours: Sequence[Row], theirs: Sequence[Row]) -> float:
-    """The share of our time in rows that they have too.
+def _common_share(rows: Sequence[Row], other_rows: Sequence[Row]) -> float:
+    """Returns the share of the time in `rows` whose work is also in `other_rows`.
 
-    Matrix ops decide where there are any: a compiler keeps those.
+    If there are GEMMs, convolutions or attention, only they count, because a compiler leaves those unchanged.
     """
-    work, our_calls, their_calls = set(map(_work, theirs)), _kernel_calls(ours), _kernel_calls(theirs)
-    has_shapes = {row.kernel for row in theirs if row.op}
+    other_work = set(map(_work_key, other_rows))
+    calls = _calls_per_step(rows)
+    other_calls = _calls_per_step(other_rows)
+    other_kernels_with_shapes = {row.kernel for row in other_rows if row.op}
 
-    def is_shared(row: Row) -> bool:
+    def is_common(row: Row) -> bool:
+        if _work_key(row) in other_work:
+            return True
         kernel = row.kernel or row.label
-        is_like_for_like = bool(row.op) == (row.kernel in has_shapes)
-        return _work(row) in work or (not is_like_for_like and abs(their_calls[kernel] / our_calls[kernel] - 1) < 0.1)
+        only_one_side_has_shapes = bool(row.op) != (row.kernel in other_kernels_with_shapes)
+        return only_one_side_has_shapes and abs(other_calls[kernel] / calls[kernel] - 1) < _MAX_CALL_DIFFERENCE
 
-    rows = [row for row in ours if row.family in families.MATRIX] or ours
-    return sum(row.weight_us for row in rows if is_shared(row)) / (sum(row.weight_us for row in rows) or 1)
+    decisive = [row for row in rows if row.family in families.MATRIX] or rows
+    total_us = sum(row.weight_us for row in decisive)
+    return sum(row.weight_us for row in decisive if is_common(row)) / total_us if total_us else 0
 
 
-class _Content(NamedTuple):
+class _Usage(NamedTuple):
+    time_share: float = 0
+    calls_per_step: float = 0
+
+
+class _Fingerprint(NamedTuple):
     stem: str
     models: frozenset[str]
-    rows: dict[Hashable, tuple[float, float]]  # each one's share of the time, and its calls per step
+    rows: dict[Hashable, _Usage]
 
-    def likeness(self, other: "_Content") -> float:
-        """From 0 to 1. A deeper model has the same rows, but more calls of them."""
+    def similarity(self, other: "_Fingerprint") -> float:
+        """Returns a value from 0 to 1. Call counts matter, because a deeper model has the same rows with more calls."""
         if self.models != other.models:
             return 0
-        both = [(ours, other.rows[key]) for key, ours in self.rows.items() if key in other.rows]
-        shared = sum(max(a[0], b[0]) * min(a[1], b[1]) / max(a[1], b[1]) for a, b in both)
-        return min(shared, 1) if self.rows or other.rows else 1
+        if not self.rows and not other.rows:
+            return 1
+        common_share = 0.0
+        for key, usage in self.rows.items():
+            if (other_usage := other.rows.get(key)) is not None:
+                fewer_calls, more_calls = sorted((usage.calls_per_step, other_usage.calls_per_step))
+                common_share += max(usage.time_share, other_usage.time_share) * fewer_calls / more_calls
+        return min(common_share, 1)
 
-    def is_repeat_of(self, other: "_Content") -> bool:
-        return self.likeness(other) >= (_IN_COMMON if self.stem == other.stem else _IDENTICAL)
+    def is_repeat_of(self, other: "_Fingerprint") -> bool:
+        return self.similarity(other) >= (
+            _MIN_COMMON_SHARE if self.stem == other.stem else _MIN_COMMON_SHARE_IF_RENAMED
+        )
 
 
 def stem(name: str) -> str:
-    """A run's name without the counter that repeats have."""
+    """Returns a run's name without the counter that repeats have."""
     return re.sub(r"[-_.]?(?<!\d)\d{1,2}$", "", name)
 
 
-def _content(own: pd.DataFrame, served: set[str]) -> _Content:
-    """A benchmark's rows are no whole, and in a regime that is `served` the shapes follow the traffic."""
-    parts = own[(own["timing"] != "benchmark") & own["calls"].notna()]
-    rows: dict[Hashable, tuple[float, float]] = defaultdict(lambda: (0, 0))
-    total_us = parts["weight_us"].sum() or 1
-    for row in records(parts):
-        is_served = row["regime"] in served
-        key = bare_label(row) if is_served else (row["regime"], bare_label(row), row["shape"])
-        calls = rows[key][1] + row["calls"] / row["steps"] if row["steps"] and not is_served else 1
-        rows[key] = rows[key][0] + row["weight_us"] / total_us, calls
-    return _Content(stem(own["run"].iloc[0]), frozenset(own["model"].dropna()), dict(rows))
+def _fingerprint(run_rows: pd.DataFrame, serving_regimes: set[str]) -> _Fingerprint:
+    # A benchmark's rows do not add up to a program.
+    traced = run_rows[(run_rows["timing"] != "benchmark") & run_rows["calls"].notna()]
+    total_us = traced["weight_us"].sum()
+    usages: dict[Hashable, _Usage] = {}
+    for row in records(traced):
+        is_serving = row["regime"] in serving_regimes  # then the shapes and the calls follow the traffic
+        key = bare_label(row) if is_serving else (row["regime"], bare_label(row), row["shape"])
+        so_far = usages.get(key, _Usage())
+        usages[key] = _Usage(
+            time_share=so_far.time_share + (row["weight_us"] / total_us if total_us else 0),
+            calls_per_step=so_far.calls_per_step + row["calls"] / row["steps"]
+            if row["steps"] and not is_serving
+            else 1,
+        )
+    return _Fingerprint(stem(run_rows["run"].iloc[0]), frozenset(run_rows["model"].dropna()), usages)
 
 
-def of_runs(table: pd.DataFrame, groups: Mapping[int, Hashable], served: set[str]) -> dict[int, str]:
-    """A name for each run's program. It is "" for all unless one of the groups, such as a commit, holds several."""
-    contents = {int(own["run_id"].iloc[0]): _content(own, served) for _, own in table.groupby("run_id")}
-    repeats: dict[Hashable, list[list[int]]] = defaultdict(list)
-    for run, content in sorted(contents.items(), reverse=True):
-        own = repeats[groups[run]]
-        if (same := next((each for each in own if content.is_repeat_of(contents[each[0]])), None)) is None:
-            own.append(same := [])
-        same.append(run)
-    if all(len(own) == 1 for own in repeats.values()):
-        return dict.fromkeys(contents, "")
-    programs: list[list[int]] = []
-    for own in sorted(repeats.values(), key=len, reverse=True):
-        _join(programs, own, contents)
-    names: dict[str, list[int]] = {}
-    has_models = len({contents[runs[0]].models for runs in programs}) == len(programs)
+def names_by_run(table: pd.DataFrame, groups: Mapping[int, Hashable], serving_regimes: set[str]) -> dict[int, str]:
+    """Returns the name of each run's program. All are "" unless one group, such as a commit, has several programs."""
+    fingerprints = {
+        int(rows["run_id"].iloc[0]): _fingerprint(rows, serving_regimes) for _, rows in table.groupby("run_id")
+    }
+    repeats_by_group: dict[Hashable, list[RunIds]] = defaultdict(list)
+    for run, fingerprint in sorted(fingerprints.items(), reverse=True):
+        repeat_sets = repeats_by_group[groups[run]]
+        if repeats := next((runs for runs in repeat_sets if fingerprint.is_repeat_of(fingerprints[runs[0]])), None):
+            repeats.append(run)
+        else:
+            repeat_sets.append([run])
+    if all(len(repeat_sets) == 1 for repeat_sets in repeats_by_group.values()):
+        return dict.fromkeys(fingerprints, "")
+    programs: list[RunIds] = []
+    for repeat_sets in sorted(repeats_by_group.values(), key=len, reverse=True):
+        _add_to_programs(programs, repeat_sets, fingerprints)
+    runs_by_name: dict[str, RunIds] = {}
+    models_are_distinct = len({fingerprints[runs[0]].models for runs in programs}) == len(programs)
     for runs in programs:
-        first = contents[runs[0]]
-        name = (has_models and "+".join(sorted(first.models))) or first.stem or "program"
-        names[f"{name} ({len(names) + 1})" if name in names else name] = runs
-    return {run: name for name, runs in names.items() for run in runs}
+        fingerprint = fingerprints[runs[0]]
+        model_name = "+".join(sorted(fingerprint.models)) if models_are_distinct else ""
+        name = model_name or fingerprint.stem or "program"
+        if name in runs_by_name:
+            name = f"{name} ({len(runs_by_name) + 1})"
+        runs_by_name[name] = runs
+    return {run: name for name, runs in runs_by_name.items() for run in runs}
 
 
-def _join(programs: list[list[int]], offered: list[list[int]], contents: Mapping[int, _Content]) -> None:
-    """Adds each set of repeats to the program that it is most like, and no two to the same one."""
-    pairs = []
-    for place, runs in enumerate(offered):
-        for number, program in enumerate(programs):
-            ours, theirs = contents[runs[0]], contents[program[0]]
-            if ours.models == theirs.models:
-                pairs.append(
-                    (ours.likeness(theirs), SequenceMatcher(None, ours.stem, theirs.stem).ratio(), place, number)
-                )
-    joined: dict[int, int] = {}
-    for likeness, _, place, number in sorted(pairs, reverse=True):
-        if likeness and place not in joined and number not in joined.values():
-            joined[place] = number
-    for place, runs in enumerate(offered):
-        if place in joined:
-            programs[joined[place]] += runs
+def _add_to_programs(
+    programs: list[RunIds], repeat_sets: list[RunIds], fingerprints: Mapping[int, _Fingerprint]
+) -> None:
+    """Adds each set of repeats to its most similar program, or as a new program. No two sets join the same one."""
+    candidates = []
+    for set_index, runs in enumerate(repeat_sets):
+        for program_index, program in enumerate(programs):
+            fingerprint = fingerprints[runs[0]]
+            other = fingerprints[program[0]]
+            if similarity := fingerprint.similarity(other):
+                name_similarity = SequenceMatcher(None, fingerprint.stem, other.stem).ratio()
+                candidates.append((similarity, name_similarity, set_index, program_index))
+    program_by_set: dict[int, int] = {}
+    for _, _, set_index, program_index in sorted(candidates, reverse=True):
+        if set_index not in program_by_set and program_index not in program_by_set.values():
+            program_by_set[set_index] = program_index
+    for set_index, runs in enumerate(repeat_sets):
+        if set_index in program_by_set:
+            programs[program_by_set[set_index]] += runs
         else:
             programs.append(list(runs))

@@ -1,7 +1,8 @@
-"""Which runs are repeats of one program, so that a report need show only one of them."""
+"""Finds the runs that are repeats of one program, so that a report can show only one of them."""
 
 from collections import defaultdict
 from collections.abc import Hashable
+from itertools import chain
 from typing import NamedTuple
 
 import pandas as pd
@@ -11,58 +12,72 @@ from kperf.compare.programs import stem
 from kperf.queries import jobs
 from kperf.queries.frames import query, records
 
-_IN_COMMON = 0.9  # of their rows
-_GPU_SPREAD, _WALL_SPREAD = 1.1, 1.5  # runs that differ by more may well be a before and an after
+_MIN_COMMON_ROWS = 0.9  # the share of their rows that repeats have in common
+# Runs whose times differ by a larger ratio may well be a before and an after.
+_MAX_GPU_RATIO = 1.1
+_MAX_WALL_RATIO = 1.5
 
 
 class _Run(NamedTuple):
-    gpu_us: float
     name: str
+    gpu_us: float
     wall_us: float
-    content: set[Hashable]
+    row_keys: set[Hashable]
 
 
 class Repeats(NamedTuple):
-    shown: str  # the run of median time
+    shown: str  # the run with the median time
     runs: list[str]
-    least_pct: float  # the fastest and the slowest run's GPU time against the one shown
-    most_pct: float
+    least_pct: float  # the GPU time of the fastest run, relative to that of the shown run
+    most_pct: float  # the same for the slowest run
 
 
 def folded(connection: Connection, rows: pd.DataFrame) -> tuple[pd.DataFrame, list[Repeats]]:
-    """Repeats have one commit, GPU and model, nearly the same rows and times, and names that differ only in a counter.
+    """Returns the rows with only one run for each set of repeats, and those sets.
 
-    Of a job, only the rank that sets the pace is kept.
+    Repeats have the same commit, GPU and model, nearly the same rows and times, and names that differ only in a
+    counter. For a job, only the rank that sets the pace is kept.
     """
     rows = jobs.at_pace(connection, rows, by=["run_id"])
-    commit = {row["id"]: row["commit_sha"] for row in records(query(connection, "SELECT id, commit_sha FROM run"))}
-    programs: dict[Hashable, list[list[_Run]]] = defaultdict(list)
+    commits = {row["id"]: row["commit_sha"] for row in records(query(connection, "SELECT id, commit_sha FROM run"))}
     walls = query(connection, "SELECT run_id, sum(step_us) AS wall_us FROM all_regimes WHERE steps > 0 GROUP BY run_id")
-    wall_us = dict(zip(walls["run_id"], walls["wall_us"], strict=True))
-    for run_id, own in rows.groupby("run_id"):
-        name = own["run"].iloc[0]
-        content: set[Hashable] = set(zip(own["regime"], own["label"], own["shape"], strict=True))
-        key = (
-            stem(name),
-            commit[run_id],
-            *(frozenset(own[each].dropna()) for each in ("hardware", "model")),
+    wall_times_us = dict(zip(walls["run_id"], walls["wall_us"], strict=True))
+    clusters_by_setup: dict[Hashable, list[list[_Run]]] = defaultdict(list)
+    for run_id, run_rows in rows.groupby("run_id"):
+        run = _Run(
+            name=run_rows["run"].iloc[0],
+            gpu_us=float((run_rows["weight_us"] / run_rows["steps"].fillna(1)).sum()),
+            wall_us=wall_times_us.get(run_id, 0),
+            row_keys=set(zip(run_rows["regime"], run_rows["label"], run_rows["shape"], strict=True)),
         )
-        run = _Run(float((own["weight_us"] / own["steps"].fillna(1)).sum()), name, wall_us.get(run_id, 0), content)
-        same = next((each for each in programs[key] if _is_alike(each[0], run)), None)
-        if same is None:
-            programs[key].append(same := [])
-        same.append(run)
-    found = []
-    for same in (each for alike in programs.values() for each in alike if len(each) > 1):
-        times = sorted(each[:2] for each in same)
-        middle_us, shown = times[(len(times) - 1) // 2]
-        least, most = (100 * (times[end][0] / middle_us - 1) if middle_us else 0 for end in (0, -1))
-        found.append(Repeats(shown, [each.name for each in same], least, most))
-    hidden = {name for each in found for name in each.runs if name != each.shown}
-    return rows[~rows["run"].isin(hidden)], found
+        hardware = frozenset(run_rows["hardware"].dropna())
+        models = frozenset(run_rows["model"].dropna())
+        clusters = clusters_by_setup[stem(run.name), commits[run_id], hardware, models]
+        if cluster := next((cluster for cluster in clusters if _is_repeat(cluster[0], run)), None):
+            cluster.append(run)
+        else:
+            clusters.append([run])
+    all_repeats = [_summary(cluster) for cluster in chain(*clusters_by_setup.values()) if len(cluster) > 1]
+    hidden = {name for repeats in all_repeats for name in repeats.runs if name != repeats.shown}
+    return rows[~rows["run"].isin(hidden)], all_repeats
 
 
-def _is_alike(one: _Run, other: _Run) -> bool:
-    times = ((one.gpu_us, other.gpu_us, _GPU_SPREAD), (one.wall_us, other.wall_us, _WALL_SPREAD))
-    is_as_fast = all(max(ours, theirs) <= spread * min(ours, theirs) for ours, theirs, spread in times)
-    return is_as_fast and len(one.content & other.content) >= _IN_COMMON * len(one.content | other.content)
+def _summary(runs: list[_Run]) -> Repeats:
+    by_time = sorted(runs, key=lambda run: (run.gpu_us, run.name))
+    shown = by_time[(len(by_time) - 1) // 2]
+
+    def relative_pct(run: _Run) -> float:
+        return 100 * (run.gpu_us / shown.gpu_us - 1) if shown.gpu_us else 0
+
+    return Repeats(shown.name, [run.name for run in runs], relative_pct(by_time[0]), relative_pct(by_time[-1]))
+
+
+def _is_repeat(one: _Run, other: _Run) -> bool:
+    def is_close(a_us: float, b_us: float, max_ratio: float) -> bool:
+        return max(a_us, b_us) <= max_ratio * min(a_us, b_us)
+
+    return (
+        is_close(one.gpu_us, other.gpu_us, _MAX_GPU_RATIO)
+        and is_close(one.wall_us, other.wall_us, _MAX_WALL_RATIO)
+        and len(one.row_keys & other.row_keys) >= _MIN_COMMON_ROWS * len(one.row_keys | other.row_keys)
+    )

@@ -1,4 +1,4 @@
-"""Runs against runs: a change, an interval and a verdict per measurement, and for the step."""
+"""Compares two sets of runs, and gives a change, an interval and a verdict for each measurement and for the step."""
 
 import glob
 import re
@@ -12,7 +12,7 @@ from sqlalchemy import Connection, Row
 from kperf.compare import batches, commits, matching, programs, totals, verdicts
 from kperf.compare.commits import COMMIT as COMMIT
 from kperf.compare.step_diff import StepDiff, between
-from kperf.compare.totals import WALL_TIME, Place
+from kperf.compare.totals import WALL_TIME, Scope
 from kperf.errors import KperfError, NoMatch
 from kperf.queries import jobs
 from kperf.queries.frames import Record, frame, id_list, query, records
@@ -20,9 +20,13 @@ from kperf.queries.selection import Filter, current_runs, narrowed, outdated, re
 from kperf.stats.difference import LEAST_RUNS, Rules, Sides
 
 Runs = list[Row[Any]]
-_BASELINE = r"(?i)(.*[-_.])?(base(line)?|before|old)([-_.]|$)"
-_NAMES = ["label", "regime", "shape", "phase", "impl", "workload"]
-_LATER = ["step_effect_us", "id", "base_times", "new_times", "more_runs", "program", "alarm_pct"]
+_BASELINE_NAME = r"(?i)(.*[-_.])?(base(line)?|before|old)([-_.]|$)"
+_KEY_COLUMNS = ["label", "regime", "shape", "phase", "impl", "workload"]
+_DETAIL_COLUMNS = ["step_effect_us", "id", "base_times", "new_times", "more_runs", "program", "alarm_pct"]
+_MAX_CLOCK_DIFFERENCE = 0.02  # a larger difference between the sides gets a note
+_MAX_CALL_DIFFERENCE = 0.01  # the same for the calls per step
+_MAX_NAMED_RUNS = 3
+_MAX_REPEATS = 20  # a larger family of numbered runs is not offered as one set of repeats
 
 
 class Unlike(KperfError):
@@ -30,7 +34,8 @@ class Unlike(KperfError):
 
     def __init__(self, problem: str, term: str, remedy: str) -> None:
         super().__init__(f"{problem}; {remedy}")
-        self.problem, self.term = problem, term
+        self.problem = problem
+        self.term = term
 
 
 @dataclass(frozen=True)
@@ -59,8 +64,9 @@ def by_name(connection: Connection, base: str, new: str, terms: Terms) -> Compar
 
 
 def side(connection: Connection, name: str) -> Runs:
-    """Runs or jobs by name or glob, or else a commit's. `commit:NAME` is a commit even if a run has that name."""
-    name = name if name in {run.name for run in current_runs(connection)} else name.strip()
+    """Returns the runs or jobs with this name or glob, or else a commit's runs. `commit:NAME` always means a commit."""
+    if name not in {run.name for run in current_runs(connection)}:
+        name = name.strip()
     if name.startswith(commits.IDS):
         return commits.runs_by_id(commits.in_order(connection), name.removeprefix(commits.IDS))
     if name.startswith(COMMIT):
@@ -75,17 +81,17 @@ def side(connection: Connection, name: str) -> Runs:
 
 
 class Choices(NamedTuple):
-    """The names that a side can have, each kind in the order of first ingest, which reading again does not change."""
+    """The names that a side can have. Each list is in the order of first ingest, which a refresh does not change."""
 
     repeats: list[str]  # globs of numbered runs, such as `base-*`
     commits: list[str]
     runs: list[str]  # and jobs
 
     def likely(self) -> tuple[str, str]:
-        """The two newest sets of repeats; else the two newest commits; else the only two runs; or nothing."""
+        """Returns a default base and new side: the two newest sets of repeats or commits, or the only two runs."""
         for names in (self.repeats, self.commits, self.runs if len(self.runs) == 2 else []):
             if len(names) >= 2:
-                base, new = sorted(names[-2:], key=lambda name: not re.match(_BASELINE, name))
+                base, new = sorted(names[-2:], key=lambda name: not re.match(_BASELINE_NAME, name))
                 return base, new
         return "", ""
 
@@ -94,170 +100,221 @@ class Choices(NamedTuple):
 
 
 def choices(connection: Connection) -> Choices:
-    found = query(
+    table = query(
         connection,
         "SELECT coalesce(j.name, r.name) AS name FROM run r LEFT JOIN job_run x ON x.run_id = r.id "
         "LEFT JOIN job j ON j.id = x.job_id WHERE r.is_current "
         "AND EXISTS (SELECT 1 FROM measurement WHERE run_id = r.id) ORDER BY r.ingested_at, r.id",
     )
-    names = list(dict.fromkeys(found["name"]))
+    names = list(dict.fromkeys(table["name"]))
     stems = Counter(match[1] for name in names if (match := re.fullmatch(r"(.+[-_.])\d+", name)))
     return Choices(
-        [f"{glob.escape(stem)}*" for stem, number in stems.items() if 2 <= number <= 20],
+        [f"{glob.escape(stem)}*" for stem, number in stems.items() if 2 <= number <= _MAX_REPEATS],
         [COMMIT + group[0].commit_sha for group in commits.in_order(connection) if group[0].commit_sha],
         names,
     )
 
 
 def compare(connection: Connection, base: Runs, new: Runs, terms: Terms) -> Comparison:
-    if both := {run.id for run in base} & {run.id for run in new}:
-        names = ", ".join(run.name for run in base if run.id in both)
-        raise KperfError(f"a run cannot be on both sides: {names}")
-    if older := read_otherwise(base + new):
-        raise KperfError(
-            f"run `kperf refresh` first: another version of kperf read {_listed(older)}, so the same trace would give "
-            "other figures there. If those files are gone, capture the baseline again"
-        )
+    _check_sides(base, new)
     notes = outdated(base + new)
     leaders = jobs.leaders(connection, base) | jobs.leaders(connection, new)
-    base, new = (_distinct([run for run in side if leaders[run.id] == run.id], notes) for side in (base, new))
+    base = _without_duplicates([run for run in base if leaders[run.id] == run.id], notes)
+    new = _without_duplicates([run for run in new if leaders[run.id] == run.id], notes)
     if any(run_id != leader for run_id, leader in leaders.items()):
         notes.append("A job counts as one run, under the name of the rank that sets its pace.")
     if terms.rules.paired and len(base) != len(new):
-        raise Unlike(
-            f"pairing needs as many runs on each side, not {len(base)} and {len(new)}", "paired", "leave out --paired"
-        )
+        problem = f"pairing needs the same number of runs on each side, not {len(base)} and {len(new)}"
+        raise Unlike(problem, "paired", "leave out --paired")
     sides = [run.id for run in base], [run.id for run in new]
-    members = [run_id for run_id, leader in leaders.items() if leader in sides[0] + sides[1]]
-    table = narrowed(
-        matching.led(matching.rows_of(connection, members), leaders), Filter(regime=terms.regime), "regime"
-    )
-    _refuse_unlike(table, terms, notes)
-    groups = {run.id: (number, run.commit_sha) for number, side in enumerate((base, new)) for run in side}
-    served = query(connection, f"SELECT regime FROM timeline WHERE run_id IN ({id_list(members)}) AND requests > 0")
-    named = programs.of_runs(table, groups, set(served["regime"]))
-    table, also = table.assign(program=table["run_id"].map(named)), ("program",)
-    series = matching.match(connection, table, also)
-    series = matching.across_grids(series, lambda same: _changed_grids(same, sides), also)
-    steps, uneven = totals.judged(connection, series, sides, terms.rules)
-    found = Comparison(base, new, terms, _rows(series, sides, terms.rules, named, uneven), steps, notes)
-    found.unmatched_pct = totals.unjudged_pct(series, sides, steps, uneven)
-    for program in sorted(set(named.values()) or {""}):
-        own = [[run for run in side if named.get(run, "") == program] for side in sides]
-        regimes = {each.example["regime"] for each in series if (program, each.example["regime"]) not in uneven}
-        for each in between(connection, own[0], own[1], regimes):
-            found.diffs.append(each._replace(is_noise=_is_noise(each, program, steps), program=program))
-        if min(map(len, own)) < LEAST_RUNS:
-            found.too_few.append(_too_few(program, *map(len, own)))
-    if len(apart := sorted(set(named.values()))) > 1:
-        notes.append(f"The runs are of {len(apart)} programs, and each is judged apart: {', '.join(apart)}.")
-    notes += _clocks(connection, sides)
-    if uneven:
-        notes.append("The two sides served different traffic, so only steps of like batch are compared.")
-    notes += found.too_few
-    return found
+    member_ids = [run_id for run_id, leader in leaders.items() if any(leader in side for side in sides)]
+    table = matching.with_jobs_as_runs(matching.rows_of(connection, member_ids), leaders)
+    table = narrowed(table, Filter(regime=terms.regime), "regime")
+    notes += _check_conditions(table, terms)
+
+    groups = {run.id: (number, run.commit_sha) for number, runs in enumerate((base, new)) for run in runs}
+    serving = query(connection, f"SELECT regime FROM timeline WHERE run_id IN ({id_list(member_ids)}) AND requests > 0")
+    program_by_run = programs.names_by_run(table, groups, set(serving["regime"]))
+    table = table.assign(program=table["run_id"].map(program_by_run))
+    all_series = matching.match(connection, table, ("program",))
+    all_series = matching.join_across_grids(all_series, lambda variants: _changed_grids(variants, sides), ("program",))
+
+    steps, different_traffic = totals.judge_totals(connection, all_series, sides, terms.rules)
+    rows = _judge_rows(all_series, sides, terms.rules, program_by_run, different_traffic)
+    comparison = Comparison(base, new, terms, rows, steps, notes)
+    comparison.unmatched_pct = totals.unjudged_pct(all_series, sides, steps, different_traffic)
+    program_names = sorted(set(program_by_run.values()))
+    all_regimes = {series.example["regime"] for series in all_series}
+    for program in program_names or [""]:
+        base_ids, new_ids = ([run for run in side if program_by_run.get(run, "") == program] for side in sides)
+        regimes = {regime for regime in all_regimes if (program, regime) not in different_traffic}
+        for diff in between(connection, base_ids, new_ids, regimes):
+            comparison.diffs.append(diff._replace(is_noise=_may_be_noise(diff, program, steps), program=program))
+        if min(len(base_ids), len(new_ids)) < LEAST_RUNS:
+            comparison.too_few.append(_too_few_note(program, len(base_ids), len(new_ids)))
+
+    if len(program_names) > 1:
+        notes.append(
+            f"The runs are of {len(program_names)} programs, and each is judged separately: {', '.join(program_names)}."
+        )
+    notes += _clock_notes(connection, sides)
+    if different_traffic:
+        notes.append("The two sides served different traffic, so only steps with matching batch sizes are compared.")
+    notes += comparison.too_few
+    return comparison
 
 
-def _is_noise(diff: StepDiff, program: str, steps: pd.DataFrame) -> bool:
-    """Where the runs are too few for a verdict, a large change or a finding that went is evidence too."""
-    wanted = WALL_TIME, program, diff.regime, "unknown"
+def _check_sides(base: Runs, new: Runs) -> None:
+    new_ids = {run.id for run in new}
+    if on_both_sides := [run.name for run in base if run.id in new_ids]:
+        raise KperfError(f"a run cannot be on both sides: {', '.join(on_both_sides)}")
+    if outdated_runs := read_otherwise(base + new):
+        raise KperfError(
+            f"run `kperf refresh` first: another version of kperf read {_listed(outdated_runs)}, and may have got "
+            "different figures from the same trace. If those files are gone, capture the baseline again"
+        )
+
+
+def _may_be_noise(diff: StepDiff, program: str, steps: pd.DataFrame) -> bool:
+    """Returns whether the step's change is unproven.
+
+    With too few runs, a large change or a fixed finding is evidence.
+    """
+    undecided = (WALL_TIME, program, diff.regime, "unknown")
     for row in records(steps):
-        if (row["label"], row["program"], row["regime"], row["verdict"]) == wanted and row["change_pct"] is not None:
-            return row["low_pct"] is not None or (not diff.gone and verdicts.is_within_noise(row))
+        if (row["label"], row["program"], row["regime"], row["verdict"]) == undecided and row["change_pct"] is not None:
+            has_interval = row["low_pct"] is not None
+            return has_interval or (not diff.gone and verdicts.is_within_noise(row))
     return False
 
 
-def _clocks(connection: Connection, sides: Sides) -> list[str]:
+def _clock_notes(connection: Connection, sides: Sides) -> list[str]:
     sql = "SELECT avg(clock_mhz) AS clock_mhz FROM timeline WHERE run_id IN ({})"
-    base, new = (float(query(connection, sql.format(id_list(side)))["clock_mhz"].iloc[0]) for side in sides)
-    if not abs(new / base - 1) > 0.02:
-        return []
-    return [
-        f"The GPU's clock was {base:,.0f} MHz in the base and {new:,.0f} MHz in the new runs, which changes times too."
-    ]
+    base_mhz, new_mhz = (float(query(connection, sql.format(id_list(side)))["clock_mhz"].iloc[0]) for side in sides)
+    if abs(new_mhz / base_mhz - 1) > _MAX_CLOCK_DIFFERENCE:  # an unknown clock is NaN, for which this is false
+        return [
+            f"The GPU's clock was {base_mhz:,.0f} MHz in the base and {new_mhz:,.0f} MHz in the new runs, "
+            "which also affects the times."
+        ]
+    return []
 
 
 def _listed(runs: Runs) -> str:
-    return ", ".join(run.name for run in runs[:3]) + (f" and {len(runs) - 3} more" if len(runs) > 3 else "")
+    names = ", ".join(run.name for run in runs[:_MAX_NAMED_RUNS])
+    return f"{names} and {len(runs) - _MAX_NAMED_RUNS} more" if len(runs) > _MAX_NAMED_RUNS else names
 
 
-def _too_few(program: str, base: int, new: int) -> str:
+def _too_few_note(program: str, base_count: int, new_count: int) -> str:
+    of_program = f" of {program}" if program else ""
     return (
-        f"A verdict needs at least {LEAST_RUNS} runs on each side, and there are {base} and {new}"
-        f"{program and f' of {program}'}: the noise between processes cannot be seen in fewer. "
+        f"A verdict needs at least {LEAST_RUNS} runs on each side, and there are {base_count} and {new_count}"
+        f"{of_program}. Fewer runs do not show the noise between processes. "
         "Capture more with `kperf profile --repeat 5`."
     )
 
 
-def _changed_grids(same: list[matching.Series], sides: Sides) -> list[matching.Series]:
-    """The grids that only one side has, if each side has some."""
-    removed, added = ([each for each in same if not each.rows.keys() & other] for other in reversed(sides))
+def _changed_grids(variants: list[matching.Series], sides: Sides) -> list[matching.Series]:
+    """Returns the grids that only one side has, provided that each side has some."""
+    base_ids, new_ids = sides
+    removed = [series for series in variants if series.rows.keys().isdisjoint(new_ids)]
+    added = [series for series in variants if series.rows.keys().isdisjoint(base_ids)]
     return removed + added if removed and added else []
 
 
-def _distinct(runs: Runs, notes: list[str]) -> Runs:
-    first: dict[str, Row[Any]] = {}
+def _without_duplicates(runs: Runs, notes: list[str]) -> Runs:
+    by_file: dict[str, Row[Any]] = {}
     for run in runs:
-        if (twin := first.setdefault(run.source_sha256, run)) is not run:
-            notes.append(f"{run.name} is the same file as {twin.name}, so it counts once.")
-    return list(first.values())
+        if (first := by_file.setdefault(run.source_sha256, run)) is not run:
+            notes.append(f"{run.name} is the same file as {first.name}, so it counts once.")
+    return list(by_file.values())
 
 
-def _refuse_unlike(table: pd.DataFrame, terms: Terms, notes: list[str]) -> None:
-    hardware = {tuple(sorted(set(gpus.fillna("unknown")))) for _, gpus in table.groupby("run_id")["hardware"]}
+def _check_conditions(table: pd.DataFrame, terms: Terms) -> list[str]:
+    """Raises Unlike if the runs were measured under different conditions, and returns notes if the terms allow that."""
+    notes = []
+    hardware = {"+".join(sorted(set(gpus.fillna("unknown")))) for _, gpus in table.groupby("run_id")["hardware"]}
+    if len(hardware) > 1:
+        problem = f"the runs are from different hardware: {', '.join(sorted(hardware))}"
+        if not terms.allow_hardware:
+            raise Unlike(problem, "allow_hardware", "pass --allow-different-hardware to compare them anyway")
+        notes.append(f"Note that {problem}.")
     timings = set(table["timing"])
-    for differs, term, flag, problem in (
-        (len(hardware) > 1, "allow_hardware", "--allow-different-hardware",
-         f"the runs are from different hardware: {', '.join(sorted('+'.join(gpus) for gpus in hardware))}"),
-        ("ncu" in timings and len(timings) > 1, "allow_timing", "--allow-mixed-timing",
-         "some times are from ncu, which runs kernels alone with flushed caches, and some are not"),
-    ):  # fmt: skip
-        if differs and not getattr(terms, term):
-            raise Unlike(problem, term, f"pass {flag} to compare them all the same")
-        if differs:
-            notes.append(f"Note that {problem}.")
+    if "ncu" in timings and len(timings) > 1:
+        problem = "some times are from ncu, which runs kernels alone with flushed caches, and some are not"
+        if not terms.allow_timing:
+            raise Unlike(problem, "allow_timing", "pass --allow-mixed-timing to compare them anyway")
+        notes.append(f"Note that {problem}.")
     if table["model"].nunique() > 1 and table.groupby("run_id")["model"].nunique().max() == 1:
         notes.append(f"Note that the runs are of different models: {', '.join(sorted(set(table['model'].dropna())))}.")
+    return notes
 
 
-def _rows(
-    series: list[matching.Series], sides: Sides, rules: Rules, named: dict[int, str], uneven: set[Place]
+def _judge_rows(
+    all_series: list[matching.Series],
+    sides: Sides,
+    rules: Rules,
+    program_by_run: dict[int, str],
+    different_traffic: set[Scope],
 ) -> pd.DataFrame:
-    runs = Counter(named.values())
-    on_both = sum(all(each.times(side) for side in sides) for each in series)
+    base_ids, new_ids = sides
+    run_counts = Counter(program_by_run.values())
+    matched_count = sum(all(series.times(side) for side in sides) for series in all_series)
     rows: list[Record] = []
-    for each in series:
-        base, new = (each.times(side) for side in sides)
-        row = {name: each.example[name] for name in (*_NAMES, "id", "program")}
-        row |= verdicts.judged(base, new, rules, on_both, len(each.rows) == runs[row["program"]], 0, each.averaged)
-        if False in each.values("correct", sides[1]):
-            row |= verdicts.refused("its result is wrong", "wrong")
-        elif False in each.values("correct", sides[0]):
-            row |= verdicts.refused("the base's result is wrong", "added")
-        elif base and new and totals.depends_on_traffic(each, uneven):
-            row |= verdicts.refused(batches.UNEVEN)
-        before, after = (each.mean("own_step_us", side) if each.times(side) else 0.0 for side in sides)
-        is_uneven = (row["program"], row["regime"]) in uneven
-        row["step_effect_us"] = None if before is None or after is None or is_uneven else after - before
-        calls = each.mean("calls", sides[0] + sides[1]) if each.example["timing"] != "benchmark" else None
-        row["_effect"] = abs(row.get("new_us", 0) - row.get("base_us", 0)) * (calls or 1)
-        remarks = [row.get("note"), *(_remarks(each, sides) if base and new else ())]
-        rows.append(row | {"note": "; ".join(filter(None, remarks))})
-    rows.sort(key=lambda row: (-abs(row["step_effect_us"] or 0), -row["_effect"]))
-    return frame(rows, [*_NAMES, *verdicts.COLUMNS, *_LATER])
+    for series in all_series:
+        base_us = series.times(base_ids)
+        new_us = series.times(new_ids)
+        row = {name: series.example[name] for name in (*_KEY_COLUMNS, "id", "program")}
+        is_complete = len(series.rows) == run_counts[row["program"]]
+        row |= verdicts.judge_row(base_us, new_us, rules, matched_count, is_complete, 0, series.averaged_calls)
+        if False in series.values("correct", new_ids):
+            row |= verdicts.not_comparable("its result is wrong", "wrong")
+        elif False in series.values("correct", base_ids):
+            row |= verdicts.not_comparable("the base's result is wrong", "added")
+        elif base_us and new_us and totals.depends_on_traffic(series, different_traffic):
+            row |= verdicts.not_comparable(batches.DIFFERENT_TRAFFIC_NOTE)
+        has_different_traffic = (row["program"], row["regime"]) in different_traffic
+        row["step_effect_us"] = None if has_different_traffic else _step_effect_us(series, sides)
+        # This orders the rows that have no effect per step.
+        row["_total_change_us"] = abs(row.get("new_us", 0) - row.get("base_us", 0)) * _mean_calls(series, sides)
+        remarks = _remarks(series, sides) if base_us and new_us else []
+        rows.append(row | {"note": "; ".join(filter(None, (row.get("note"), *remarks)))})
+    rows.sort(key=lambda row: (-abs(row["step_effect_us"] or 0), -row["_total_change_us"]))
+    return frame(rows, [*_KEY_COLUMNS, *verdicts.COLUMNS, *_DETAIL_COLUMNS])
+
+
+def _step_effect_us(series: matching.Series, sides: Sides) -> float | None:
+    """Returns the change in the row's own time per step. A side that lacks the row counts as zero."""
+    before_us, after_us = (series.mean("own_step_us", side) if series.times(side) else 0.0 for side in sides)
+    return None if before_us is None or after_us is None else after_us - before_us
+
+
+def _mean_calls(series: matching.Series, sides: Sides) -> float:
+    """Returns the calls per run.
+
+    A benchmark's calls are repetitions, so they count as one, as does an unknown number.
+    """
+    calls = series.mean("calls", [*sides[0], *sides[1]])
+    return calls if calls and series.example["timing"] != "benchmark" else 1
+
+
+def _calls_per_step(series: matching.Series, run_ids: list[int]) -> float | None:
+    calls = series.mean("calls", run_ids)
+    steps = series.mean("steps", run_ids)
+    return calls / steps if calls and steps else None
 
 
 def _remarks(series: matching.Series, sides: Sides) -> list[str]:
+    base_ids, new_ids = sides
     remarks = []
-    if series.regridded:
-        before, after = (", ".join(sorted(series.values("shape", side))) for side in sides)
-        remarks.append(f"{before} → {after}")
-    if series.values("kernels", sides[0]) != series.values("kernels", sides[1]):
-        remarks.append("other kernels")
-    if any("overlapped" in flags for flags in series.values("flags", sides[0] + sides[1])):
+    if series.has_several_grids:
+        base_shapes, new_shapes = (", ".join(sorted(series.values("shape", side))) for side in sides)
+        remarks.append(f"{base_shapes} → {new_shapes}")
+    if series.values("kernels", base_ids) != series.values("kernels", new_ids):
+        remarks.append("different kernels")
+    if any("overlapped" in flags for flags in series.values("flags", base_ids + new_ids)):
         remarks.append("overlapped: its time includes waiting")
-    calls, steps = ([series.mean(column, side) for side in sides] for column in ("calls", "steps"))
-    per_step = [made / among for made, among in zip(calls, steps, strict=True) if made and among]
-    if len(per_step) == 2 and abs(per_step[1] / per_step[0] - 1) > 0.01:
-        remarks.append(f"{per_step[0]:.3g} → {per_step[1]:.3g} calls per step")
+    base_calls = _calls_per_step(series, base_ids)
+    new_calls = _calls_per_step(series, new_ids)
+    if base_calls and new_calls and abs(new_calls / base_calls - 1) > _MAX_CALL_DIFFERENCE:
+        remarks.append(f"{base_calls:.3g} → {new_calls:.3g} calls per step")
     return remarks

@@ -1,6 +1,6 @@
-"""A comparison's verdicts on the whole: the step, or without steps the GPU's total time."""
+"""Judges a comparison's totals: the step time, or the total GPU time of runs without steps."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from statistics import fmean, median
 from typing import NamedTuple
@@ -13,120 +13,138 @@ from kperf.compare.matching import Series
 from kperf.queries.frames import frame, id_list, query
 from kperf.stats.difference import Rules, Sides
 
-WALL_TIME, BUSY_TIME, TOTAL_TIME = "step (wall time)", "step (GPU busy)", "total (GPU time)"
+WALL_TIME = "step (wall time)"
+BUSY_TIME = "step (GPU busy)"
+TOTAL_TIME = "total (GPU time)"
 COLUMNS = ["label", "program", "regime", "shape", *verdicts.COLUMNS, "base_times", "new_times", "more_runs"]
-# Idle time varies by this much between equal processes, and three of them can agree by chance.
+# Idle time varies by this much between identical processes, and three of them can agree by chance.
 _HOST_NOISE = 0.15
-Place = tuple[str, str]  # a program and a regime
+Scope = tuple[str, str]  # a program and a regime
 
 
 class _Total(NamedTuple):
-    place: Place
+    scope: Scope
     label: str
-    by_run: dict[int, float]
+    by_run_us: dict[int, float]
     noise: float = 0
-    on_like_batches: bool = False
+    is_batch_matched: bool = False
 
 
-def judged(connection: Connection, series: list[Series], sides: Sides, rules: Rules) -> tuple[pd.DataFrame, set[Place]]:
-    """Also returns where the two sides served different traffic."""
-    programs = {run: each.example["program"] for each in series for run in each.rows}
-    found = list(_of_steps(connection, {_place(each) for each in series}, programs, sides))
-    with_steps = {run for each in found for run in each.by_run}
-    found += _of_rows([each for each in series if with_steps.isdisjoint(each.rows)], sides)
+def judge_totals(
+    connection: Connection, all_series: list[Series], sides: Sides, rules: Rules
+) -> tuple[pd.DataFrame, set[Scope]]:
+    """Returns the verdicts, and the scopes in which the two sides served different traffic."""
+    program_by_run = {run: series.example["program"] for series in all_series for run in series.rows}
+    run_counts = Counter(program_by_run.values())
+    totals = list(_step_totals(connection, set(map(_scope, all_series)), program_by_run, sides))
+    runs_with_steps = {run for total in totals for run in total.by_run_us}
+    totals += _gpu_time_totals([series for series in all_series if runs_with_steps.isdisjoint(series.rows)], sides)
     rows = []
-    for (program, regime), label, by_run, noise, on_like_batches in found:
-        base, new = ([by_run[run] for run in side if by_run.get(run)] for side in sides)
-        complete = len(base + new) == list(programs.values()).count(program)
-        verdict = verdicts.judged(base, new, rules, len(found), complete, noise)
-        if on_like_batches:
-            verdict["note"] = "; ".join(filter(None, (verdict.get("note"), batches.LIKE)))
-            verdict |= {} if base and new else verdicts.refused(batches.NONE_ALIKE)
-        rows.append({"label": label, "program": program, "regime": regime, "shape": ""} | verdict)
-    return frame(rows, [*COLUMNS, "alarm_pct", "noise_pct"]), {each.place for each in found if each.on_like_batches}
+    for total in totals:
+        program, regime = total.scope
+        base_us, new_us = ([total.by_run_us[run] for run in side if total.by_run_us.get(run)] for side in sides)
+        is_complete = len(base_us) + len(new_us) == run_counts[program]
+        verdict = verdicts.judge_row(base_us, new_us, rules, len(totals), is_complete, total.noise)
+        if total.is_batch_matched and base_us and new_us:
+            verdict["note"] = "; ".join(filter(None, (verdict.get("note"), batches.MATCHED_NOTE)))
+        elif total.is_batch_matched:
+            verdict |= verdicts.not_comparable(batches.NO_MATCH_NOTE)
+        rows.append({"label": total.label, "program": program, "regime": regime, "shape": ""} | verdict)
+    different_traffic = {total.scope for total in totals if total.is_batch_matched}
+    return frame(rows, [*COLUMNS, "alarm_pct", "noise_pct"]), different_traffic
 
 
-def _place(series: Series) -> Place:
+def _scope(series: Series) -> Scope:
     return series.example["program"], series.example["regime"]
 
 
-def _of_steps(
-    connection: Connection, places: set[Place], programs: Mapping[int, str], sides: Sides
+def _step_totals(
+    connection: Connection, scopes: set[Scope], program_by_run: Mapping[int, str], sides: Sides
 ) -> Iterator[_Total]:
-    """A step takes as long as its slowest rank, which in a job is the one that sets the pace."""
-    lines = query(
+    """Yields the wall time and the GPU time of a step. A step takes as long as its slowest rank."""
+    timelines = query(
         connection,
         "SELECT run_id, line, regime, requests, step_us + coalesce(between_us, 0) AS wall_us, busy_us "
-        f"FROM all_regimes WHERE run_id IN ({id_list(programs)}) AND steps > 0 AND busy_us > 0 "
+        f"FROM all_regimes WHERE run_id IN ({id_list(program_by_run)}) AND steps > 0 AND busy_us > 0 "
         "AND (sets_pace OR run_id NOT IN (SELECT run_id FROM job_rank WHERE sets_pace))",
     )
-    for (program, regime), own in lines.groupby([lines["run_id"].map(programs), "regime"]):
-        if (place := (str(program), str(regime))) not in places:
+    for (program, regime), group in timelines.groupby([timelines["run_id"].map(program_by_run), "regime"]):
+        if (scope := (str(program), str(regime))) not in scopes:
             continue
-        runs = own.groupby("run_id")[["wall_us", "busy_us"]].max()
-        host_share = max(1 - (runs["busy_us"] / runs["wall_us"]).mean(), 0)
-        alike = batches.on_like_batches(connection, own, sides) if own["requests"].notna().all() else None
-        for label, column, noise in ((WALL_TIME, "wall_us", _HOST_NOISE * host_share), (BUSY_TIME, "busy_us", 0)):
-            times = (runs if alike is None else alike.reindex(runs.index, fill_value=0))[column]
-            by_run = dict(zip(times.index.tolist(), times.tolist(), strict=True))
-            yield _Total(place, label, by_run, noise, alike is not None)
+        by_run = group.groupby("run_id")[["wall_us", "busy_us"]].max()
+        idle_share = max(1 - (by_run["busy_us"] / by_run["wall_us"]).mean(), 0)
+        is_serving = group["requests"].notna().all()
+        batch_matched = batches.matched_step_times(connection, group, sides) if is_serving else None
+        if batch_matched is not None:
+            by_run = batch_matched.reindex(by_run.index, fill_value=0)
+        for label, column, noise in ((WALL_TIME, "wall_us", _HOST_NOISE * idle_share), (BUSY_TIME, "busy_us", 0)):
+            by_run_us = dict(zip(by_run.index.tolist(), by_run[column].tolist(), strict=True))
+            yield _Total(scope, label, by_run_us, noise, batch_matched is not None)
 
 
-def _is_matched(series: Series, sides: Sides) -> bool:
+def _is_on_both_sides(series: Series, sides: Sides) -> bool:
     return all(series.rows.keys() & side for side in sides)
 
 
-def _sums(series: list[Series], column: str) -> dict[int, float]:
-    """By run, as a mean over its ranks."""
-    found: dict[int, float] = defaultdict(float)
-    for each in series:
-        for run, rows in each.rows.items():
-            found[run] += fmean(row[column] for row in rows)
-    return found
+def _sums_by_run(all_series: list[Series], column: str) -> dict[int, float]:
+    """Returns the sum of the column for each run, averaged over the run's ranks."""
+    sums: dict[int, float] = defaultdict(float)
+    for series in all_series:
+        for run, rows in series.rows.items():
+            sums[run] += fmean(row[column] for row in rows)
+    return sums
 
 
-def _of_rows(series: list[Series], sides: Sides) -> Iterator[_Total]:
-    """The rows of a benchmark, and records without calls, are no parts of one whole."""
-    places = defaultdict(list)
-    for each in series:
-        if each.example["calls"] and each.example["timing"] != "benchmark":
-            places[_place(each)].append(each)
-    for place, own in sorted(places.items()):
-        length = _lengths([each for each in own if _is_matched(each, sides)])
-        times = {run: time_us / length.get(run, 1) for run, time_us in _sums(own, "weight_us").items()}
-        if any(times.values()):
-            yield _Total(place, TOTAL_TIME, times)
+def _gpu_time_totals(all_series: list[Series], sides: Sides) -> Iterator[_Total]:
+    by_scope = defaultdict(list)
+    for series in all_series:
+        # Benchmark rows, and records without call counts, do not add up to a program's time.
+        if series.example["calls"] and series.example["timing"] != "benchmark":
+            by_scope[_scope(series)].append(series)
+    for scope, scope_series in sorted(by_scope.items()):
+        lengths = _capture_lengths([series for series in scope_series if _is_on_both_sides(series, sides)])
+        sums_us = _sums_by_run(scope_series, "weight_us")
+        by_run_us = {run: time_us / lengths.get(run, 1) for run, time_us in sums_us.items()}
+        if any(by_run_us.values()):
+            yield _Total(scope, TOTAL_TIME, by_run_us)
 
 
-def _lengths(matched: list[Series]) -> dict[int, float]:
-    """A longer capture is not a slower program. It shows in how often most of the rows on both sides are called."""
-    ratios = defaultdict(list)
-    for calls in (_sums([each], "weight") for each in matched):
-        for run, number in calls.items():
-            ratios[run].append(number / fmean(calls.values()))
-    return {run: median(each) for run, each in ratios.items()}
+def _capture_lengths(matched: list[Series]) -> dict[int, float]:
+    """Returns each run's relative length, by its rows' call counts, so that a longer capture does not seem slower."""
+    ratios_by_run = defaultdict(list)
+    for series in matched:
+        calls_by_run = _sums_by_run([series], "weight")
+        for run, calls in calls_by_run.items():
+            ratios_by_run[run].append(calls / fmean(calls_by_run.values()))
+    return {run: median(ratios) for run, ratios in ratios_by_run.items()}
 
 
-def unjudged_pct(series: list[Series], sides: Sides, totals: pd.DataFrame, uneven: set[Place]) -> float:
-    """The share of a program's GPU time that neither a row's verdict nor a total's covers; the largest of any side.
+def unjudged_pct(all_series: list[Series], sides: Sides, totals: pd.DataFrame, different_traffic: set[Scope]) -> float:
+    """Returns the largest share of a program's GPU time, on either side, that no verdict covers.
 
-    A total that is proven faster covers its regime. So does one that is the same, where the traffic makes rows differ.
+    A total that is proven faster covers its regime. So does an unchanged total where the traffic makes the rows differ.
     """
-    settled = {
+    covered = {
         (row.program, row.regime)
         for row in totals.itertuples()
-        if row.verdict == "faster" or (row.verdict == "same" and (row.program, row.regime) in uneven)
+        if row.verdict == "faster" or (row.verdict == "same" and (row.program, row.regime) in different_traffic)
     }
-    shares = [0.0]
-    for program in {each.example["program"] for each in series}:
-        own = [each for each in series if each.example["program"] == program]
-        lacking = [each for each in own if not _is_matched(each, sides) or depends_on_traffic(each, uneven)]
-        part = _sums([each for each in lacking if _place(each) not in settled], "weight_us")
-        whole = _sums(own, "weight_us")
-        shares += [100 * sum(part[run] for run in side) / (sum(whole[run] for run in side) or 1) for side in sides]
-    return max(shares)
+
+    def is_unjudged(series: Series) -> bool:
+        lacks_verdict = not _is_on_both_sides(series, sides) or depends_on_traffic(series, different_traffic)
+        return lacks_verdict and _scope(series) not in covered
+
+    shares_pct = [0.0]
+    for program in {series.example["program"] for series in all_series}:
+        program_series = [series for series in all_series if series.example["program"] == program]
+        unjudged_us = _sums_by_run(list(filter(is_unjudged, program_series)), "weight_us")
+        totals_us = _sums_by_run(program_series, "weight_us")
+        for side in sides:
+            if side_us := sum(totals_us[run] for run in side):
+                shares_pct.append(100 * sum(unjudged_us[run] for run in side) / side_us)
+    return max(shares_pct)
 
 
-def depends_on_traffic(series: Series, uneven: set[Place]) -> bool:
-    """An op's shape says how much it does. A bare kernel does as much as its step's batch asks for."""
-    return _place(series) in uneven and not series.example["op"]
+def depends_on_traffic(series: Series, different_traffic: set[Scope]) -> bool:
+    """Returns whether the row's work follows the batch. An op's shape fixes its work, but a bare kernel has none."""
+    return _scope(series) in different_traffic and not series.example["op"]

@@ -1,4 +1,4 @@
-"""One row of a comparison: the verdict on two sides' times."""
+"""Judges one row of a comparison from the times on its two sides."""
 
 import math
 from dataclasses import replace
@@ -9,42 +9,59 @@ from kperf.stats.paired import paired_figures
 from kperf.wording import count
 
 COLUMNS = [*Difference._fields[:-1], "base_runs", "new_runs", "geomean_change_pct", "repeats_faster", "note"]
-# A row that looks slower by so many thresholds, and by so many times the assumed noise, needs a verdict to pass.
-_THRESHOLDS, _DEVIATIONS = 2.5, 3.5
-_ALWAYS_ALARMING_PCT = 30
+# A row without a verdict keeps the gate from passing if it looks slower by both of these multiples.
+_ALARM_THRESHOLDS = 2.5  # of the smallest change that counts
+_NOISE_DEVIATIONS = 3.5  # of the assumed noise
+_MAX_NOISE_ALLOWANCE_PCT = 30  # noise never excuses a larger slowdown
 
 
-def judged(
-    base: list[float], new: list[float], rules: Rules, rows: int, complete: bool, noise: float = 0, averaged: int = 1
+def judge_row(
+    base_us: list[float],
+    new_us: list[float],
+    rules: Rules,
+    row_count: int,
+    is_complete: bool,
+    noise: float = 0,
+    averaged_calls: int = 1,
 ) -> Record:
-    """`complete` says that every run has a time, so that they can be paired. See `judge` for the rest."""
-    row: Record = {"base_runs": len(base), "new_runs": len(new), "base_times": base, "new_times": new}
-    if not base and not new:
+    """Returns the verdict and its figures. Runs can be paired only if `is_complete`: every run has a time.
+
+    `judge` describes the other arguments.
+    """
+    row: Record = {"base_runs": len(base_us), "new_runs": len(new_us), "base_times": base_us, "new_times": new_us}
+    if not base_us and not new_us:
         return row
-    if not base or not new:
-        mean = judge(base or new, base or new, rules).base_us
-        return row | ({"verdict": "removed", "base_us": mean} if base else {"verdict": "added", "new_us": mean})
-    paired = rules.paired and complete
-    found = judge(base, new, replace(rules, paired=paired), rows, noise, averaged)
-    noise_pct = 100 * noise * math.sqrt(1 / len(base) + 1 / len(new))
-    alarm_pct = max(_THRESHOLDS * found.threshold_pct, min(_DEVIATIONS * noise_pct, _ALWAYS_ALARMING_PCT))
-    row |= found._asdict() | {"alarm_pct": alarm_pct, "noise_pct": noise_pct}
-    if min(len(base), len(new)) < LEAST_RUNS:
-        row["note"] = f"needs {LEAST_RUNS} runs on each side, so {found.more_runs} more"
-    elif found.more_runs:
-        row["note"] = f"needs about {count(found.more_runs, 'more run')}"
-    elif found.verdict == "unknown":
+    if not new_us:
+        return row | {"verdict": "removed", "base_us": judge(base_us, base_us, rules).base_us}
+    if not base_us:
+        return row | {"verdict": "added", "new_us": judge(new_us, new_us, rules).base_us}
+    is_paired = rules.paired and is_complete
+    difference = judge(base_us, new_us, replace(rules, paired=is_paired), row_count, noise, averaged_calls)
+    noise_pct = 100 * noise * math.sqrt(1 / len(base_us) + 1 / len(new_us))
+    noise_allowance_pct = min(_NOISE_DEVIATIONS * noise_pct, _MAX_NOISE_ALLOWANCE_PCT)
+    alarm_pct = max(_ALARM_THRESHOLDS * difference.threshold_pct, noise_allowance_pct)
+    row |= difference._asdict() | {"alarm_pct": alarm_pct, "noise_pct": noise_pct}
+    if min(len(base_us), len(new_us)) < LEAST_RUNS:
+        row["note"] = f"needs {LEAST_RUNS} runs on each side, so {difference.more_runs} more"
+    elif difference.more_runs:
+        row["note"] = f"needs about {count(difference.more_runs, 'more run')}"
+    elif difference.verdict == "unknown":
         row["note"] = f"needs over {MOST_RUNS} runs on each side"
-    return row | (paired_figures(new, base) if paired else {})
+    if is_paired:
+        row |= paired_figures(new_us, base_us)
+    return row
 
 
 def is_within_noise(row: Record) -> bool:
-    """Whether equal runs could differ as much. It is for runs too few to show their own noise."""
+    """Returns whether identical runs could differ this much.
+
+    It is for runs that are too few to show their own noise.
+    """
     change_pct = 100 * abs(math.log(row["new_us"] / row["base_us"]))
-    return bool(change_pct < max(row["threshold_pct"], _DEVIATIONS * row["noise_pct"]))
+    return bool(change_pct < max(row["threshold_pct"], _NOISE_DEVIATIONS * row["noise_pct"]))
 
 
-def refused(reason: str, verdict: str = "unknown") -> Record:
-    """What replaces the verdict on times that cannot be compared."""
+def not_comparable(reason: str, verdict: str = "unknown") -> Record:
+    """Returns the fields that replace the verdict when the times cannot be compared."""
     figures = ("change_pct", "low_pct", "high_pct", "geomean_change_pct", "repeats_faster", "more_runs")
     return dict.fromkeys(figures) | {"verdict": verdict, "note": reason}

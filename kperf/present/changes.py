@@ -1,4 +1,4 @@
-"""Comparisons, the gate, histories and experiments as pages."""
+"""Builds the pages for comparisons, the CI gate, histories and experiments."""
 
 from collections.abc import Callable
 
@@ -13,18 +13,19 @@ from kperf.present.document import Block, Heading, Table
 from kperf.present.kernels import known, varying
 from kperf.queries.experiments import Detail
 from kperf.queries.frames import Record, records
+from kperf.stats.difference import LEAST_RUNS
 from kperf.wording import count, duration, estimate, place, short_shape, size
 
 VERDICT_COLUMNS = ["base_us", "new_us", "change_pct", "low_pct", "high_pct", "verdict"]
-_READING_CELLS = (
+_CELLS_LEGEND = (
     "A negative change means that the arm is faster than the reference, which need not be the control. "
-    "An arm is faster or slower if all of its interval is beyond 2 %, and the same if all is within. "
-    "That takes three rounds."
+    "An arm is faster or slower if its whole interval is beyond 2 %, and the same if its whole interval is within 2 %. "
+    "A verdict takes at least three rounds."
 )
-GAINS_TITLE = "Predicted against measured"
+GAINS_TITLE = "Predicted and measured gains"
 READING_GAINS = (
-    "Each remedy comes on top of those kept before it, and its gain is positive if the step gets shorter. "
-    "The output's and the gradients' change is relative, against the program as written."
+    "Each remedy is applied on top of those kept before it, and a positive gain means a shorter step. "
+    "The output and gradient changes are relative errors against the unmodified program."
 )
 CELL_COLUMNS = [
     "params",
@@ -51,45 +52,54 @@ EXPERIMENT_COLUMNS = [
     "match",
 ]
 HISTORY_COLUMNS = ["commit_sha", "run", "runs", "time_us", "min_us", "max_us", "step", "change_pct"]
-_NEWS, _MOST_NAMED = ("wrong", "slower", "faster"), 4
-_TITLES = {PASS: "passed", REGRESSION: "regression", NO_EVIDENCE: "too little evidence"}
+_NOTABLE_VERDICTS = ("wrong", "slower", "faster")  # worst first
+_MAX_NAMED_ROWS = 4
+_MAX_NAMED_RUNS = 6
+_LEADING_RUNS = 3  # of a longer list, these and the last one are named
+_GATE_TITLES = {PASS: "passed", REGRESSION: "regression", NO_EVIDENCE: "too little evidence"}
 
 
-def _named(runs: Runs) -> str:
-    """Versions of one run are told apart by their commits."""
-    are_versions = len({run.name for run in runs}) < len(runs)
+def _run_names(runs: Runs) -> str:
+    """Returns the number and names of the runs. Versions of one run are distinguished by their commits."""
+    has_versions = len({run.name for run in runs}) < len(runs)
     names = [
-        f"{run.name} at {cell('commit_sha', run.commit_sha)}" if are_versions and run.commit_sha else run.name
+        f"{run.name} at {cell('commit_sha', run.commit_sha)}" if has_versions and run.commit_sha else run.name
         for run in runs
     ]
-    return f"{count(len(names), 'run')}: {', '.join(names if len(names) <= 6 else [*names[:3], '…', names[-1]])}"
+    if len(names) > _MAX_NAMED_RUNS:
+        names = [*names[:_LEADING_RUNS], "…", names[-1]]
+    return f"{count(len(runs), 'run')}: {', '.join(names)}"
 
 
 def sides(comparison: Comparison) -> str:
-    return f"New ({_named(comparison.new)}) against base, the reference ({_named(comparison.base)})."
+    return f"New ({_run_names(comparison.new)}) against base, the reference ({_run_names(comparison.base)})."
 
 
 def method(comparison: Comparison) -> str:
     rules = comparison.terms.rules
     return (
-        f"The intervals (from, to) hold for all rows together at {100 * (1 - rules.alpha):g} %. "
-        f"A row is faster or slower if all of its interval is beyond {rules.min_change_pct:g} % and one timer tick, "
-        "and the same if all is within."
+        f"The intervals (from, to) hold for all rows together at {100 * (1 - rules.alpha):g} % confidence. "
+        f"A row is faster or slower if its whole interval is beyond {rules.min_change_pct:g} % and one timer tick, "
+        "and the same if its whole interval is within that."
     )
 
 
 def tally(rows: pd.DataFrame) -> str:
-    return ", ".join(f"{n} {verdict}" for verdict, n in rows["verdict"].value_counts().items()) or "No rows"
+    return ", ".join(f"{number} {verdict}" for verdict, number in rows["verdict"].value_counts().items()) or "No rows"
 
 
 def comparison_columns(rows: pd.DataFrame) -> list[str]:
-    names = [
-        *varying(rows, *(["program"] if "program" in rows else []), "regime", "phase", "workload"),
+    context = varying(rows, *(name for name in ("program", "regime", "phase", "workload") if name in rows))
+    return [
+        *context,
         "label",
         "shape",
         "impl",
+        *VERDICT_COLUMNS,
+        *known(rows, "step_effect_us"),
+        "repeats_faster",
+        "note",
     ]
-    return [*names, *VERDICT_COLUMNS, *known(rows, "step_effect_us"), "repeats_faster", "note"]
 
 
 def step_columns(steps: pd.DataFrame) -> list[str]:
@@ -98,49 +108,52 @@ def step_columns(steps: pd.DataFrame) -> list[str]:
 
 def steps(comparison: Comparison) -> list[Block]:
     table = Table.of(records(comparison.steps), step_columns(comparison.steps))
-    return [Heading("The whole, judged apart:", 3), table] if len(comparison.steps) else []
+    return [Heading("Totals, judged separately:", 3), table] if len(comparison.steps) else []
 
 
 def row_names(rows: list[Record], among: list[Record]) -> list[tuple[str, str]]:
-    """Each row's label, and whatever tells it from the others of that label."""
+    """Returns each row's label, and the words that distinguish it from the other rows with that label."""
 
     def words(row: Record) -> list[str]:
         parts = (row.get(name) for name in ("program", "regime", "phase", "impl", "workload"))
         return " ".join([*filter(None, parts), short_shape(row["shape"] or "")]).split()
 
-    found = []
+    names = []
     for row in rows:
-        alike = [words(other) for other in among if other["label"] == row["label"]]
-        own = dict.fromkeys(word for word in words(row) if not all(word in other for other in alike))
-        found.append((row["label"], " ".join(own)))
-    return found
+        namesakes = [words(other) for other in among if other["label"] == row["label"]]
+        distinctive = dict.fromkeys(word for word in words(row) if not all(word in other for other in namesakes))
+        names.append((row["label"], " ".join(distinctive)))
+    return names
 
 
 def changed(table: pd.DataFrame) -> list[Record]:
-    """The worst news first."""
-    return [row for verdict in _NEWS for row in records(table[table["verdict"] == verdict])]
+    """Returns the rows that are wrong, slower or faster, in that order."""
+    return [row for verdict in _NOTABLE_VERDICTS for row in records(table[table["verdict"] == verdict])]
 
 
-def verdicts(found: Comparison) -> list[tuple[str, str]]:
-    """What a comparison opens with: sentences, each with its verdict."""
-    said = [("unknown", "There are too few runs for a verdict.")] if found.too_few else []
-    every = records(found.rows)
-    for verdict in _NEWS:
-        rows = [row for row in every if row["verdict"] == verdict]
-        named = zip(rows, row_names(rows[:_MOST_NAMED], every), strict=False)
-        said += [(verdict, _judged(" ".join(name).strip(), row)) for row, name in named]
-        if rows[_MOST_NAMED:]:
-            said.append((verdict, f"In all, {len(rows):,} rows are {verdict}."))
-    if not said:
-        said.append(("same", "No row was found faster or slower."))
-    wholes = [row for row in records(found.steps) if row["label"] != BUSY_TIME and row["low_pct"] is not None]
-    for row in wholes[:_MOST_NAMED]:
-        where = f" of {place(row['program'], row['regime'])}" if len(wholes) > 1 and row["regime"] else ""
-        said.append((row["verdict"], _judged(f"The {'step' if row['label'] == WALL_TIME else 'GPU time'}{where}", row)))
-    return said
+def verdicts(comparison: Comparison) -> list[tuple[str, str]]:
+    """Returns the sentences that a comparison opens with, each preceded by its verdict."""
+    sentences = [("unknown", "There are too few runs for a verdict.")] if comparison.too_few else []
+    all_rows = records(comparison.rows)
+    for verdict in _NOTABLE_VERDICTS:
+        rows = [row for row in all_rows if row["verdict"] == verdict]
+        named_rows = rows[:_MAX_NAMED_ROWS]
+        for row, name in zip(named_rows, row_names(named_rows, all_rows), strict=True):
+            sentences.append((verdict, _verdict_sentence(" ".join(name).strip(), row)))
+        if len(rows) > _MAX_NAMED_ROWS:
+            sentences.append((verdict, f"In all, {len(rows):,} rows are {verdict}."))
+    if not sentences:
+        sentences.append(("same", "No row was found faster or slower."))
+    totals = [row for row in records(comparison.steps) if row["label"] != BUSY_TIME and row["low_pct"] is not None]
+    for row in totals[:_MAX_NAMED_ROWS]:
+        subject = "The step" if row["label"] == WALL_TIME else "The GPU time"
+        if len(totals) > 1 and row["regime"]:
+            subject += f" of {place(row['program'], row['regime'])}"
+        sentences.append((row["verdict"], _verdict_sentence(subject, row)))
+    return sentences
 
 
-def _judged(name: str, row: Record) -> str:
+def _verdict_sentence(name: str, row: Record) -> str:
     if row["verdict"] == "wrong":
         return f"{name} gives a wrong result."
     interval = f"({row['low_pct']:+.1f} to {row['high_pct']:+.1f} %)"
@@ -150,39 +163,42 @@ def _judged(name: str, row: Record) -> str:
     return f"{name} is {amount} {interval}."
 
 
-def rows_table(found: Comparison, rows: list[Record] | None = None) -> Table:
-    return Table.of(records(found.rows) if rows is None else rows, comparison_columns(found.rows))
+def rows_table(comparison: Comparison, rows: list[Record] | None = None) -> Table:
+    return Table.of(records(comparison.rows) if rows is None else rows, comparison_columns(comparison.rows))
 
 
-def evidence(found: Comparison, rows: list[Block] | None = None) -> list[Block]:
-    """`rows` stands in for the table of all rows. A step whose change may be noise comes last."""
-    clear, noisy = (
-        [block for each in found.diffs if each.is_noise == is_noise for block in step_diff.blocks(each)]
-        for is_noise in (False, True)
-    )
-    listed = [Heading(f"{tally(found.rows)}:", 3), *(rows or [rows_table(found)])]
-    return [sides(found), *clear, *listed, *steps(found), *noisy, method(found)]
+def evidence(comparison: Comparison, rows: list[Block] | None = None) -> list[Block]:
+    """Returns the tables behind the verdicts. `rows` replaces the table of all rows."""
+    clear_diffs = [block for diff in comparison.diffs if not diff.is_noise for block in step_diff.blocks(diff)]
+    noisy_diffs = [block for diff in comparison.diffs if diff.is_noise for block in step_diff.blocks(diff)]
+    return [
+        sides(comparison),
+        *clear_diffs,
+        Heading(f"{tally(comparison.rows)}:", 3),
+        *(rows or [rows_table(comparison)]),
+        *steps(comparison),
+        *noisy_diffs,
+        method(comparison),
+    ]
 
 
-def comparison(found: Comparison, rows: list[Block] | None = None) -> list[Block]:
-    return [*(text for _, text in verdicts(found)), *evidence(found, rows)]
+def comparison(result: Comparison, rows: list[Block] | None = None) -> list[Block]:
+    return [*(text for _, text in verdicts(result)), *evidence(result, rows)]
 
 
-def conclusion(found: Comparison) -> str:
-    """What an experiment keeps of it: the step, where the time moved, the gain and the verdicts."""
-    said = [text for each in found.diffs for text in step_diff.summary(each)]
-    return " ".join([*said, *(text for _, text in verdicts(found))])
+def conclusion(comparison: Comparison) -> str:
+    """Returns the summary that an experiment stores: the step, where its time changed, the gain and the verdicts."""
+    summaries = [text for diff in comparison.diffs for text in step_diff.summary(diff)]
+    return " ".join([*summaries, *(text for _, text in verdicts(comparison))])
 
 
-def gate(found: Gate) -> list[Block]:
-    blocks: list[Block] = [Heading(f"kperf check: {_TITLES[found.status]}"), *found.failures, *found.warnings]
-    if found.comparison:
-        blocks += [
-            *evidence(found.comparison),
-            *(note for note in found.comparison.notes if note not in found.warnings),
-        ]
-    if len(found.budgets):
-        blocks += [Heading("Budgets:", 3), Table.of(records(found.budgets), found.budgets.columns)]
+def gate(result: Gate) -> list[Block]:
+    blocks: list[Block] = [Heading(f"kperf check: {_GATE_TITLES[result.status]}"), *result.failures, *result.warnings]
+    if result.comparison:
+        blocks += evidence(result.comparison)
+        blocks += [note for note in result.comparison.notes if note not in result.warnings]
+    if len(result.budgets):
+        blocks += [Heading("Budgets:", 3), Table.of(records(result.budgets), result.budgets.columns)]
     return blocks
 
 
@@ -191,34 +207,43 @@ def series_title(row: Record) -> str:
     return " · ".join(filter(None, [*parts, "timed by ncu" if row["timing"] == "ncu" else None]))
 
 
-def series_choices(every: list[list[Record]]) -> list[str]:
-    """Short titles to choose among: a series' last step, and the parts that not all series share."""
-    parts = [series_title(points[0]).split(" · ") for points in every]
-    shared = set(parts[0]).intersection(*parts)
-    found: list[str] = []
-    for points, own in zip(every, parts, strict=True):
-        marks = [f"{abs(point['change_pct']):.1f} % {point['step']}: " for point in points if point["step"]]
-        telling = [part for part in own if part not in shared] or own
-        title = "".join(marks[-1:]) + " · ".join(map(short_shape, telling))
-        found.append(f"{title} (other kernels, {len(found) + 1})" if title in found else title)
-    return found
+def series_choices(histories: list[list[Record]]) -> list[str]:
+    """Returns a short title for each series: its last change, and the parts of its title that not all series share."""
+    all_parts = [series_title(points[0]).split(" · ") for points in histories]
+    common = set(all_parts[0]).intersection(*all_parts)
+    titles: list[str] = []
+    for points, parts in zip(histories, all_parts, strict=True):
+        distinctive = [part for part in parts if part not in common] or parts
+        title = " · ".join(map(short_shape, distinctive))
+        if change := next((point for point in reversed(points) if point["step"]), None):
+            title = f"{abs(change['change_pct']):.1f} % {change['step']}: {title}"
+        titles.append(f"{title} (different kernels, {len(titles) + 1})" if title in titles else title)
+    return titles
 
 
 def stepped(points: list[Record]) -> list[str]:
-    found = [
-        f"It became {abs(p['change_pct']):.1f} % {p['step']} at {cell('commit_sha', p['commit_sha']) or p['run']} "
-        f"({p['low_pct']:+.1f} to {p['high_pct']:+.1f} %)."
-        for p in points
-        if p["step"]
+    """Returns a sentence for each change point of a series, or one that says why there is none."""
+    sentences = [
+        f"It became {abs(point['change_pct']):.1f} % {point['step']} "
+        f"at {cell('commit_sha', point['commit_sha']) or point['run']} "
+        f"({point['low_pct']:+.1f} to {point['high_pct']:+.1f} %)."
+        for point in points
+        if point["step"]
     ]
-    too_few = sum(point["runs"] for point in points) < 6 or len(points) < 2
-    return found or ["Too few runs to find a step: it takes three on each side." if too_few else "No step was found."]
+    if sentences:
+        return sentences
+    if len(points) < 2 or sum(point["runs"] for point in points) < 2 * LEAST_RUNS:
+        return ["Too few runs to find a change point: that takes three on each side."]
+    return ["No change point was found."]
 
 
 def basis(points: list[Record]) -> str:
-    """A median moves in ticks, so without this the table would seem to contradict the size of a step."""
-    judged = " The times are medians, but steps are judged on trimmed means where the runs are traces."
-    return str(points[0]["order"]) + (judged if any(point["step"] for point in points) else "")
+    """Returns how the series is ordered and judged."""
+    order = str(points[0]["order"])
+    if not any(point["step"] for point in points):
+        return order
+    # A median moves in timer ticks, so without this note the table would seem to contradict the size of a change.
+    return f"{order} The times shown are medians, but changes in traces are judged on trimmed means."
 
 
 def history(table: pd.DataFrame) -> list[Block]:
@@ -231,17 +256,19 @@ def history(table: pd.DataFrame) -> list[Block]:
 
 
 def about(detail: Detail) -> list[tuple[str, str]]:
+    """Returns the titles and texts that describe an experiment."""
     fields = ("change", "decision", "date", "commit_sha", "correctness", "conclusion")
     pairs = [(name.removesuffix("_sha").capitalize(), detail.about[name]) for name in fields]
     shown = {detail.about[name] for name in (*fields, "experiment")}
-    pairs[1:1] = [(key.replace("_", " ").capitalize(), text) for key, text in detail.texts.items() if text not in shown]
+    extra = [(key.replace("_", " ").capitalize(), text) for key, text in detail.texts.items() if text not in shown]
+    pairs = [pairs[0], *extra, *pairs[1:]]
     pairs += [(f"Arm {arm}", text or "(no settings)") for arm, text in detail.arms.items()]
     pairs.append(("Source", f"{detail.about['source_file']}, SHA-256 {detail.about['source_sha256']}"))
     return [(title, text) for title, text in pairs if text]
 
 
 def warnings(row: Record) -> list[str]:
-    """For a row of the list of experiments."""
+    """Returns the warnings for a row of the list of experiments."""
     notes = {
         "disagree": f"{row['disagree']} of {row['cells']} cells disagree with the times per process.",
         "unchecked": f"{row['unchecked']} of {row['cells']} cells cannot be checked.",
@@ -262,28 +289,39 @@ def cell_columns(table: pd.DataFrame) -> list[str]:
 
 def cells(table: pd.DataFrame) -> list[Block]:
     blocks: list[Block] = []
-    for (screen, reference), own in table.groupby(["screen", "reference"], sort=False, dropna=False):
-        blocks += [Heading(screen_title(screen, reference), 3), Table.of(records(own), cell_columns(own))]
-    return [*blocks, _READING_CELLS] if blocks else []
+    for (screen, reference), screen_rows in table.groupby(["screen", "reference"], sort=False, dropna=False):
+        blocks += [
+            Heading(screen_title(screen, reference), 3),
+            Table.of(records(screen_rows), cell_columns(screen_rows)),
+        ]
+    return [*blocks, _CELLS_LEGEND] if blocks else []
 
 
-def _gain(gain_us: float | None, low_us: float | None, high_us: float | None) -> str | None:
-    span = "" if low_us is None or high_us is None else f" ({estimate(low_us)} to {estimate(high_us)})"
-    return None if gain_us is None else estimate(gain_us) + span
+def _gain_text(gain_us: float | None, low_us: float | None, high_us: float | None) -> str | None:
+    if gain_us is None:
+        return None
+    if low_us is None or high_us is None:
+        return estimate(gain_us)
+    return f"{estimate(gain_us)} ({estimate(low_us)} to {estimate(high_us)})"
+
+
+def _optional(write: Callable[[float], str], value: float | None) -> str | None:
+    return None if value is None else write(value)
 
 
 def gain_rows(tried: list[Record]) -> list[Record]:
-    """The key `changes` of a record, in words."""
-    figures: list[tuple[str, str, Callable[[float], str]]] = [
-        ("step", "step_us", duration),
-        ("peak_memory", "peak_memory_bytes", size),
-        *((name, name, "{:.2g}".format) for name in ("output_change", "gradient_change")),
-    ]
+    """Formats the entries of a record's `changes` key for a table."""
     return [
-        {"remedy": row["remedy"] or row["arm"], "outcome": row["outcome"]}
-        | {"predicted_gain": _gain(row["predicted_us"], row["predicted_low_us"], row["predicted_high_us"])}
-        | {"measured_gain": _gain(row["measured_us"], row["low_us"], row["high_us"])}
-        | {name: None if row[key] is None else write(row[key]) for name, key, write in figures}
+        {
+            "remedy": row["remedy"] or row["arm"],
+            "outcome": row["outcome"],
+            "predicted_gain": _gain_text(row["predicted_us"], row["predicted_low_us"], row["predicted_high_us"]),
+            "measured_gain": _gain_text(row["measured_us"], row["low_us"], row["high_us"]),
+            "step": _optional(duration, row["step_us"]),
+            "peak_memory": _optional(size, row["peak_memory_bytes"]),
+            "output_change": _optional("{:.2g}".format, row["output_change"]),
+            "gradient_change": _optional("{:.2g}".format, row["gradient_change"]),
+        }
         for row in tried
     ]
 
@@ -301,6 +339,6 @@ def experiment(detail: Detail) -> list[Block]:
         return [*blocks, Heading(f"{tally(detail.judged)}:", 3), judged]
     blocks += [*gains(detail.changes), *cells(detail.cells)]
     hashes = [row for row in records(detail.hashes) if row["kind"] == "source" or row["is_empty"]]
-    return blocks + (
-        [Heading("Source hashes, and empty logs:", 3), Table.of(hashes, detail.hashes.columns)] if hashes else []
-    )
+    if hashes:
+        blocks += [Heading("Source hashes and empty logs:", 3), Table.of(hashes, detail.hashes.columns)]
+    return blocks

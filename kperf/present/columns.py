@@ -1,4 +1,4 @@
-"""How each column is titled and written. Units live here, and nowhere else."""
+"""The title, format and help text of each column. Units are defined here and nowhere else."""
 
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -33,7 +33,7 @@ def _share(title: str, help: str = "") -> Column:
     return Column(f"{title} %", _percent, True, UNKNOWN, help)
 
 
-def _change(title: str) -> Column:
+def _signed_percent(title: str) -> Column:
     return Column(f"{title} %", "{:+z.1f}".format, True)
 
 
@@ -41,11 +41,11 @@ def _count(title: str, absent: str = "") -> Column:
     return Column(title, "{:,.0f}".format, True, absent)
 
 
-def _figure(title: str, absent: str = UNKNOWN) -> Column:
+def _number(title: str, absent: str = UNKNOWN) -> Column:
     return Column(title, lambda value: f"{value:,.0f}" if value >= 1e4 else f"{value:.5g}", True, absent)
 
 
-def _yes(title: str, no: str = "no") -> Column:
+def _yes_no(title: str, no: str = "no") -> Column:
     return Column(title, lambda value: "yes" if value else no, absent=UNKNOWN)
 
 
@@ -63,52 +63,58 @@ COLUMNS = {
     "own_step_us": _time("per step", "Its own time in one step."),
     "floor_us": _time("floor", "The larger of the memory floor and the compute floor."),
     "sol_pct": _share("SOL", "Speed of light: the floor as a share of the time."),
-    "bound": Column("bound", absent=UNKNOWN, help="What limits it: memory, compute, or the latency of a launch."),
-    "share_pct": _share("share", "Its own time as a share of its regime's."),
-    "traced_share_pct": _share("traced share", "Its traced time, waiting included, as a share of its regime's."),
+    "bound": Column("bound", absent=UNKNOWN, help="What limits it: memory bandwidth, compute, or launch latency."),
+    "share_pct": _share("share", "Its own time as a share of its regime's GPU time."),
+    "traced_share_pct": _share("traced share", "Its traced time, including waits, as a share of its regime's."),
     "with_floor_pct": _share("with floor"),
-    "recoverable_us": _time("recov.", "The most that tuning can take off one call."),
-    "recoverable_step_us": Column("recov. µs/step", micros, True, UNKNOWN, "The most that tuning can take off a step."),
-    "recoverable_pct": _share("recov.", "The most that tuning can take off its regime's GPU time."),
+    "recoverable_us": _time("recov.", "The most that tuning can save per call."),
+    "recoverable_step_us": Column("recov. µs/step", micros, True, UNKNOWN, "The most that tuning can save per step."),
+    "recoverable_pct": _share("recov.", "The most that tuning can save, as a share of its regime's GPU time."),
     "saved_step_us": Column("saved µs/step", micros, True, UNKNOWN),
     "saved_pct": _share("saved"),
     "idle_step_us": _time("idle before"),
     "rate_gbs": Column("GB/s", "{:,.1f}".format, True),
     "tflops": Column("TFLOP/s", lambda value: f"{value:,.0f}" if value >= 100 else f"{value:.3g}", True, UNKNOWN),
     "counted_bytes": _count("counted bytes", UNKNOWN),
-    "traffic_ratio": Column("counted ÷ model", "{:.2f}".format, True, UNKNOWN, "Above 1, it moves more than it needs."),
+    "traffic_ratio": Column(
+        "counted ÷ model", "{:.2f}".format, True, UNKNOWN, "Measured DRAM traffic over the bytes that the op needs."
+    ),
     "floor_note": Column("why"),
     "record_hash": Column("hash"),
     "source_file": Column("file"),
     "source_sha256": Column("SHA-256", lambda value: str(value)[:12]),
     "commit_sha": Column("commit", lambda value: re.sub(r"^([0-9a-f]{10})[0-9a-f]{30}", r"\1", value)),
-    "is_current": _yes("current"),
+    "is_current": _yes_no("current"),
     "ingested_at": Column("ingested (UTC)"),
     "step_us": _time("step"),
     "busy_us": _time("busy"),
     "comm_us": _time("communication"),
     **{f"{part}_us": _time(part) for part in ("plan", "outside", "other", "idle")},
-    "host_wait_us": _time("host wait", "The idle time before the next launch's API call had ended."),
+    "host_wait_us": _time(
+        "host wait", "The time in which the GPU was idle because the host had not yet issued the next launch."
+    ),
     "untraced_step_us": _time("untraced", "An estimate of the step with no profiler attached."),
     "between_us": _time("between", "The time from one step's end to the next one's beginning.", ""),
     "stall_us": Column("stall µs", lambda value: micros(value) if value else "", True),
     "is_outlier": Column("outlier", lambda value: "yes" if value else ""),
     "in_outlier": Column("in an outlier", lambda value: "yes" if value else ""),
     "wait_us": _time("wait"),
-    "compute_us": _time("compute", "The GPU ran anything but a collective."),
-    "exposed_comm_us": _time("transfer", "A collective moved data, and nothing else ran."),
-    "other_idle_us": _time("other idle", "The GPU was idle, and not for want of launches."),
+    "compute_us": _time("compute", "The time in which the GPU ran anything other than a collective."),
+    "exposed_comm_us": _time("transfer", "The time in which a collective transferred data and nothing else ran."),
+    "other_idle_us": _time("other idle", "The time in which the GPU was idle although work had been launched."),
     "last_arrivals": _count("last in"),
     "group_size": _count("group", UNKNOWN),
-    "algbw_gbs": Column("algbw GB/s", _rate, True, UNKNOWN, "The message's bytes over its time."),
-    "busbw_gbs": Column("busbw GB/s", _rate, True, UNKNOWN, "What one rank's link carries, as nccl-tests has it."),
-    "includes_waiting": _yes("with waiting"),
+    "algbw_gbs": Column("algbw GB/s", _rate, True, UNKNOWN, "Algorithm bandwidth: the message size over its time."),
+    "busbw_gbs": Column(
+        "busbw GB/s", _rate, True, UNKNOWN, "Bus bandwidth: the rate on one rank's link, as nccl-tests defines it."
+    ),
+    "includes_waiting": _yes_no("with waiting"),
     "gap_us": _time("usual gap", absent=""),
     "p50_us": _time("p50", absent=""),
     "p99_us": _time("p99", absent=""),
     "requests": Column("requests", lambda value: f"{value:,.1f}".removesuffix(".0"), True),
     "tokens_per_s": Column("tokens/s", "{:,.0f}".format, True),
-    "is_slowest": _yes("slowest"),
+    "is_slowest": _yes_no("slowest"),
     "idle_pct": _share("idle"),
     "best_other_us": _time("best other", absent=""),
     "ratio": Column("ratio", "{:.2f}".format, True, help="The best alternative's time over the subject's."),
@@ -128,30 +134,30 @@ COLUMNS = {
     "median_us": _time("median"),
     "min_us": _time("min"),
     "max_us": _time("max"),
-    "change_pct": _change("change"),
-    "low_pct": _change("from"),
-    "high_pct": _change("to"),
+    "change_pct": _signed_percent("change"),
+    "low_pct": _signed_percent("from"),
+    "high_pct": _signed_percent("to"),
     "geomean_change_pct": Column("geomean %", "{:+z.2f}".format, True),
     "step_effect_us": Column("µs/step", lambda value: f"{value:+z,.1f}", True, UNKNOWN),
     "repeats_faster": _count("faster in"),
     "repeats": _count("of"),
-    "agrees": _yes("agrees", "NO"),
+    "agrees": _yes_no("agrees", "NO"),
     "is_empty": Column("proves nothing", lambda value: "empty file" if value else ""),
-    "ok": _yes("ok", "NO"),
-    "full_names": _yes("full names"),
-    "bandwidth_gbs": _figure("GB/s"),
-    "host_link_gbs": _figure("host GB/s"),
-    "gpu_link_gbs": _figure("peer GB/s"),
-    "l2_mib": _figure("L2 MiB"),
-    "llc_mib": _figure("last cache MiB"),
-    "int8_tflops": _figure("int8 TOP/s"),
+    "ok": _yes_no("ok", "NO"),
+    "full_names": _yes_no("full names"),
+    "bandwidth_gbs": _number("GB/s"),
+    "host_link_gbs": _number("host GB/s"),
+    "gpu_link_gbs": _number("peer GB/s"),
+    "l2_mib": _number("L2 MiB"),
+    "llc_mib": _number("last cache MiB"),
+    "int8_tflops": _number("int8 TOP/s"),
     "latency_us": _time("latency"),
     "model_floor_us": _time("model's floor"),
     "model_tokens_per_s": Column("most tokens/s", "{:,.0f}".format, True),
-    "value": _figure("value"),
-    "limit": _figure("limit"),
-    "datasheet": _figure("data sheet", ""),
-    **{f"{name}_tflops": _figure(f"{name} TF/s") for name in ("fp64", "fp32", "tf32", "bf16", "fp16", "fp8", "fp4")},
+    "value": _number("value"),
+    "limit": _number("limit"),
+    "datasheet": _number("data sheet", ""),
+    **{f"{name}_tflops": _number(f"{name} TF/s") for name in ("fp64", "fp32", "tf32", "bf16", "fp16", "fp8", "fp4")},
     **{
         name: _count(name.replace("_", " "))
         for name in (
@@ -165,7 +171,7 @@ COLUMNS = {
 
 def column(name: str) -> Column:
     if name.startswith("vs "):  # an alternative implementation's time
-        return _time(name[3:-3], absent="")
+        return _time(name.removeprefix("vs ").removesuffix("_us"), absent="")
     return COLUMNS.get(name) or Column(name.replace("_", " "))
 
 
@@ -175,6 +181,6 @@ def cell(name: str, value: Any) -> str:
 
 
 def cells_by_column(rows: Sequence[dict[str, Any]], names: Iterable[str]) -> dict[str, list[str]]:
-    """Leaves out a column that is blank in every row."""
+    """Returns the formatted cells of each column, except for columns that are blank in every row."""
     written = {name: [cell(name, row[name]) for row in rows] for name in names}
     return {name: cells for name, cells in written.items() if any(cells) or not rows}

@@ -1,4 +1,4 @@
-"""A page of headings, sentences and tables, written as terminal text or Markdown; and rows as CSV or JSON."""
+"""Renders a page of headings, sentences and tables as terminal text or Markdown, and rows as CSV or JSON."""
 
 import csv
 import io
@@ -11,9 +11,11 @@ from typing import Any, NamedTuple
 
 from kperf.present.columns import cells_by_column, column
 
-_NARROWEST = 24
-_MAY_WRAP = {"shape", "label", "why", "change", "note", "decision", "name", "reported names", "origin"}
-_OWN_CODE = re.compile(r"(`(?:kperf [^`\n]+|(?:record_shapes|with_stack|profile_memory)=True)`)")
+_MIN_WRAP_WIDTH = 24  # a narrower column would be hard to read
+_COLUMN_GAP = 2  # in Tabulate's simple format
+_MAX_UNDERLINE = 100
+_WRAPPABLE_TITLES = {"shape", "label", "why", "change", "note", "decision", "name", "reported names", "origin"}
+_KPERF_CODE = re.compile(r"(`(?:kperf [^`\n]+|(?:record_shapes|with_stack|profile_memory)=True)`)")
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
@@ -34,18 +36,18 @@ class Table(NamedTuple):
 
     @classmethod
     def of(cls, rows: Sequence[dict[str, Any]], names: Iterable[str]) -> "Table":
-        written = cells_by_column(rows, names)
-        specs = [column(name) for name in written]
-        place = list(written).index("lines") if "lines" in written else None
-        links = {
-            (i, place): row["source_url"] for i, row in enumerate(rows) if place is not None and row.get("source_url")
-        }
-        cells = [list(row) for row in zip(*written.values(), strict=True)]
+        by_column = cells_by_column(rows, names)
+        specs = [column(name) for name in by_column]
+        links = {}
+        if "lines" in by_column:
+            position = list(by_column).index("lines")
+            links = {(index, position): row["source_url"] for index, row in enumerate(rows) if row.get("source_url")}
+        cells = [list(row) for row in zip(*by_column.values(), strict=True)]
         return cls([spec.title for spec in specs], [spec.numeric for spec in specs], cells, links)
 
     @classmethod
     def raw(cls, names: list[str], rows: Sequence[Sequence[Any]]) -> "Table":
-        """For the result of someone's SQL, whose columns have no known units."""
+        """Builds a table for the result of a user's SQL, whose columns have no known units."""
         numeric = [any(isinstance(row[i], int | float | Decimal) for row in rows) for i in range(len(names))]
         return cls(names, numeric, [[raw_text(value) for value in row] for row in rows], {})
 
@@ -54,80 +56,80 @@ Block = Heading | Code | Table | str
 
 
 def raw_text(value: Any) -> str:
-    return "NULL" if value is None else f"{value:.10g}" if isinstance(value, float) else str(plain(value))
+    if value is None:
+        return "NULL"
+    return f"{value:.10g}" if isinstance(value, float) else str(plain(value))
 
 
 def printable(text: str) -> str:
-    """Names come from files, and must not be able to drive a terminal."""
+    """Replaces control characters, because names come from files and must not be able to control a terminal."""
     return _CONTROL.sub(" ", text)
 
 
 def as_text(blocks: Iterable[Block], width: int | None = None) -> str:
-    """With a width, long names and shapes are wrapped so that tables fit it."""
+    """Returns the page as plain text. Given a width, it wraps long names and shapes so that tables fit."""
     parts: list[str] = []
     previous: Block | None = None
     for block in blocks:
         if isinstance(block, Table):
-            text = _laid_out(block, width)
+            text = _text_table(block, width)
         elif isinstance(block, Heading):
-            text = f"{block.text}\n{'=' * min(len(block.text), 100)}" if block.level <= 2 else block.text
+            text = f"{block.text}\n{'=' * min(len(block.text), _MAX_UNDERLINE)}" if block.level <= 2 else block.text
         elif isinstance(block, Code):
             text = "\n".join(f"    {line}" for line in block.text.rstrip("\n").split("\n"))
         else:
             text = block
-        opens = isinstance(block, Heading) or isinstance(previous, Table | Code)
-        parts.append(("\n" if opens and parts else "") + printable(text))
+        needs_blank_line = isinstance(block, Heading) or isinstance(previous, Table | Code)
+        parts.append(("\n" if needs_blank_line and parts else "") + printable(text))
         previous = block
     return "\n".join(parts) + "\n"
 
 
-def _laid_out(table: Table, width: int | None) -> str:
+def _text_table(table: Table, width: int | None) -> str:
     table = table._replace(cells=[[printable(text).replace("\n", " ") for text in row] for row in table.cells])
     text = _tabulate(table, "simple")
-    if width is None or max(map(len, text.split("\n"))) <= width:
+    if width is None or not table.cells or max(map(len, text.split("\n"))) <= width:
         return text
-    from rich import box, console
-    from rich.table import Table as Fitted
-    from rich.text import Text
+    # Tabulate pads its headers. Passing the titles as an ordinary row instead saves two characters per column.
+    as_rows = table._replace(titles=[], cells=[table.titles, *table.cells])
+    rule, titles, *rows, _ = _tabulate(as_rows, "simple", _wrap_widths(table, width)).split("\n")
+    return "\n".join([titles, rule, *rows])
 
-    fitted = Fitted(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    for title, is_numeric in zip(table.titles, table.numeric, strict=True):
-        may_wrap = title in _MAY_WRAP
-        fitted.add_column(Text(title), justify="right" if is_numeric else "left", no_wrap=not may_wrap, overflow="fold")
-    for row in table.cells:
-        fitted.add_row(*map(Text, row))
-    # Figures are never cut, so a table that cannot fit is left to the terminal.
-    widths = [max(map(len, column)) for column in zip(table.titles, *table.cells, strict=True)]
-    least = sum(
-        2 + (min(each, _NARROWEST) if title in _MAY_WRAP else each)
-        for title, each in zip(table.titles, widths, strict=True)
+
+def _wrap_widths(table: Table, width: int) -> list[int | None]:
+    """Returns the width at which each column wraps. Figures never wrap, so a table may still exceed the terminal."""
+    lengths = [max(map(len, texts)) for texts in zip(table.titles, *table.cells, strict=True)]
+    wrappable = [length for title, length in zip(table.titles, lengths, strict=True) if title in _WRAPPABLE_TITLES]
+    available = width - _COLUMN_GAP * (len(lengths) - 1) - (sum(lengths) - sum(wrappable))
+    fitting = (
+        limit for limit in range(width, _MIN_WRAP_WIDTH, -1) if sum(min(n, limit) for n in wrappable) <= available
     )
-    terminal = console.Console(file=io.StringIO(), width=max(width, least), color_system=None)
-    with terminal.capture() as captured:
-        terminal.print(fitted)
-    return "\n".join(line.rstrip() for line in captured.get().rstrip().split("\n"))
+    limit = next(fitting, _MIN_WRAP_WIDTH)
+    return [limit if title in _WRAPPABLE_TITLES else None for title in table.titles]
 
 
-def _tabulate(table: Table, style: str) -> str:
+def _tabulate(table: Table, style: str, wrap_widths: list[int | None] | None = None) -> str:
     from tabulate import tabulate
 
-    align = ["right" if numeric else "left" for numeric in table.numeric] if table.cells else None
-    return tabulate(table.cells, table.titles, style, disable_numparse=True, colalign=align)
+    alignment = ["right" if numeric else "left" for numeric in table.numeric] if table.cells else None
+    return tabulate(
+        table.cells, table.titles, style, disable_numparse=True, colalign=alignment, maxcolwidths=wrap_widths
+    )
 
 
 class WithCode(str):
-    """A sentence in which backticks mark code. In any other, only kperf's own commands and settings are code."""
+    """A sentence in which backticks mark code. In a plain string, only kperf's own commands and settings are code."""
 
 
 def _escaped(text: str) -> str:
-    """A zero-width space after @ and # keeps a name from notifying someone, or linking to an issue."""
+    """Escapes text for Markdown. A zero-width space after @ and # keeps a name from becoming a mention or a link."""
     text = printable(text).replace("\n", " ").replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
     text = re.sub(r"[\\|*~\[\]$`]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", text)
     return re.sub(r"@(?=\w)|(?<!\w)#(?=\d)", r"\g<0>&#8203;", text)
 
 
 def _prose(text: str) -> str:
-    parts = re.split(r"(`[^`\n]+`)" if isinstance(text, WithCode) else _OWN_CODE, text)
+    parts = re.split(r"(`[^`\n]+`)" if isinstance(text, WithCode) else _KPERF_CODE, text)
     return "".join(printable(part) if index % 2 else _escaped(part) for index, part in enumerate(parts))
 
 
@@ -135,10 +137,7 @@ def as_markdown(blocks: Iterable[Block]) -> str:
     parts = []
     for block in blocks:
         if isinstance(block, Table):
-            cells = [[_escaped(text) for text in row] for row in block.cells]
-            for (row, place), url in block.links.items():
-                cells[row][place] = f"[{cells[row][place]}]({re.sub(r'[ ()<>|]', _percent_encoded, url)})"
-            parts.append(_tabulate(block._replace(titles=[_escaped(t) for t in block.titles], cells=cells), "pipe"))
+            parts.append(_markdown_table(block))
         elif isinstance(block, Heading):
             parts.append(f"{'#' * block.level} {_escaped(block.text)}")
         elif isinstance(block, Code):
@@ -148,12 +147,20 @@ def as_markdown(blocks: Iterable[Block]) -> str:
     return "\n\n".join(parts) + "\n"
 
 
+def _markdown_table(table: Table) -> str:
+    cells = [[_escaped(text) for text in row] for row in table.cells]
+    for (row, position), url in table.links.items():
+        safe_url = re.sub(r"[ ()<>|]", _percent_encoded, url)
+        cells[row][position] = f"[{cells[row][position]}]({safe_url})"
+    return _tabulate(table._replace(titles=[_escaped(title) for title in table.titles], cells=cells), "pipe")
+
+
 def _percent_encoded(match: re.Match[str]) -> str:
     return f"%{ord(match[0]):02X}"
 
 
 def plain(value: Any) -> Any:
-    """A value that JSON can hold."""
+    """Converts the value to one that JSON can hold."""
     if isinstance(value, Decimal):
         value = int(value) if value.is_finite() and value == value.to_integral() else float(value)
     if isinstance(value, float) and not math.isfinite(value):
@@ -171,12 +178,14 @@ def as_json(names: list[str], rows: Iterable[Sequence[Any]]) -> str:
 
 def as_csv(names: list[str], rows: Iterable[Sequence[Any]]) -> str:
     output = io.StringIO()
-    csv.writer(output, lineterminator="\n").writerows([_inert(plain(value)) for value in row] for row in (names, *rows))
+    csv.writer(output, lineterminator="\n").writerows(
+        [_csv_field(plain(value)) for value in row] for row in (names, *rows)
+    )
     return output.getvalue()
 
 
-def _inert(value: Any) -> Any:
-    """A spreadsheet would run text that begins like a formula; an apostrophe keeps it text."""
+def _csv_field(value: Any) -> Any:
+    """Returns the value for CSV. An apostrophe keeps a spreadsheet from running text that begins like a formula."""
     if isinstance(value, list | dict):
         return json.dumps(value, default=str)
     if isinstance(value, str):

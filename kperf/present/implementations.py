@@ -1,4 +1,4 @@
-"""A subject against its alternatives."""
+"""Builds the page that compares one implementation, the subject, with its alternatives."""
 
 import pandas as pd
 
@@ -9,10 +9,12 @@ from kperf.wording import count
 
 NONE_YET = "There are no implementations. Ingest a timing table: `kperf ingest FILE --hardware GPU --subject NAME`."
 BANDS = (
-    "The ratio is the best alternative's time over the subject's: ahead from 1.05, behind below 0.95. "
+    "The ratio is the best alternative's time over the subject's. "
+    "The subject is ahead at 1.05 or more, and behind below 0.95. "
     "At the ceiling means 80 % of the speed of light or more; latency-bound rows are not rated. "
     "An implementation whose result is wrong is never ranked."
 )
+_MAX_NAMED_OPS = 6
 SUMMARY_COLUMNS = [
     "op",
     "workloads",
@@ -45,16 +47,21 @@ def workload_columns(alternatives: list[str]) -> list[str]:
 
 
 def standing(table: pd.DataFrame) -> list[str]:
-    """Of one run: how its subject fares, and which workloads it lacks."""
-    subject, bands = table["subject"].iloc[0], table["ratio_band"].value_counts()
-    parts = [f"{band} in {bands[band]:,}" for band in ("ahead", "level", "behind", "wrong") if band in bands]
-    said = [f"Of {count(len(table), 'workload')}, {subject} is {', '.join(parts)}."] if parts else []
-    ops = table.loc[table["ratio_band"] == implementations.MISSING, "op"].value_counts()
-    if len(ops):
-        listed = ", ".join(f"{number} of {op}" for op, number in ops.head(6).items())
-        rest = f", and {ops.iloc[6:].sum()} of other ops" if len(ops) > 6 else ""
-        said.append(f"{subject} has no time for {count(int(ops.sum()), 'workload')}: {listed}{rest}.")
-    return said
+    """Returns sentences that say how one run's subject compares with its alternatives, and which workloads it lacks."""
+    subject = table["subject"].iloc[0]
+    band_counts = table["ratio_band"].value_counts()
+    sentences = []
+    bands = [band for band in ("ahead", "level", "behind", "wrong") if band in band_counts]
+    if bands:
+        standings = ", ".join(f"{band} in {band_counts[band]:,}" for band in bands)
+        sentences.append(f"Of {count(len(table), 'workload')}, {subject} is {standings}.")
+    missing_by_op = table.loc[table["ratio_band"] == implementations.MISSING, "op"].value_counts()
+    if len(missing_by_op):
+        listed = ", ".join(f"{number} of {op}" for op, number in missing_by_op.head(_MAX_NAMED_OPS).items())
+        if len(missing_by_op) > _MAX_NAMED_OPS:
+            listed += f", and {missing_by_op.iloc[_MAX_NAMED_OPS:].sum()} of other ops"
+        sentences.append(f"{subject} has no time for {count(int(missing_by_op.sum()), 'workload')}: {listed}.")
+    return sentences
 
 
 def sweep_title(sweep: implementations.Sweep) -> str:
@@ -68,9 +75,10 @@ def workloads_table(table: pd.DataFrame) -> Table:
 
 
 def blocks(table: pd.DataFrame, only_summary: bool) -> list[Block]:
-    result: list[Block] = []
+    page: list[Block] = []
     for (run, subject), group in table.groupby(["run", "subject"], sort=False):
-        result += [Heading(f"{run}: {subject} against its alternatives"), *standing(group)]
-        result += [] if only_summary else [workloads_table(group)]
-        result += [Heading("Per op:", 3), Table.of(records(implementations.per_op(group)), SUMMARY_COLUMNS)]
-    return [*result, BANDS] if result else [NONE_YET]
+        page += [Heading(f"{run}: {subject} against its alternatives"), *standing(group)]
+        if not only_summary:
+            page.append(workloads_table(group))
+        page += [Heading("Per op:", 3), Table.of(records(implementations.per_op(group)), SUMMARY_COLUMNS)]
+    return [*page, BANDS] if page else [NONE_YET]

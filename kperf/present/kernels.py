@@ -1,4 +1,4 @@
-"""The plan and outside tables."""
+"""Builds the tables of kernels, split into those that a plan launches and those outside it."""
 
 from collections.abc import Iterator
 
@@ -15,21 +15,29 @@ NO_PLAN_HINT = (
     "No plan applies. To split these into the kernels that your engine launches and the rest, declare one: "
     "`kperf plan add NAME FILE`, or `kperf plan add NAME --from-run RUN`."
 )
+_MAX_REASONS = 8
 
 
 def with_lines(table: pd.DataFrame) -> list[Record]:
+    """Returns the rows, each with its range of lines in the source file as `lines`."""
     rows = records(table)
     for row in rows:
-        first, last = row["line_start"], row["line_end"]
-        row["lines"] = None if first is None else str(first) if first == last else f"{first}–{last}"
+        first = row["line_start"]
+        last = row["line_end"]
+        if first is None:
+            row["lines"] = None
+        else:
+            row["lines"] = str(first) if first == last else f"{first}–{last}"
     return rows
 
 
 def varying(table: pd.DataFrame, *names: str) -> list[str]:
+    """Returns those of the columns that have more than one value."""
     return [name for name in names if table[name].nunique(dropna=False) > 1]
 
 
 def known(table: pd.DataFrame, *names: str) -> list[str]:
+    """Returns those of the columns that have a value in any row."""
     return [name for name in names if table[name].notna().any()]
 
 
@@ -38,14 +46,28 @@ def share_column(table: pd.DataFrame) -> list[str]:
 
 
 def table_columns(table: pd.DataFrame) -> list[str]:
-    """Only the columns that say something about these rows."""
-    overlapped = table["flags"].str.contains("overlapped").any() if len(table) else False
-    copies = (table["kind"] == "memcpy").any()
+    """Returns the columns that are informative for these rows."""
+    has_overlap = len(table) > 0 and table["flags"].str.contains("overlapped").any()
+    has_copies = (table["kind"] == "memcpy").any()
     return [
-        *("id", *varying(table, "hardware", "model", "process", "device"), "phase", "label", "shape", "impl"),
-        *(*known(table, "calls"), "time_us", *(["own_us"] if overlapped else []), "floor_us", "sol_pct", "bound"),
-        *(*share_column(table), *(["rate_gbs"] if copies else []), *known(table, "counted_bytes", "traffic_ratio")),
-        *("recoverable_us", "flags", "lines"),
+        "id",
+        *varying(table, "hardware", "model", "process", "device"),
+        "phase",
+        "label",
+        "shape",
+        "impl",
+        *known(table, "calls"),
+        "time_us",
+        *(["own_us"] if has_overlap else []),
+        "floor_us",
+        "sol_pct",
+        "bound",
+        *share_column(table),
+        *(["rate_gbs"] if has_copies else []),
+        *known(table, "counted_bytes", "traffic_ratio"),
+        "recoverable_us",
+        "flags",
+        "lines",
     ]
 
 
@@ -60,9 +82,9 @@ def tables(selection: Selection, hashes: bool = False) -> list[Block]:
     for section, rows in sections(selection):
         blocks.append(Heading(SECTIONS[section] + (f" ({selection.plan})" if section else "")))
         for (run, regime), group in rows.groupby(["run", "regime"], sort=False):
-            only = group["hardware"].iloc[0] if not varying(group, "hardware") else None
+            hardware = group["hardware"].iloc[0] if not varying(group, "hardware") else None
             columns = table_columns(group) + (["record_hash"] if hashes or known(group, "line_start") else [])
-            blocks += [Heading(place(str(run), str(regime), only), 3), Table.of(with_lines(group), columns)]
+            blocks += [Heading(place(str(run), str(regime), hardware), 3), Table.of(with_lines(group), columns)]
         if rows.empty:
             blocks.append("None.")
     if selection.unmeasured:
@@ -72,17 +94,18 @@ def tables(selection: Selection, hashes: bool = False) -> list[Block]:
 
 
 def legend(table: pd.DataFrame) -> list[str]:
-    """What the flags in the table mean, and why figures are unknown."""
+    """Returns sentences that explain the table's flags, and why figures are unknown or estimated."""
     used = {flag for flags in table["flags"].unique() for flag in flags.split(",")}
     lines = [f"{flag}: {meaning}" for flag, meaning in FLAGS.items() if flag in used]
-    is_whole = table["bound"].notna()
-    for opening, rows in (("Unknown (?)", table[~is_whole]), ("Estimated", table[is_whole])):
-        reasons = rows["floor_note"].value_counts().head(8)
+    has_floor = table["bound"].notna()
+    for opening, rows in (("Unknown (?)", table[~has_floor]), ("Estimated", table[has_floor])):
+        reasons = rows["floor_note"].value_counts().head(_MAX_REASONS)
         lines += [f"{opening} in {count} of the rows: {reason}." for reason, count in reasons.items()]
     return lines
 
 
 def folded(table: pd.DataFrame, by: str) -> list[Block]:
+    """Returns the tables for measurements that were summed by the column `by`."""
     blocks: list[Block] = []
     for (section, run, regime), group in table.groupby(["section", "run", "regime"], sort=False, dropna=False):
         title = place(str(run), str(regime)) + (f" · {SECTIONS[section]}" if isinstance(section, str) else "")

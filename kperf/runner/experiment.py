@@ -14,9 +14,11 @@ from kperf.runner import processes
 from kperf.runner.rounds import Arm, Trial
 from kperf.workflows import reading
 
-Times = dict[tuple[str, str], float]  # in µs, by screen and setting
+TimeKey = tuple[str, str]  # the screen, which is a table of the record, and the row in it
+Times = dict[TimeKey, float]  # in µs
 WALL = ("", "wall time")
-_LARGE = 0.01  # of a trace's GPU time; a smaller row would only widen the others' intervals
+_MIN_ROW_SHARE = 0.01  # of a trace's GPU time; a smaller row would only widen the intervals of the others
+_MAX_ERROR_LENGTH = 300
 
 
 @dataclass
@@ -28,56 +30,70 @@ class Result:
 
 
 def result(trial: Trial, options: ReadOptions) -> Result:
-    """Its times are those of the files that it wrote, or else its wall time."""
+    """Returns the times in the files that the trial wrote, or its wall time if it wrote none."""
     if problem := trial.ended.problem():
-        return Result(trial, problem=f"{problem}: {processes.tail(trial.log).splitlines()[-1][:300]}")
-    found, is_read = Result(trial), False
-    written = sorted(each for each in trial.out.rglob("*") if each.is_file())
-    for path in (each for each in written if not formats.is_exported(each)):
+        last_line = processes.tail(trial.log).splitlines()[-1]
+        return Result(trial, problem=f"{problem}: {last_line[:_MAX_ERROR_LENGTH]}")
+    times: Times = {}
+    notes: list[str] = []
+    has_timing_file = False
+    for path in sorted(trial.out.rglob("*")):
+        if not path.is_file() or formats.is_exported(path):
+            continue
         try:
             if not formats.is_wanted(path):
                 raise NotForIngest.at(path, None, "is not a file of times")
-            read, is_read = reading.read(path, options), True
+            contents = reading.read(path, options)
         except NotForIngest:
-            found.notes += [] if path.suffix == ".log" else [f"{path.name} holds no times that kperf reads."]
+            if path.suffix != ".log":
+                notes.append(f"{path.name} holds no times that kperf reads.")
             continue
         except KperfError as error:
             return Result(trial, problem=f"wrote a file that kperf cannot read: {error}")
-        for key, time_us in _times(read, found.notes):
-            if found.times.setdefault(key, time_us) != time_us:
+        has_timing_file = True
+        if not contents.timelines:
+            notes += contents.warnings
+        for key, time_us in _times(contents):
+            if times.setdefault(key, time_us) != time_us:
                 return Result(trial, problem=f"wrote two times for {' '.join(key).strip()}")
-    if not is_read:
-        found.times[WALL] = 1e6 * trial.ended.seconds
-    return found if found.times else Result(trial, problem="wrote no time of a right result")
+    if not has_timing_file:
+        times[WALL] = 1e6 * trial.ended.seconds
+    if not times:
+        return Result(trial, problem="wrote no time for a correct result")
+    return Result(trial, times, notes=notes)
 
 
-def _times(read: Reading, notes: list[str]) -> Iterator[tuple[tuple[str, str], float]]:
-    has_ranks = len({(line.process, line.device) for line in read.timelines}) > 1
+def _times(contents: Reading) -> Iterator[tuple[TimeKey, float]]:
+    # The file's warnings already name the wrong results.
+    measurements = [row for row in contents.measurements if row.subject.correct is not False]
+    if not contents.timelines:
+        for row in measurements:
+            subject = row.subject
+            name = " ".join(
+                filter(None, (subject.label, subject.shape or subject.workload, subject.phase, subject.impl))
+            )
+            yield (subject.regime, name), row.times.time_us
+        return
+    has_ranks = len({(line.process, line.device) for line in contents.timelines}) > 1
 
-    def screen(regime: str, process: int | None, device: int | None) -> str:
+    def screen_name(regime: str, process: int | None, device: int | None) -> str:
         return f"{regime} (process {process}, device {device})".strip() if has_ranks else regime
 
-    stepped = {screen(line.regime, line.process, line.device): line for line in read.timelines if line.steps}
-    for name, line in stepped.items():
-        yield (name, "step (wall time)"), line.loop_us
-        yield (name, "step (GPU busy)"), line.steady_busy_us
-    sums: Times = defaultdict(float)
-    notes += [each for each in read.warnings if not read.timelines]
-    for row in read.measurements:
-        own, times = row.subject, row.times
-        name = screen(own.regime, own.process, own.device)
-        if own.correct is False:
-            continue  # the file's warnings name it
-        if not read.timelines:
-            yield (
-                (name, " ".join(filter(None, (own.label, own.shape or own.workload, own.phase, own.impl)))),
-                times.time_us,
-            )
-        elif not own.leftover and (name in stepped or not stepped):  # by label, since a change may change a grid
-            sums[name, own.label] += (times.total_own_us or 0) / ((stepped[name].steps or 1) if stepped else 1)
-    if sums and not stepped:
-        yield ("", "all kernels"), sum(sums.values())
-    yield from ((key, us) for key, us in sums.items() if us >= _LARGE * sum(sums.values()))
+    stepped = {screen_name(line.regime, line.process, line.device): line for line in contents.timelines if line.steps}
+    for screen, line in stepped.items():
+        yield (screen, "step (wall time)"), line.loop_us
+        yield (screen, "step (GPU busy)"), line.steady_busy_us
+    step_counts = {screen: line.steps for screen, line in stepped.items() if line.steps}
+    by_label_us: Times = defaultdict(float)  # not by shape, because a change may alter a kernel's grid
+    for row in measurements:
+        subject = row.subject
+        screen = screen_name(subject.regime, subject.process, subject.device)
+        if not subject.leftover and (screen in stepped or not stepped):
+            by_label_us[screen, subject.label] += (row.times.total_own_us or 0) / step_counts.get(screen, 1)
+    total_us = sum(by_label_us.values())
+    if by_label_us and not stepped:
+        yield ("", "all kernels"), total_us
+    yield from ((key, time_us) for key, time_us in by_label_us.items() if time_us >= _MIN_ROW_SHARE * total_us)
 
 
 def notes_of(arms: Sequence[Arm]) -> list[str]:
@@ -90,40 +106,53 @@ def notes_of(arms: Sequence[Arm]) -> list[str]:
     return list(dict.fromkeys(notes))
 
 
-def record(arms: Sequence[Arm], results: Sequence[Result], **about: Any) -> dict[str, Any]:
-    """The first arm is the reference. A time is paired only with the reference's of the same round."""
-    rounds: dict[int, list[Result]] = defaultdict(list)
-    for each in results:
-        rounds[each.trial.round].append(each)
+def _screens(arms: Sequence[Arm], results: Sequence[Result]) -> list[dict[str, Any]]:
+    """Returns the record's tables. A time is paired only with the reference arm's time from the same round."""
     reference = arms[0].name
-    known = {key for each in results if each.trial.arm.name == reference for key in each.times}
-    screens = []
-    for name in dict.fromkeys(screen for each in results for screen, _ in each.times):
-        listed = []
-        for same in rounds.values():
-            base = next((each.times for each in same if each.trial.arm.name == reference), {})
-            process: dict[str, Any] = {"order": [each.trial.arm.name for each in same], "median_us": {}}
-            for each in sorted(same, key=lambda each: list(arms).index(each.trial.arm)):
-                for key, time_us in ((key, us) for key, us in each.times.items() if key[0] == name):
-                    kind = "median_us" if key in base or key not in known else "unpaired_us"
-                    process.setdefault(kind, {}).setdefault(each.trial.arm.name, {})[key[1]] = time_us
-            listed.append(process)
-        screens.append({"name": name, "reference": reference, "processes": listed})
-    found = {"date": f"{datetime.now(UTC):%Y-%m-%d}", **about, "arms": {arm.name: arm.described() for arm in arms}}
-    found["failures"] = [
-        f"{each.trial.arm.name} in round {each.trial.round} {each.problem}" for each in results if each.problem
+    by_round: dict[int, list[Result]] = defaultdict(list)
+    for trial_result in results:
+        by_round[trial_result.trial.round].append(trial_result)
+    reference_times = {run.trial.round: run.times for run in results if run.trial.arm.name == reference}
+    reference_keys = {key for times in reference_times.values() for key in times}
+
+    def round_entry(screen: str, number: int) -> dict[str, Any]:
+        runs = by_round[number]
+        entry: dict[str, Any] = {"order": [run.trial.arm.name for run in runs], "median_us": {}}
+        for run in sorted(runs, key=lambda run: arms.index(run.trial.arm)):
+            for key, time_us in run.times.items():
+                key_screen, row_name = key
+                if key_screen == screen:
+                    lacks_partner = key in reference_keys and key not in reference_times.get(number, {})
+                    by_arm = entry.setdefault("unpaired_us" if lacks_partner else "median_us", {})
+                    by_arm.setdefault(run.trial.arm.name, {})[row_name] = time_us
+        return entry
+
+    return [
+        {"name": screen, "reference": reference, "processes": [round_entry(screen, number) for number in by_round]}
+        for screen in dict.fromkeys(screen for run in results for screen, _ in run.times)
     ]
-    found["notes"] = notes_of(arms)
-    found["notes"] += dict.fromkeys(f"{each.trial.arm.name}: {note}" for each in results for note in each.notes)
-    logs = [{"log": each.trial.log.name, "log_sha256": files.sha256(each.trial.log)} for each in results]
-    hashes = {
-        path.relative_to(each.trial.out.parent).as_posix(): files.sha256(path)
-        for each in results
-        for path in sorted(each.trial.out.rglob("*"))
+
+
+def record(arms: Sequence[Arm], results: Sequence[Result], **about: Any) -> dict[str, Any]:
+    """Returns the experiment's record, in which the first arm is the reference."""
+    result_notes = dict.fromkeys(f"{run.trial.arm.name}: {note}" for run in results for note in run.notes)
+    header = {
+        "date": f"{datetime.now(UTC):%Y-%m-%d}",
+        **about,
+        "arms": {arm.name: arm.described() for arm in arms},
+        "failures": [
+            f"{run.trial.arm.name} in round {run.trial.round} {run.problem}" for run in results if run.problem
+        ],
+        "notes": [*notes_of(arms), *result_notes],
+    }
+    file_hashes = {
+        path.relative_to(run.trial.out.parent).as_posix(): files.sha256(path)
+        for run in results
+        for path in sorted(run.trial.out.rglob("*"))
         if path.is_file()
     }
-    return {key: value for key, value in found.items() if value} | {
-        "screens": screens,
-        "logs": logs,
-        "files_sha256": hashes,
+    return {key: value for key, value in header.items() if value} | {
+        "screens": _screens(arms, results),
+        "logs": [{"log": run.trial.log.name, "log_sha256": files.sha256(run.trial.log)} for run in results],
+        "files_sha256": file_hashes,
     }

@@ -18,11 +18,11 @@ from kperf import redaction
 # The program must not wait for kperf, since its wall time is measured. So the pipe is as large as Linux allows,
 # and one thread only empties it, while another redacts.
 _PIPE_BYTES = 1 << 20
-_BACKLOG_BYTES = 1 << 28  # of output that waits to be redacted; only beyond this does the program wait
+_BACKLOG_BYTES = 1 << 28  # the program waits only if more output than this is still to be redacted
 _SMALL_READ = 1024  # bytes
 _BATCH_S = 0.002  # after a small read, so that a program that prints a lot does not wake kperf for each line
-_IDLE_S = 0.2  # after which an unfinished line, such as a prompt, is shown
-_ESCAPED_S = 1  # for which the pipe is read after the program's end, if something still holds it open
+_IDLE_S = 0.2  # after this long without output, an unfinished line such as a prompt is shown
+_ESCAPED_S = 1  # how long the pipe is read after the program has ended, if something still holds it open
 _LONGEST_LINE = 1 << 16  # characters; a longer one is written in parts
 _CONTEXT = 1 << 12  # characters of such a line that are kept, since they may name a secret that follows
 
@@ -56,8 +56,8 @@ class LineRedactor:
 
     def _take(self, end: int, forget: int) -> str:
         end = max(end, self._shown)
-        found = [span for span in redaction.spans(self._pending, self._values) if span[0] < end]
-        text = redaction.masked(self._pending[:end], found, self._shown)
+        secret_spans = [span for span in redaction.spans(self._pending, self._values) if span[0] < end]
+        text = redaction.masked(self._pending[:end], secret_spans, self._shown)
         self._pending = self._pending[forget:]
         self._shown = end - forget
         return text
@@ -101,7 +101,7 @@ def redacted(target: int, values: Collection[str]) -> Iterator[int]:
             try:
                 while data and not errors:
                     data = data[os.write(target, data) :]
-            except OSError as error:  # reading goes on, or the program would block
+            except OSError as error:  # reading must continue, or the program would block
                 errors.append(error)
 
     threads = [

@@ -18,9 +18,12 @@ from kperf.errors import KperfError
 from kperf.redaction import redact, secret_values
 from kperf.runner import output
 
-_POLL_S, _DYING_S = 0.05, 10
+_POLL_S = 0.05
+_KILL_POLL_S = 0.01
+_MAX_EXIT_S = 10  # how long killed processes are waited for
 _TAG = "KPERF_PROCESS"  # marks descendants, which may leave the process group, as torchrun's workers do
-_TAIL = 12  # lines
+_TAIL_LINES = 12
+_TAIL_CHARACTERS = 2000
 
 
 class Ended(NamedTuple):
@@ -46,7 +49,7 @@ def run(
 ) -> Ended:
     """Runs the command, and writes its output without secrets to the log as it comes, or to stderr if there is none.
 
-    `should_stop` is asked now and then. `prefix` holds words that go before the command but not into the log.
+    `should_stop` is polled with the elapsed seconds. `prefix` goes before the command, but not into the log.
     """
     tag = os.urandom(8).hex()
     words = [*prefix, *command]
@@ -80,22 +83,22 @@ def run(
 
 
 def _end_all(process: "subprocess.Popen[bytes]", tag: str) -> None:
-    """Kills the process and all that it started, outright: a handler for SIGTERM might save a checkpoint."""
+    """Kills the process and all that it started, with SIGKILL, because a SIGTERM handler might save a checkpoint."""
     # Descendants are listed first, since one that lost the tag through `env -i` is found only through its parent.
     killed = _descendants(process.pid) if process.returncode is None else []
     process.kill()
     _kill(killed)
     while tagged := _tagged(tag):
-        found = [*tagged, *(child for parent in tagged for child in _descendants(parent.pid))]
-        _kill(found)
-        killed += found
-        time.sleep(0.01)
+        victims = [*tagged, *(child for parent in tagged for child in _descendants(parent.pid))]
+        _kill(victims)
+        killed += victims
+        time.sleep(_KILL_POLL_S)
     with suppress(OSError):
         os.killpg(process.pid, signal.SIGKILL)
     # A dying process loses its environment before it gives back its GPU memory, which the next one may need.
-    deadline = time.monotonic() + _DYING_S
+    deadline = time.monotonic() + _MAX_EXIT_S
     while (process.poll() is None or any(map(_is_alive, killed))) and time.monotonic() < deadline:
-        time.sleep(0.01)
+        time.sleep(_KILL_POLL_S)
 
 
 def _tagged(tag: str) -> list[psutil.Process]:
@@ -125,19 +128,20 @@ def _is_alive(process: psutil.Process) -> bool:
 
 @contextmanager
 def signals_as_interrupts() -> Iterator[None]:
-    """So that a closed terminal or a scheduler's SIGTERM cleans up as Ctrl-C does."""
+    """Turns SIGHUP and SIGTERM into KeyboardInterrupt, so that a closed terminal or a scheduler also cleans up."""
     wanted = (signal.SIGTERM, signal.SIGHUP) if threading.current_thread() is threading.main_thread() else ()
-    before = {
-        each: signal.signal(each, signal.default_int_handler)
-        for each in wanted
-        if signal.getsignal(each) == signal.SIG_DFL
+    old_handlers = {
+        number: signal.signal(number, signal.default_int_handler)
+        for number in wanted
+        if signal.getsignal(number) == signal.SIG_DFL
     }
     try:
         yield
     finally:
-        for each, handler in before.items():
-            signal.signal(each, handler)
+        for number, handler in old_handlers.items():
+            signal.signal(number, handler)
 
 
 def tail(log: Path) -> str:
-    return "\n".join(log.read_text(encoding="utf-8", errors="replace").strip().splitlines()[-_TAIL:])[-2000:]
+    lines = log.read_text(encoding="utf-8", errors="replace").strip().splitlines()
+    return "\n".join(lines[-_TAIL_LINES:])[-_TAIL_CHARACTERS:]

@@ -18,7 +18,7 @@ def folder(place: str | None = None) -> Iterator[Path]:
     """Yields an empty folder in `place` or $TMPDIR. A lock marks it as in use until the block or the process ends."""
     parent = Path(place or tempfile.gettempdir()).resolve()
     _remove_abandoned(parent)
-    # It gets its name only once it is locked, or another kperf could take it for abandoned.
+    # It gets its name only once it is locked, because another kperf could otherwise take it for abandoned.
     path = Path(tempfile.mkdtemp(prefix=f".{PREFIX}", dir=parent))
     lock = os.open(path, os.O_RDONLY)
     try:

@@ -1,4 +1,4 @@
-"""The arms of `kperf ab`, and their rounds."""
+"""Builds the arms of `kperf ab`, and runs their rounds."""
 
 import shlex
 import sys
@@ -30,22 +30,27 @@ class AbOptions(NamedTuple):
     trace: bool
 
 
-def _command(words: Sequence[str]) -> list[str]:
-    """A Python file alone is run; as a benchmark, if it declares one."""
+def _runnable(words: Sequence[str]) -> list[str]:
+    """Returns the command.
+
+    One that starts with a Python file is run by Python, or by `kperf bench` if it is a benchmark.
+    """
     if not words or not words[0].endswith(".py") or not Path(words[0]).is_file():
         return list(words)
-    is_benchmark = b"kperf" in (text := Path(words[0]).read_bytes()) and b"benchmark(" in text
+    source = Path(words[0]).read_bytes()
+    is_benchmark = b"kperf" in source and b"benchmark(" in source
     return [sys.executable, *(["-m", "kperf", "bench"] if is_benchmark else []), *words]
 
 
-def _typed(text: str, command: Sequence[str]) -> Arm:
-    name, has_command, own = text.partition("=")
-    if not (name.strip() and has_command and (own.strip() or command)):
+def _parse_arm(text: str, common_command: Sequence[str]) -> Arm:
+    """Parses NAME=COMMAND, and appends the command that all arms have in common."""
+    name, separator, arm_command = text.partition("=")
+    if not (name.strip() and separator and (arm_command.strip() or common_command)):
         raise KperfError(f"--arm {text!r} needs a name and a command, as in --arm 'new=python run.py --fast'")
-    first, _, rest = own.strip().partition(" ")
-    line = " ".join(
-        filter(None, (shlex.join(found) if len(found := _command([first])) > 1 else first, rest, shlex.join(command)))
-    )
+    program, _, arguments = arm_command.strip().partition(" ")
+    if len(expanded := _runnable([program])) > 1:
+        program = shlex.join(expanded)
+    line = " ".join(filter(None, (program, arguments, shlex.join(common_command))))
     return Arm(redact(name.strip()), ["sh", "-c", line], about=line)
 
 
@@ -57,13 +62,14 @@ def arms_of(plan: AbOptions, folder: Path, notify: Callable[[str], None]) -> Ite
         raise KperfError("--build goes with --commits")
     if plan.build:
         commit_arms.check_build(plan.build)
-    arms = [_typed(text, _command(plan.command)) for text in plan.arms]
+    arms = [_parse_arm(text, _runnable(plan.command)) for text in plan.arms]
     names = [arm.name for arm in arms] or list(plan.commits)
     if len(set(names)) < max(len(names), 2):
         raise KperfError("give two or more arms with different names, by --arm NAME=COMMAND or --commits A B")
     commits = [vcs.resolve(name) for name in plan.commits]
-    if unknown := next((each.name for each in commits if not each.time or each.name.endswith("-dirty")), None):
-        raise KperfError(f"git knows no commit {unknown!r} here")
+    for commit in commits:
+        if not commit.time or commit.name.endswith("-dirty"):
+            raise KperfError(f"git knows no commit {commit.name!r} here")
     with ExitStack() as stack:
         trees = []
         for name, commit in zip(plan.commits, commits, strict=True):
@@ -74,7 +80,7 @@ def arms_of(plan: AbOptions, folder: Path, notify: Callable[[str], None]) -> Ite
                 notify(f"Building {tree.name}")
             others = [other for other in trees if other is not tree]
             log = folder / f"build-{number}.log"
-            arms.append(commit_arms.arm(tree, others, commit.name, _command(plan.command), plan.build, log))
+            arms.append(commit_arms.arm(tree, others, commit.name, _runnable(plan.command), plan.build, log))
         for note in experiment.notes_of(arms):
             notify(f"warning: {note}")
         yield arms
@@ -86,7 +92,7 @@ def results(
     start = partial(rounds.start, timeout_s=plan.timeout_s)
     starter = partial(nsys.Nsys(nsys.find(None)).trace, start, cache(notify)) if plan.trace else start
     for trial in rounds.run(arms, plan.rounds, folder, starter, notify):
-        found = experiment.result(trial, options)
-        if found.problem:
-            notify(f"warning: {trial.arm.name} {found.problem}")
-        yield found
+        result = experiment.result(trial, options)
+        if result.problem:
+            notify(f"warning: {trial.arm.name} {result.problem}")
+        yield result

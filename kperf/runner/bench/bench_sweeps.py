@@ -21,7 +21,8 @@ from kperf.wording import count
 
 Record = dict[str, Any]
 ON_CPU = "it is timed on the CPU, by wall time"
-_FALLEN = 0.95  # of the highest clock
+_THROTTLED_SHARE = 0.95  # of the highest clock in the sweep
+_DEFAULT_TIMEOUT_S = 120
 
 
 class BenchOptions(NamedTuple):
@@ -29,12 +30,12 @@ class BenchOptions(NamedTuple):
     select: tuple[str, ...] = ()
     compile: bool = False
     warm: bool = False
-    timeout_s: float = 120  # of one call, with its compilation
+    timeout_s: float = _DEFAULT_TIMEOUT_S  # for one call, including its compilation
 
 
 @dataclass
 class Sweep:
-    """What one process has reported, with those that took over from it."""
+    """The results that a benchmark process, and any that replaced it after a crash, have reported."""
 
     plan: BenchOptions
     workloads: list[Record] | None = None
@@ -44,37 +45,47 @@ class Sweep:
     machine: Record = field(default_factory=dict)
 
     def take(self, event: Record) -> None:
+        """Adds an event that the benchmark process has reported."""
         if "refused" in event:
             raise InputError.at(Path(self.plan.file), None, event["refused"])
+        if "workloads" in event:
+            self.workloads = event["workloads"]
         if "failed" in event:
-            self.failed[event["failed"][0], event["failed"][1]] = event["problem"]
+            workload, impl = event["failed"]
+            self.failed[workload, impl] = event["problem"]
         if "rows" in event:
             self.rows += event.pop("rows")
             self.machine |= event
-        self.workloads = event.get("workloads", self.workloads)
-        self.done = event.get("done", self.done - 1) + 1
+        if "done" in event:
+            self.done = event["done"] + 1
 
     def problems(self) -> list[str]:
-        """Of the rows that are missing or wrong."""
-        rows = [(self.workloads or [])[number] | {"impl": impl} for number, impl in self.failed]
-        found = [f"{_named(row)} has no time: {why}" for row, why in zip(rows, self.failed.values(), strict=True)]
-        return found + [f"{_named(row)} is wrong: {row['notes']}." for row in self.rows if row["correct"] is False]
+        """Returns a sentence for each row that is missing or wrong."""
+        workloads = self.workloads or []
+        missing = [
+            f"{_named(workloads[index] | {'impl': impl})} has no time: {problem}"
+            for (index, impl), problem in self.failed.items()
+        ]
+        return missing + [f"{_named(row)} is wrong: {row['notes']}." for row in self.rows if row["correct"] is False]
 
     def warnings(self) -> list[str]:
-        found = self.problems()
-        if left := len(self.workloads or ()) - self.done:
-            found.append(f"The sweep was interrupted, with {count(left, 'workload')} left.")
+        warnings = self.problems()
+        if self.workloads and (remaining := len(self.workloads) - self.done):
+            warnings.append(f"The sweep was interrupted, with {count(remaining, 'workload')} left.")
         for reason in dict.fromkeys(row["unchecked"] for row in self.rows if row["unchecked"]):
-            same = [row for row in self.rows if row["unchecked"] == reason]
-            found.append(f"The check is incomplete for {count(len(same), 'row')}, such as {_named(same[0])}: {reason}.")
-        if on_cpu := sum("launches" not in row for row in self.rows):
-            found.append(f"In {count(on_cpu, 'row')} nothing ran on a GPU, so the time is wall time, with no floor.")
-        clocks = [row["clock_mhz"] for row in self.rows if "clock_mhz" in row]
-        if fallen := [each for each in clocks if each < _FALLEN * max(clocks)]:
-            found.append(
-                f"The GPU's clock fell from {max(clocks):,} to {min(fallen):,} MHz, in {count(len(fallen), 'row')}."
+            rows = [row for row in self.rows if row["unchecked"] == reason]
+            warnings.append(
+                f"The check is incomplete for {count(len(rows), 'row')}, such as {_named(rows[0])}: {reason}."
             )
-        return found
+        if on_cpu := sum("launches" not in row for row in self.rows):
+            warnings.append(f"In {count(on_cpu, 'row')} nothing ran on a GPU, so the time is wall time, with no floor.")
+        clocks_mhz = [row["clock_mhz"] for row in self.rows if "clock_mhz" in row]
+        if throttled := [mhz for mhz in clocks_mhz if mhz < _THROTTLED_SHARE * max(clocks_mhz)]:
+            warnings.append(
+                f"The GPU's clock fell from {max(clocks_mhz):,} to {min(throttled):,} MHz, "
+                f"in {count(len(throttled), 'row')}."
+            )
+        return warnings
 
 
 def _named(row: Record) -> str:
@@ -84,70 +95,97 @@ def _named(row: Record) -> str:
 
 def check(plan: BenchOptions) -> None:
     if not Path(plan.file).is_file():
-        raise InputError.at(Path(plan.file), None, "is no file; name a Python file with @kperf.benchmark(…)")
+        raise InputError.at(Path(plan.file), None, "is not a file; name a Python file with @kperf.benchmark(…)")
     if not importlib.util.find_spec("torch"):
         raise KperfError("this needs PyTorch: pip install torch, or install kperf with its extra [gpu]")
 
 
 def run(sweep: Sweep, log: Path, on_progress: Callable[[Sweep], None]) -> None:
-    """Fills the sweep as results come, so that an interrupt leaves it with what is finished."""
+    """Adds results to the sweep as they arrive, so that an interrupt keeps what has finished."""
     while sweep.workloads is None or sweep.done < len(sweep.workloads):
         with tempfile.TemporaryDirectory(prefix="kperf-") as folder:
-            _one_process(sweep, Path(folder), log, on_progress)
+            _run_process(sweep, Path(folder), log, on_progress)
     if not sweep.workloads:
         raise KperfError(f"-k {' -k '.join(sweep.plan.select)} selects no workload of {sweep.plan.file}")
 
 
-def _one_process(sweep: Sweep, folder: Path, log: Path, on_progress: Callable[[Sweep], None]) -> None:
+class _Monitor:
+    """Follows the two files that the benchmark process writes: its events, and what it is running now."""
+
+    def __init__(self, sweep: Sweep, folder: Path, on_progress: Callable[[Sweep], None]) -> None:
+        self.sweep = sweep
+        self.folder = folder
+        self.on_progress = on_progress
+        self.secrets = secret_values((), os.environ)
+        self.status = b""
+        self.status_since_s = 0.0
+        self.events_offset = 0
+
+    def poll(self, seconds: float) -> bool:
+        """Reads what is new, and returns whether the process has hung."""
+        with suppress(FileNotFoundError), (self.folder / "events").open("rb") as events:
+            events.seek(self.events_offset)
+            for line in events:
+                if not line.endswith(b"\n"):  # it is still being written
+                    break
+                self.events_offset += len(line)
+                self.sweep.take(json.loads(redact(line.decode(), self.secrets)))  # an exception may quote a secret
+                self.on_progress(self.sweep)
+        if (status := (self.folder / "doing").read_bytes()) != self.status:
+            self.status = status
+            self.status_since_s = seconds
+        timeout_s = self.sweep.plan.timeout_s
+        if not self.status:  # a short timeout must not cut off the imports
+            timeout_s = max(timeout_s, _DEFAULT_TIMEOUT_S)
+        return seconds - self.status_since_s > timeout_s
+
+    def running(self) -> tuple[int, str] | None:
+        """Returns the workload and the implementation that were announced last."""
+        if not self.status:
+            return None
+        workload, impl, _ = json.loads(self.status)
+        return workload, impl
+
+
+def _run_process(sweep: Sweep, folder: Path, log: Path, on_progress: Callable[[Sweep], None]) -> None:
+    """Runs the remaining workloads in one process. If it crashes or hangs, records which implementation was running."""
     (folder / "plan").write_text(json.dumps(sweep.plan._asdict() | {"first": sweep.done, "failed": list(sweep.failed)}))
     (folder / "doing").touch()
-    doing, since_s, taken, failures = b"", 0.0, 0, len(sweep.failed)
-    secrets = secret_values((), os.environ)
-
-    def hangs(seconds: float) -> bool:
-        nonlocal doing, since_s, taken
-        with suppress(FileNotFoundError), (folder / "events").open("rb") as events:
-            events.seek(taken)
-            for line in (line for line in events if line.endswith(b"\n")):
-                taken += len(line)
-                sweep.take(json.loads(redact(line.decode(), secrets)))  # an exception's message may quote one
-                on_progress(sweep)
-        if (now := (folder / "doing").read_bytes()) != doing:
-            doing, since_s = now, seconds
-        return seconds - since_s > max(sweep.plan.timeout_s, 0 if doing else BenchOptions._field_defaults["timeout_s"])
-
+    earlier_failures = len(sweep.failed)
+    monitor = _Monitor(sweep, folder, on_progress)
     try:
-        ended = processes.run([sys.executable, "-m", "kperf.gpu.sweep", str(folder)], log, should_stop=hangs)
+        ended = processes.run([sys.executable, "-m", "kperf.gpu.sweep", str(folder)], log, should_stop=monitor.poll)
     finally:
-        hangs(0)  # takes the last events
-    if sweep.workloads is not None and (
-        sweep.done == len(sweep.workloads) or (ended.status == 0 and len(sweep.failed) > failures)
-    ):
+        monitor.poll(0)  # reads the last events
+    has_reported_failure = ended.status == 0 and len(sweep.failed) > earlier_failures
+    if sweep.workloads is not None and (sweep.done == len(sweep.workloads) or has_reported_failure):
         return
-    problem = (
-        f"it hung for {sweep.plan.timeout_s:g} s; --timeout allows more"
-        if ended.status is None
-        else f"its process {ended.problem() or 'ended'}"
-    )
-    if not doing or tuple(json.loads(doing)[:2]) in sweep.failed:
+    if ended.status is None:
+        problem = f"it hung for {sweep.plan.timeout_s:g} s; --timeout allows more"
+    else:
+        problem = f"its process {ended.problem() or 'ended'}"
+    running = monitor.running()
+    if running is None or running in sweep.failed:
         raise InputError.at(Path(sweep.plan.file), None, f"{problem}:\n{processes.tail(log)}")
-    number, impl, _ = json.loads(doing)
-    sweep.failed[number, impl] = problem
+    sweep.failed[running] = problem
 
 
 def write(sweep: Sweep, stem: Path) -> dict[str, Path]:
-    """A file for each subject, since a run has one."""
+    """Writes a records file for each subject, because a run has only one subject, and returns the files."""
     by_subject = defaultdict(list)
     for row in sweep.rows:
         by_subject[row["subject"]].append(row)
-    gpu, paths = sweep.machine.get("gpu", {}), {}
-    for number, (subject, rows) in enumerate(by_subject.items()):
-        head = {"subject": subject, "warnings": sweep.warnings() if not number else None, "timing": "benchmark"}
-        head |= sweep.machine["versions"]
-        parts = [toml_table(None, head), *([toml_table("gpu", gpu)] if gpu else [])]
-        parts += [toml_table("m", _record(row, gpu, sweep.plan.warm)) for row in rows]
-        paths[subject] = stem.with_name(f"{stem.name}{f'.{number + 1}' if number else ''}.toml")
-        paths[subject].write_text("\n".join(parts), encoding="utf-8")
+    gpu = sweep.machine.get("gpu", {})
+    paths = {}
+    for number, (subject, rows) in enumerate(by_subject.items(), 1):
+        is_first = number == 1
+        header = {"subject": subject, "warnings": sweep.warnings() if is_first else None, "timing": "benchmark"}
+        tables = [toml_table(None, header | sweep.machine["versions"])]
+        if gpu:
+            tables.append(toml_table("gpu", gpu))
+        tables += [toml_table("m", _record(row, gpu, sweep.plan.warm)) for row in rows]
+        paths[subject] = stem.with_name(f"{stem.name}.toml" if is_first else f"{stem.name}.{number}.toml")
+        paths[subject].write_text("\n".join(tables), encoding="utf-8")
     return paths
 
 
@@ -157,7 +195,7 @@ def _record(row: Record, gpu: Record, is_warm: bool) -> Record:
         for key, value in row.items()
         if key not in ("subject", "unchecked")
     }
-    if not math.isfinite(row["max_error"] or 0):
+    if row["max_error"] is not None and not math.isfinite(row["max_error"]):
         record["max_error"] = None
     if "launches" not in row:
         return record | {"no_floor": ON_CPU}

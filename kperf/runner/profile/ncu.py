@@ -1,4 +1,4 @@
-"""Runs a command under ncu, for just the kernels of its trace that have the most to win."""
+"""Runs a command under ncu, for only the kernels of its trace that have the most to gain."""
 
 import math
 import os
@@ -23,45 +23,63 @@ from kperf.trace.tables import Trace
 from kperf.workflows import unstored
 
 MOST_KERNELS = 12
-_WORTH = 0.01  # of the GPU's time
+_MIN_GAIN_SHARE = 0.01  # of the GPU's time
+_REACHABLE_SOL = 0.8
+# A missing floor, or one that is based on the kernel's own traffic, may hide this share of its time.
+_GAIN_SHARE_WITHOUT_FLOOR = 0.5
+_GAIN_SHARE_WITH_TRAFFIC_FLOOR = 0.2
+_TYPICAL_TOLERANCE = 0.15  # the first launch that is within this of the most typical one is profiled
+_MAX_ERROR_LENGTH = 600
 PERMISSION = (
     "GPU counters need root, or the driver's option NVreg_RestrictProfilingToAdminUsers=0; "
     "in a container, also --cap-add=SYS_ADMIN. See https://developer.nvidia.com/ERR_NVGPUCTRPERM"
 )
 
 
-def _to_win_us(row: Row) -> float:
-    """A floor that rests on a kernel's own traffic, or none at all, may hide half of its time."""
-    won_us = (row.recoverable_total_us or 0) - (1 / 0.8 - 1) * row.weight * (row.floor_us or 0)
-    return max(won_us, row.weight_us / 2 if not row.bound else row.weight_us / 5 if "counted" in row.flags else 0)
+def _possible_gain_us(row: Row) -> float:
+    """Returns a rough estimate of what fixing the kernel could save, for choosing the kernels to profile."""
+    gain_us = 0.0
+    if row.recoverable_total_us and row.floor_us:
+        gain_us = row.recoverable_total_us - (1 / _REACHABLE_SOL - 1) * row.weight * row.floor_us
+    if not row.bound:
+        return max(gain_us, _GAIN_SHARE_WITHOUT_FLOOR * row.weight_us)
+    if "counted" in row.flags:
+        return max(gain_us, _GAIN_SHARE_WITH_TRAFFIC_FLOOR * row.weight_us)
+    return max(gain_us, 0)
 
 
-def _chosen(rows: Sequence[Row]) -> list[Row]:
+def _rows_to_profile(rows: Sequence[Row]) -> list[Row]:
     kernels = [row for row in rows if row.blocks and row.kind != "collective" and not row.leftover]
-    kernels = [row for row in kernels if row.steps or not any(each.steps for each in rows)]
-    least_us = _WORTH * sum(row.weight_us for row in kernels)
-    return sorted((row for row in kernels if _to_win_us(row) >= least_us), key=_to_win_us, reverse=True)[:MOST_KERNELS]
+    if any(row.steps for row in rows):
+        kernels = [row for row in kernels if row.steps]
+    min_gain_us = _MIN_GAIN_SHARE * sum(row.weight_us for row in kernels)
+    worthwhile = [row for row in kernels if _possible_gain_us(row) >= min_gain_us]
+    return sorted(worthwhile, key=_possible_gain_us, reverse=True)[:MOST_KERNELS]
 
 
 def invocations(trace: Trace, rows: Sequence[Row]) -> set[tuple[str, int]]:
-    """For each row, its chief kernel's name and the number of a typical launch, as ncu counts those of a name."""
+    """Returns, for each row, its main kernel's name and the number of a typical launch, as `ncu --kernel-id` counts."""
     launches = trace.launches.take(np.argsort(trace.launches.issued, kind="stable"))
-    short = [names.short_name(names.demangled(each.name)) for each in trace.symbols]
-    shapes = [(math.prod(map(int, filter(None, each.grid.split("x")))), each.block.threads) for each in trace.symbols]
-    found = set()
+    durations_us = (launches.end - launches.start) / 1e3
+    short_names = [names.short_name(names.demangled(symbol.name)) for symbol in trace.symbols]
+    configurations = [
+        (math.prod(map(int, filter(None, symbol.grid.split("x")))), symbol.block.threads) for symbol in trace.symbols
+    ]
+    chosen = set()
     for row in rows:
-        is_alone = row.launches == row.calls
-        fits = [
-            shape == (row.blocks, row.threads) and (not is_alone or each.name == row.kernel)
-            for shape, each in zip(shapes, trace.symbols, strict=True)
+        is_single_kernel = row.launches == row.calls
+        symbol_matches = [
+            configuration == (row.blocks, row.threads) and (not is_single_kernel or symbol.name == row.kernel)
+            for configuration, symbol in zip(configurations, trace.symbols, strict=True)
         ]
-        own = np.flatnonzero(np.array(fits)[launches.symbol])
-        off = np.abs((launches.end - launches.start)[own] / 1e3 / (row.kernel_us or 1) - 1)
-        first = own[np.argmax(off <= off.min() + 0.15)]
-        name, earlier = short[launches.symbol[first]], launches.symbol[: first + 1]
-        counts = Counter(earlier[launches.process[: first + 1] == launches.process[first]].tolist())
-        found.add((name, sum(number for symbol, number in counts.items() if short[symbol] == name)))
-    return found
+        candidates = np.flatnonzero(np.array(symbol_matches)[launches.symbol])
+        deviations = np.abs(durations_us[candidates] / (row.kernel_us or 1) - 1)
+        typical = candidates[np.argmax(deviations <= deviations.min() + _TYPICAL_TOLERANCE)]
+        name = short_names[launches.symbol[typical]]
+        is_same_process = launches.process[: typical + 1] == launches.process[typical]
+        counts = Counter(launches.symbol[: typical + 1][is_same_process].tolist())
+        chosen.add((name, sum(count for symbol, count in counts.items() if short_names[symbol] == name)))
+    return chosen
 
 
 def capture(
@@ -72,19 +90,21 @@ def capture(
     api_range: bool,
     notify: Callable[[str], None],
 ) -> Path | None:
-    """Returns ncu's raw page, beside the export. If there is none, `notify` hears why."""
+    """Returns ncu's raw page, beside the export. If there is none, `notify` is told why."""
     if not (ncu := shutil.which("ncu")):
         notify("warning: ncu is not on the PATH, so the trace has no counters. It comes with Nsight Compute.")
         return None
     [run], trace = unstored.runs([export], options, profiles, lambda message: None), formats.parse(export)
     assert isinstance(trace, Trace)
-    if not (wanted := invocations(ordered(trace).trace, _chosen(run.rows))):
+    if not (wanted := invocations(ordered(trace).trace, _rows_to_profile(run.rows))):
         notify("Every large kernel is near its floor, so ncu is not run.")
         return None
     kernels = sorted({name for name, _ in wanted})
     notify(f"Running the command again under ncu, for {', '.join(kernels)}")
-    patterns = "|".join(re.sub(r"\W", ".", name) for name in kernels), "|".join(sorted({str(n) for _, n in wanted}))
-    line = [ncu, "--set", "full", "--clock-control", "none", "--kernel-id", "::regex:^({})$:^({})$".format(*patterns)]
+    name_pattern = "|".join(re.sub(r"\W", ".", name) for name in kernels)
+    number_pattern = "|".join(sorted({str(number) for _, number in wanted}))
+    line = [ncu, "--set", "full", "--clock-control", "none"]
+    line += ["--kernel-id", f"::regex:^({name_pattern})$:^({number_pattern})$"]
     line += ["--profile-from-start", "off" if api_range else "on"]
     try:
         with scratch.folder() as private:
@@ -102,12 +122,12 @@ def _raw_page(
     report = private / export.with_suffix(".ncu-rep").name
     log = report.with_suffix(".log")
     ended = processes.run([*ncu, "--log-file", str(log), "--export", str(report).replace("%", "%%"), *command], None)
-    said = redact(log.read_text(errors="replace"), secrets) if log.exists() else ""
-    export.with_suffix(".log").write_text(said)
+    log_text = redact(log.read_text(errors="replace"), secrets) if log.exists() else ""
+    export.with_suffix(".log").write_text(log_text)
     written = next((path for suffix in ncu_report.SUFFIXES if (path := report.with_suffix(suffix)).exists()), None)
     if not written:
-        problem = f"ncu ended with status {ended.status}: {said.strip()[-600:]}"
-        raise KperfError(PERMISSION if "ERR_NVGPUCTRPERM" in said else problem)
+        problem = f"ncu ended with status {ended.status}: {log_text.strip()[-_MAX_ERROR_LENGTH:]}"
+        raise KperfError(PERMISSION if "ERR_NVGPUCTRPERM" in log_text else problem)
     if secret_values(command) or _holds_any(written, secrets):
         notify("ncu's own report is not kept, since it may hold a secret.")
     else:
@@ -118,7 +138,7 @@ def _raw_page(
 
 
 def _holds_any(report: Path, secrets: Collection[str]) -> bool:
-    """A wrapper may pass a variable on as an argument, and the report has each process's command line."""
+    """Returns whether a secret may be in the report, which records each process's command line."""
     if not secrets:
         return False
     data = report.read_bytes()

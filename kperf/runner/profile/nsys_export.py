@@ -27,7 +27,7 @@ def copy_clean(raw: Path, target: Path, environment: Mapping[str, str], secrets:
                 _clean_texts(db, table, settings, secrets)
             has_changed = db.total_changes > 0
             if rank := launcher.rank_in(environment):
-                _note_rank(db, *rank)
+                _add_rank(db, *rank)
             db.execute("VACUUM INTO ?", (str(target),))  # a plain copy would keep deleted rows in its free pages
     except BaseException as error:
         target.unlink(missing_ok=True)
@@ -46,7 +46,7 @@ def _delete_variables(db: sqlite3.Connection, tables: Collection[str]) -> None:
 
 
 def _clean_texts(db: sqlite3.Connection, table: str, settings: Collection[str], secrets: Collection[str]) -> None:
-    """Looks at every text column, since versions of nsys keep the command line and the output in different ones."""
+    """Redacts every text column, since versions of nsys keep the command line and the output in different ones."""
     columns = db.execute("SELECT name FROM pragma_table_info(?) WHERE upper(type) = 'TEXT'", (table,)).fetchall()
     for (column,) in columns:
         as_bytes = f'CAST("{column}" AS BLOB)'  # the program's output need not be UTF-8
@@ -64,7 +64,7 @@ def _is_environment(text: str, settings: Collection[str]) -> bool:
     return bool(_ENVIRON_FILE.match(text)) or sum(setting in text for setting in settings) >= _LISTED_VARIABLES
 
 
-def _note_rank(db: sqlite3.Connection, rank: int, size: int) -> None:
+def _add_rank(db: sqlite3.Connection, rank: int, size: int) -> None:
     """Adds the two variables that kperf needs, since nsys may have discarded them with the others."""
     db.execute("CREATE TABLE IF NOT EXISTS META_DATA_CAPTURE (name TEXT, value TEXT)")
     rows = [("ENVIRONMENT_VARIABLE", f"RANK={rank}"), ("ENVIRONMENT_VARIABLE", f"WORLD_SIZE={size}")]

@@ -1,4 +1,4 @@
-"""Runs an untouched PyTorch program for a few steps, with kperf.gpu.inside in each of its Python processes."""
+"""Runs an unmodified PyTorch program for a few steps, with kperf.gpu.inside in each of its Python processes."""
 
 import json
 import os
@@ -27,8 +27,8 @@ import importlib.machinery, importlib.util, os, sys
 import kperf_inside
 kperf_inside.start()
 others = [folder for folder in sys.path if folder != os.path.dirname(__file__)]
-if own := importlib.machinery.PathFinder.find_spec("sitecustomize", others):
-    own.loader.exec_module(importlib.util.module_from_spec(own))
+if original := importlib.machinery.PathFinder.find_spec("sitecustomize", others):
+    original.loader.exec_module(importlib.util.module_from_spec(original))
 """
 _PTH_FILE = "import sys; sys.path.append({packages!r}); import kperf_inside; kperf_inside.start()\n"
 _TORCH_LIBRARY = "/torch/lib/libtorch_python"
@@ -92,14 +92,16 @@ class Program:
                 break
             except _MissedProcess as missed:
                 self._add_pth_file(missed, packages)
-        found = _reports(reports)
-        if not _is_done(found):
-            facts = found[0] if found else {}
+        process_reports = _reports(reports)
+        if not _is_done(process_reports):
+            facts = process_reports[0] if process_reports else {}
             has_raised = self._log_traceback(reports / inside.TRACEBACK, log)
             return Outcome(ended, facts, watch.problem or _problem(ended, log, facts.get("steps", 0), has_raised))
         names = sorted((path.name for path in reports.glob("*.json")), key=natural)
         traces = [Path(shutil.move(reports / name, out)) for name in names]
-        return Outcome(ended._replace(status=0), next(report for report in found if report["is_done"]), traces=traces)
+        return Outcome(
+            ended._replace(status=0), next(report for report in process_reports if report["is_done"]), traces=traces
+        )
 
     def timed_and_traced(
         self, out: Path, log: Path, remedies: Sequence[str] = (), is_over: Callable[[], bool] = lambda: False
@@ -183,8 +185,8 @@ class _Watch:
     last_check_s: float = 0
 
     def should_stop(self, seconds: float) -> bool:
-        found = _reports(self.reports)
-        steps = sum(report["steps"] for report in found)
+        process_reports = _reports(self.reports)
+        steps = sum(report["steps"] for report in process_reports)
         if steps != self.steps:
             self.steps = steps
             self.last_step_s = seconds
@@ -195,13 +197,13 @@ class _Watch:
             self.problem = f"{'hung' if steps else 'took no step'} for {self.timeout_s:g} s"
         elif self.is_over():
             self.problem = "was stopped, since the budget is spent"
-        return bool(self.problem) or _is_done(found)
+        return bool(self.problem) or _is_done(process_reports)
 
     def _check_processes(self) -> None:
         for process in psutil.Process().children(recursive=True):
             marker = self.reports / f"{process.pid}.{inside.STARTED}"
             with suppress(psutil.Error):
-                # Until it has started its own program, a child looks like its parent.
+                # Until it has started its original program, a child looks like its parent.
                 if marker.exists() or process.cmdline() == psutil.Process(process.ppid()).cmdline():
                     continue
                 library = next((mapped.path for mapped in process.memory_maps() if _TORCH_LIBRARY in mapped.path), None)
