@@ -10,10 +10,10 @@ def test_ingest_summarises_and_names_the_next_command(cli):
         "  prefill: 3 steps of 6.53 ms, 14 % idle (13 % waiting for the host).\n"
         "  97.5 % of the GPU time has a floor.\n"
         "  2.5 % has none: no op or bytes are declared for it.\n"
-        "First finding: Launching the kernels takes longer than running them. "
+        "First finding: The step is limited by kernel launch overhead. "
         "It wins about 1.6 ms a step (1.36 ms to 1.65 ms), which makes the step 2.85× as fast.\n"
         'Capture the step with `torch.cuda.graph` and replay it, or use `model = torch.compile(model, mode="reduce-overhead")`. '
-        'The cache of keys and values needs a fixed size, as with `cache_implementation="static"` in Hugging Face\'s `generate`.\n'
+        'The KV cache needs a fixed size, which `cache_implementation="static"` gives it in Hugging Face\'s `generate`.\n'
         f"Next: kperf top --run fused --db {cli.db}\n"
     )
 
