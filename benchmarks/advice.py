@@ -59,10 +59,15 @@ def read(folder, path):
 
 
 def case(name, before, after):
-    ours, left = (
-        next((f for f in side["findings"] if before["change"] in (f["kind"], f["remedy"])), NOTHING)
+    earlier, later = (
+        {f["remedy"]: f for f in reversed(side["findings"]) if before["change"] in (f["kind"], f["remedy"])}
         for side in (before, after)
     )
+    # A kind may have several remedies, as precision has autocast and TF32. The one applied is not listed again.
+    ours = min(earlier.values(), key=lambda f: (f["remedy"] in later, f["position"]), default=NOTHING)
+    left = later.get(ours.get("remedy"), NOTHING)
+    if (ours.get("pointless_after") or 0) > 0:  # an alternative is shown within its finding
+        ours = ours | {"position": int(ours["pointless_after"])}
     gain = before["measured_us"] - after["measured_us"]
     return ours | {
         "name": name,

@@ -4,20 +4,19 @@ from typing import Any
 
 from dash import html
 
-from kperf.analysis.findings import WhatIf
+from kperf.analysis.predictions import WhatIf
 from kperf.compare.run_comparison import COMMIT
 from kperf.dashboard import ui
 from kperf.present import step
 from kperf.queries.frames import Record
-from kperf.queries.step import steady
 from kperf.queries.top import Focus
 from kperf.records.steps import Timeline
 from kperf.wording import duration, estimate, percent, size
 
 
-def step_card(focus: Focus, line: Timeline, is_host_explained: bool = False) -> Any:
-    usual = steady(line)
-    regime, parts = focus.regime, step.parts(usual, focus.plan_us and focus.plan_us * usual.busy_us / line.busy_us)
+def step_card(focus: Focus, line: Timeline, with_findings: bool = False) -> Any:
+    regime = focus.regime
+    parts = step.parts(line, focus.plan_us)
     shares = {title: 100 * time_us / sum(parts.values()) for title, time_us in parts.items()}
     bar = [
         html.Div(className=f"part {title.split()[0]}", style={"flexGrow": share}, title=title)
@@ -38,11 +37,11 @@ def step_card(focus: Focus, line: Timeline, is_host_explained: bool = False) -> 
         ("Step", duration(line.steady_us), step.basis(line))
         if line.steps
         else ("First to last launch", duration(line.steady_us), "no steps"),
-        ("GPU busy", duration(line.steady_busy_us), f"{percent(step.idle_pct(line))} idle"),
+        ("GPU busy", duration(line.steady_busy_us), f"{percent(line.idle_pct)} idle"),
     ]
-    figures += [("Peak memory", size(line.peak_memory_bytes), "of its tensors")] if line.peak_memory_bytes else []
+    figures += [("Peak memory", size(line.peak_memory_bytes), "tensors only")] if line.peak_memory_bytes else []
     which = "step" if regime.name in ("step", "ProfilerStep") else f"{regime.name} step".replace("step step", "step")
-    warnings = [step.between(line), step.left_out(line), *step.limits(regime, is_host_explained)]
+    warnings = [step.between(line), step.left_out(line), *step.bottlenecks(focus.assessment, with_findings)]
     return ui.card(
         f"Where the {which} goes" if line.steps else "Where the time goes",
         ui.row(
@@ -55,12 +54,12 @@ def step_card(focus: Focus, line: Timeline, is_host_explained: bool = False) -> 
     )
 
 
-def replayed(found: WhatIf) -> Any:
-    span = f"{estimate(found.gain_low_us)} to {estimate(found.gain_high_us)}"
+def replayed(result: WhatIf) -> Any:
+    span = f"{estimate(result.gain_low_us)} to {estimate(result.gain_high_us)}"
     return ui.stats(
-        ("Step, replayed", estimate(found.new_step_us), f"now {estimate(found.step_us)} with no profiler"),
-        ("Gain", estimate(found.gain_us), span),
-        ("Speed-up", f"{found.speedup:.2f}×", "of all that is ticked, together"),
+        ("Step, replayed", estimate(result.new_step_us), f"now {estimate(result.step_us)} with no profiler"),
+        ("Gain", estimate(result.gain_us), span),
+        ("Speed-up", f"{result.speedup:.2f}×", "of all the ticked changes together"),
     )
 
 

@@ -38,7 +38,7 @@ def _gather(connection: Connection, where: Filter, comparison: Comparison | None
     subjects = subjects[subjects["id"].isin(rows["id"]) | (subjects["ratio_band"] == implementations.MISSING)]
     is_table = selection.rows["run"].isin(subjects["run"]) & (selection.rows["timing"] == "benchmark")
     focuses, more = top.focuses(connection, selection.rows[~is_table], content.REGIMES)
-    rankings = [top.ranking(connection, focus, content.ROWS, 80) for focus in focuses]
+    rankings = [top.ranking(connection, focus, content.ROWS) for focus in focuses]
     profiles = inventory.profiles_of(connection, selection.rows)
     parts = [
         *([content.comparison(comparison)] if comparison else []),

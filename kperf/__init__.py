@@ -4,19 +4,34 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from kperf.api import Database, launches
+    from kperf.api import Database, advise, assess, launches, limit
     from kperf.errors import KperfError
     from kperf.gpu.benchmarks import benchmark
     from kperf.gpu.modules import annotate
     from kperf.gpu.ranges import op, regime
     from kperf.gpu.torch_capture import capture
 
-__all__ = ["Database", "KperfError", "annotate", "benchmark", "capture", "launches", "op", "regime"]
+__all__ = [
+    "Database",
+    "KperfError",
+    "advise",
+    "annotate",
+    "assess",
+    "benchmark",
+    "capture",
+    "launches",
+    "limit",
+    "op",
+    "regime",
+]
 
 # Loaded on first use: a program that only annotates must not pay for pandas.
 _HOMES = {
     "Database": "api",
+    "advise": "api",
+    "assess": "api",
     "launches": "api",
+    "limit": "api",
     "KperfError": "errors",
     "annotate": "gpu.modules",
     "benchmark": "gpu.benchmarks",

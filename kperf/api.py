@@ -1,29 +1,120 @@
 """The Python API. Results are DataFrames with the columns of the SQL views."""
 
-from collections.abc import Iterable
-from dataclasses import replace
+from collections.abc import Iterable, Sequence
+from dataclasses import fields
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 
-from kperf.compare import history, run_comparison
+from kperf.analysis.assessment import Advice, Assessment
+from kperf.compare import gate, history, run_comparison
+from kperf.db import plans as stored_plans
 from kperf.db import readonly
 from kperf.db.store import Store
-from kperf.errors import InputError
-from kperf.queries import answers, experiments, implementations, inventory, jobs
+from kperf.errors import InputError, KperfError
+from kperf.ingest.budgets import read_budgets
+from kperf.models.limit import Limit
+from kperf.present import advice as advice_text
+from kperf.present import explanation, perfetto
+from kperf.queries import answers, experiments, implementations, inventory, jobs, provenance
+from kperf.queries.frames import frame
 from kperf.queries.selection import Filter
 from kperf.records import ReadOptions
+from kperf.records.runs import FINDING_COLUMNS
+from kperf.roofline.hardware import Profile
 from kperf.stats.difference import Rules
-from kperf.workflows import ingest, plans, refresh, sources
+from kperf.workflows import (
+    decisions,
+    export,
+    file_analysis,
+    ingest,
+    model_limits,
+    plans,
+    refresh,
+    sources,
+    upkeep,
+    verify,
+)
+
+
+class Check(NamedTuple):
+    """The result of the CI gate."""
+
+    verdict: str  # pass, fail or inconclusive
+    failures: list[str]
+    warnings: list[str]  # why the evidence is too little
+    rows: pd.DataFrame  # everything that was judged
 
 
 def launches(path: str | Path, **options: Any) -> pd.DataFrame:
-    """A trace's launches, each with its regime, phase, label, shape, call and own time. It needs no database.
+    """Returns a trace's launches, each with its regime, phase, label, shape, call and own time.
 
     The options are `sites`, `ops`, `dtype`, `regime_pattern` and `loop`, as for `kperf ingest`.
     """
     return sources.launches(Path(path), ReadOptions.of(options))
+
+
+def assess(
+    *paths: str | Path, regime: str | None = None, db: str | Path | None = None, **options: Any
+) -> list[Assessment]:
+    """Returns kperf's whole answer about each trace or file of records, and stores nothing.
+
+    The options are those of `Database.ingest`. Of the database `db`, only the hardware profiles are used.
+    """
+    return _advice_on_files(paths, regime, db, options).assessments
+
+
+def advise(*paths: str | Path, regime: str | None = None, db: str | Path | None = None, **options: Any) -> pd.DataFrame:
+    """Returns the findings of these files, in the order in which to apply them. The arguments are those of `assess`."""
+    return _findings(_advice_on_files(paths, regime, db, options))
+
+
+def limit(
+    config: str | Path,
+    hardware: str | Sequence[str],
+    batch: int | Sequence[int] = 1,
+    context: int = 1024,
+    *,
+    kv_dtype: str | None = None,
+    tp: int = 1,
+    db: str | Path | None = None,
+) -> pd.DataFrame:
+    """Returns the fastest decode step that a model allows, for each GPU and batch size."""
+    sizes = [batch] if isinstance(batch, int) else list(batch)
+    if min(context, tp, *sizes) < 1:
+        raise KperfError("batch, context and tp must be at least 1")
+    _, limits = model_limits.decode_limits(
+        Path(config), _profiles(db), _several(hardware), sizes, context, kv_dtype, tp
+    )
+    return pd.DataFrame(limits, columns=list(Limit._fields))
+
+
+def _advice_on_files(
+    paths: Iterable[str | Path], regime: str | None, db: str | Path | None, options: dict[str, Any]
+) -> Advice:
+    messages: list[str] = []
+    runs = file_analysis.runs(map(Path, paths), ReadOptions.of(options), _profiles(db), messages.append)
+    warnings = [message for message in messages if message.startswith(("warning: ", "Skipped "))]
+    return file_analysis.advice(runs, regime=regime, most_shown=None)._replace(notes=warnings)
+
+
+def _findings(advice: Advice) -> pd.DataFrame:
+    table = frame(advice_text.rows(advice), FINDING_COLUMNS)
+    table.attrs |= {"verdict": advice.verdict.value, "warnings": list(advice.notes)}
+    return table
+
+
+def _profiles(db: str | Path | None) -> Sequence[Profile]:
+    return [] if db is None else Store(db).profiles()
+
+
+def _several(names: str | Iterable[str]) -> tuple[str, ...]:
+    return (names,) if isinstance(names, str) else tuple(names)
+
+
+def _terms(min_change_pct: float, paired: bool, terms: dict[str, Any]) -> run_comparison.Terms:
+    return run_comparison.Terms(Rules(min_change_pct, paired=paired), **terms)
 
 
 class Database:
@@ -48,10 +139,15 @@ class Database:
         **options: Any,
     ) -> list[str]:
         """Returns the runs' names. Stores every good file, then raises KperfError if any was bad."""
-        labels = (tags,) if isinstance(tags, str) else tuple(tags)
-        request = ingest.Request(ReadOptions.of(options), run, commit, labels, source_url, as_job=as_job)
-        request = replace(
-            request, replace_commit=replace_commit, clear=(clear,) if isinstance(clear, str) else tuple(clear)
+        request = ingest.Request(
+            ReadOptions.of(options),
+            run=run,
+            commit=commit,
+            tags=_several(tags),
+            source_url=source_url,
+            as_job=as_job,
+            replace_commit=replace_commit,
+            clear=_several(clear),
         )
         outcomes = list(ingest.ingest(self._store, map(Path, paths), request))
         if errors := [str(outcome.error) for outcome in outcomes if outcome.error and not outcome.skipped]:
@@ -63,49 +159,64 @@ class Database:
         plans.add_plan(self._store, name, Path(file) if file else None, **options)
 
     def table(self, by: str | None = None, **where: Any) -> pd.DataFrame:
-        """Measurements with their `section`; folded if `by` is `label`, `phase` or `module`."""
+        """Returns the measurements with their `section`; folded if `by` is `label`, `phase` or `module`."""
         with self._store.reading() as connection:
             return answers.table(connection, Filter(**where), by).rows
 
     def top(self, *, target_sol_pct: float = 80, **where: Any) -> pd.DataFrame:
-        """Measurements by recoverable time. `group` sets apart those with part of a floor, or none."""
+        """Returns the measurements worth working on. `group` sets apart those with part of a floor, or none."""
         with self._store.reading() as connection:
             return answers.top(connection, Filter(**where), target_sol_pct).rows
 
-    def advise(self, **where: Any) -> pd.DataFrame:
-        """The findings: changes to make, each with its gain. The newest run comes first, and in it the largest."""
+    def explain(self, id: int) -> dict[str, Any]:
+        """Returns one measurement with its floor worked out, its launch, its traffic and its cause."""
         with self._store.reading() as connection:
-            return answers.advise(connection, Filter(**where)).rows
+            return explanation.columns(provenance.explain(connection, int(id)))
+
+    def assess(self, **where: Any) -> list[Assessment]:
+        """Returns kperf's whole answer about each selected run, the newest first."""
+        with self._store.reading() as connection:
+            return answers.advise(connection, Filter(**where), most_shown=None).assessments
+
+    def advise(self, **where: Any) -> pd.DataFrame:
+        """Returns the findings: the newest run's first, in the order in which to apply them."""
+        with self._store.reading() as connection:
+            return _findings(answers.advise(connection, Filter(**where)))
 
     def what_if(
         self, findings: Iterable[int] = (), rows: Iterable[int] = (), *, target_sol_pct: float = 80, **where: Any
     ) -> pd.DataFrame:
-        """The step with these findings, by position, and with these rows tuned, by id."""
+        """Returns the step with these findings, by position, and with these rows tuned, by id."""
         with self._store.reading() as connection:
-            return answers.what_if(connection, Filter(**where), list(findings), list(rows), target_sol_pct).rows
+            return answers.what_if(connection, Filter(**where), list(findings), list(rows), target_sol_pct).rows()
+
+    def timeline(self, findings: Iterable[int] = (), **where: Any) -> str:
+        """Returns the sample step as a Perfetto trace, with the step replayed if findings are named."""
+        with self._store.reading() as connection:
+            return perfetto.as_json(answers.timeline(connection, Filter(**where), list(findings)))
 
     def steps(self, **where: Any) -> pd.DataFrame:
-        """Where the step goes, per rank and regime."""
+        """Returns where the steady step goes, per rank and regime."""
         with self._store.reading() as connection:
             return answers.steps(connection, Filter(**where)).rows
 
     def waits(self, **where: Any) -> pd.DataFrame:
-        """The idle time of a step, by cause and site."""
+        """Returns the idle time of a step, by cause and site."""
         with self._store.reading() as connection:
             return answers.steps(connection, Filter(**where), "waits").rows
 
     def batches(self, **where: Any) -> pd.DataFrame:
-        """A serving engine's step time by batch size."""
+        """Returns a serving engine's step time by batch size."""
         with self._store.reading() as connection:
             return answers.steps(connection, Filter(**where), "batches").rows
 
     def ranks(self, job: str | None = None, regime: str | None = None) -> pd.DataFrame:
-        """Each rank's step, split into compute, transfer and waiting. Without a name, those of the newest job."""
+        """Returns each rank's compute, transfer and waiting. Without a name, it takes the newest job."""
         with self._store.reading() as connection:
             return jobs.job(connection, job, regime).ranks
 
     def collectives(self, job: str | None = None) -> pd.DataFrame:
-        """A job's collectives by kind and size, with bandwidths and ceilings."""
+        """Returns a job's collectives by kind and size, with bandwidths and ceilings."""
         with self._store.reading() as connection:
             return jobs.job(connection, job).collectives
 
@@ -114,35 +225,105 @@ class Database:
         return pd.DataFrame(refresh.refresh(self._store, runs), columns=list(refresh.Refreshed._fields))
 
     def impls(self, run: str | None = None, op: str | None = None) -> pd.DataFrame:
-        """The subject against its alternatives, per workload."""
+        """Returns the subject against its alternatives, per workload."""
         with self._store.reading() as connection:
             return implementations.workloads(connection, run, op)
 
     def experiments(self, words: str = "") -> pd.DataFrame:
-        """The experiments that mention all the words."""
+        """Returns the experiments that mention all the words."""
         with self._store.reading() as connection:
             return experiments.search(connection, words)
+
+    def experiment(self, name: str) -> pd.DataFrame:
+        """Returns an experiment's cells, each recomputed from its processes."""
+        with self._store.reading() as connection:
+            return experiments.detail(connection, name).cells
+
+    def set_experiment(
+        self, name: str, *, decision: str | None = None, conclusion: str | None = None, change: str | None = None
+    ) -> None:
+        """Adds the decision, the conclusion or what was changed to an experiment."""
+        values = {"decision": decision, "conclusion": conclusion, "change": change}
+        decisions.amend(self._store, name, {key: value for key, value in values.items() if value is not None})
 
     def compare(
         self, base: str, new: str, *, min_change_pct: float = 2.0, paired: bool = False, **terms: Any
     ) -> pd.DataFrame:
-        """Runs against runs, by glob. The terms are `regime`, `allow_hardware` and `allow_timing`."""
-        rules = Rules(min_change_pct, paired=paired)
+        """Compares runs, given by glob. The terms are `regime`, `allow_hardware` and `allow_timing`."""
         with self._store.reading() as connection:
-            return run_comparison.by_name(connection, base, new, run_comparison.Terms(rules, **terms)).rows
+            return run_comparison.by_name(connection, base, new, _terms(min_change_pct, paired, terms)).rows
+
+    def check(
+        self, *, budgets: str | Path | None = None, min_change_pct: float = 2.0, paired: bool = False, **options: Any
+    ) -> Check:
+        """Runs the CI gate.
+
+        The options are `commit`, `new`, `base`, `base_commit`, `window`, `max_unmatched` and the terms of `compare`.
+        """
+        names = [field.name for field in fields(gate.Candidates) if field.name in options]
+        candidates = gate.Candidates(**{name: options.pop(name) for name in names})
+        limits = read_budgets(Path(budgets)) if budgets else []
+        with self._store.reading() as connection:
+            result = gate.check(connection, candidates, _terms(min_change_pct, paired, options), limits)
+        return Check(result.verdict, result.failures, result.warnings, result.rows())
 
     def history(self, label: str, shape: str | None = None, **where: Any) -> pd.DataFrame:
-        """A measurement over commits; `step` marks where it changed."""
+        """Returns a measurement over commits; `step` marks where it changed."""
         with self._store.reading() as connection:
             return history.history(connection, label, Filter(**where), Rules(), shape)
 
     def runs(self) -> pd.DataFrame:
-        """Every version of every run."""
+        """Returns every version of every run."""
         with self._store.reading() as connection:
             return inventory.runs(connection)
 
+    def jobs(self) -> pd.DataFrame:
+        """Returns the jobs, the newest first."""
+        with self._store.reading() as connection:
+            return jobs.listing(connection)
+
+    def plans(self) -> pd.DataFrame:
+        with self._store.reading() as connection:
+            return inventory.plans(connection)
+
+    def remove_plan(self, name: str) -> None:
+        with self._store.writing() as connection:
+            stored_plans.remove(connection, name)
+
+    def hardware(self) -> pd.DataFrame:
+        """Returns the hardware profiles: those in the database, and the bundled ones."""
+        return inventory.hardware(inventory.catalog(self._store).profiles.values())
+
+    def add_hardware(self, file: str | Path) -> list[str]:
+        """Adds or overrides profiles from a TOML file, recomputes the floors, and returns the profiles' names."""
+        added, _ = upkeep.add_profiles(self._store, Path(file))
+        return [profile.name for profile in added]
+
+    def remove_hardware(self, name: str) -> None:
+        upkeep.remove_profile(self._store, name)
+
+    def sites(self, run: str, source: str | Path | None = None) -> str:
+        """Returns the site rules learned from a run, as TOML."""
+        return sources.site_rules(self._store, run, Path(source) if source else None)
+
+    def export(self, run: str) -> str:
+        """Returns a run as measurements.toml, or an experiment as JSON."""
+        return export.export(self._store, run)
+
+    def verify(self, *runs: str) -> pd.DataFrame:
+        """Checks stored figures against their hashes, and against the files that are still there."""
+        return verify.verify(self._store, runs)
+
+    def remove(self, *runs: str) -> list[str]:
+        """Removes runs or jobs, by name or glob, and returns the runs' names. Their files stay."""
+        return upkeep.remove_runs(self._store, runs)
+
+    def copy(self, target: str | Path) -> int:
+        """Copies the whole database into a new one, and returns the number of runs."""
+        return upkeep.copy(self._store, Store(target))
+
     def sql(self, query: str, timeout_s: float = 60) -> pd.DataFrame:
-        """One read-only query."""
+        """Runs one read-only query."""
         with self._store.reading() as connection:
             result = readonly.execute(connection, query, timeout_s, None)
         return pd.DataFrame(result.rows, columns=result.columns)

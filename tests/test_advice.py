@@ -17,11 +17,11 @@ BEFORE, AFTER = DEMO / "bert-fp32.json.gz", DEMO / "bert-tf32.json.gz"
 
 def test_a_file_needs_no_database_and_reads_like_a_note(cli):
     text = cli("advise", BEFORE, "--format", "markdown").stdout
-    assert "### 1. GEMMs run in fp32 without tensor cores (precision)" in text
+    assert "Alternative (finding 2): GEMMs run in fp32 without tensor cores." in text
     assert 'torch.set_float32_matmul_precision("high")' in text
     assert not list(Path().glob("*.db*"))
-    first, _ = cli.rows("advise", BEFORE)
-    assert first["gain_low_us"] < 32836 - 9416 < first["gain_high_us"]  # by a stopwatch
+    _, tf32 = cli.rows("advise", BEFORE)
+    assert tf32["gain_low_us"] < 32836 - 9416 < tf32["gain_high_us"]  # by a stopwatch
 
 
 def test_a_bad_file_and_a_stray_option_are_refused(cli):
@@ -31,10 +31,10 @@ def test_a_bad_file_and_a_stray_option_are_refused(cli):
 
 def test_findings_outlive_the_file_and_follow_the_profile(either, tmp_path):
     copy = shutil.copy(BEFORE, tmp_path / "bert.json.gz")
-    assert "First finding: GEMMs run in fp32" in either("ingest", copy).stdout
+    assert "First finding: The model runs in 32-bit" in either("ingest", copy).stdout
     Path(copy).unlink()
-    assert either("top").stdout.endswith('`torch.set_float32_matmul_precision("high")`.\n')
-    assert kperf.Database(either.db).advise()["remedy"].tolist() == ["allow-tf32", "autocast"]
+    assert "First finding: The model runs in 32-bit" in either("top").stdout
+    assert kperf.Database(either.db).advise()["remedy"].tolist() == ["autocast", "allow-tf32"]
     [alone] = either.rows("what-if", "--finding", "1")
     assert alone["gain_us"] == pytest.approx(either.value("SELECT gain_us FROM findings WHERE position = 1"))
     assert "has no finding 7" in either.refuses("what-if", "--finding", "7")
@@ -152,8 +152,7 @@ def test_a_healthy_step_gets_its_distance_from_the_floor(cli):
 
     text = cli("advise", steps(build, 1400)).stdout
     assert (
-        "The step takes 1.3 times the sum of its floors, which is 1.11 ms, and its MFU is 80 %.\nNothing large is left."
-        in text
+        "The step takes 1.3 times the sum of its floors (1.11 ms), and its MFU is 80 %.\nNothing large is left." in text
     )
 
 
@@ -167,7 +166,7 @@ def test_a_step_that_kperf_cannot_see_is_not_called_healthy(cli):
 def test_records_get_tuning_in_the_order_of_top(demo):
     where = ("--run", "gb10-glm", "--regime", "decode KV≈1k")
     first = demo.rows("advise", *where)[0]
-    assert (first["kind"], first["site"]) == ("tune", "glm5next_mhc_c1::glm5next_hc_pre_norm_c1")
+    assert (first["kind"], first["site"]) == ("tune", demo.rows("top", *where)[0]["label"])
     [alone] = demo.rows("what-if", "--finding", "1", *where)
     assert (alone["step_us"], alone["gain_us"]) == (None, pytest.approx(first["gain_us"]))
 

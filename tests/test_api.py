@@ -6,7 +6,8 @@ import sys
 import pytest
 
 import kperf
-from tests.support import H200, h200
+from kperf.queries.frames import records
+from tests.support import DEMO, H200, h200, write
 
 
 @pytest.mark.parametrize(
@@ -33,3 +34,43 @@ def test_the_python_api(tmp_path):
     assert db.sql("SELECT count(*) AS n FROM kernels")["n"].tolist() == [40]
     with pytest.raises(kperf.KperfError, match="no such file"):
         db.ingest(H200 / "absent")
+
+
+@pytest.mark.parametrize("demo", ["sqlite"], indirect=True)
+def test_the_api_gives_what_the_commands_print(demo):
+    db, config = kperf.Database(demo.db), DEMO / "decoder.config.json"
+    trace = DEMO / "bert-fp32.json.gz"
+    gate = db.check(base="base-*", new="slow-*")
+    pairs = [
+        (records(gate.rows), demo.rows("check", "--base", "base-*", "--new", "slow-*", code=1)),
+        ([db.explain(7)], demo.rows("explain", 7)),
+        (records(kperf.limit(config, "h200", [1, 8])), demo.rows("limit", config, "--hardware=h200", "--batch=1,8")),
+        (records(kperf.advise(trace, db=demo.db)), demo.rows("advise", trace)),
+        (records(db.advise(run="rank0")), demo.rows("advise", "--run", "rank0")),
+        (records(db.experiment("per-block-counts")), demo.rows("experiment", "show", "per-block-counts")),
+        (records(db.jobs()), demo.rows("jobs")),
+        (records(db.plans()), demo.rows("plan", "list")),
+        (records(db.hardware()), demo.rows("hardware", "list")),
+        (records(db.verify("legacy")), demo.rows("verify", "legacy")),
+        (db.export("gb10-glm"), demo("export", "gb10-glm").stdout),
+        (db.sites("fused"), demo("sites", "fused").stdout),
+        (db.timeline([1], run="legacy"), demo("timeline", "--run", "legacy", "--finding", 1).stdout),
+    ]
+    for ours, printed in pairs:
+        assert ours == printed and len(ours)
+    assert (gate.verdict, kperf.assess(trace)[0].verdict) == ("fail", "findings")
+
+
+def test_the_api_keeps_a_database(tmp_path):
+    db = kperf.Database(tmp_path / "api.db")
+    db.ingest(h200("fused.sqlite"), DEMO / "per-block-counts.json")
+    db.add_plan("engine", from_run="fused")
+    assert db.add_hardware(write(tmp_path / "gpu.toml", "[hardware.mine]\nbandwidth_gbs = 100\n")) == ["mine"]
+    db.set_experiment("per-block-counts", decision="kept")
+    db.remove_hardware("mine")
+    db.remove_plan("engine")
+    assert db.remove("fused") == ["fused"]
+    db.copy(tmp_path / "copy.db")
+    copy = kperf.Database(tmp_path / "copy.db")
+    assert (copy.experiments()["decision"].tolist(), len(copy.plans()), len(copy.table())) == (["kept"], 0, 0)
+    assert "mine" not in copy.hardware().to_string()

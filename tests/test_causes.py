@@ -98,7 +98,7 @@ def test_a_kernel_of_few_blocks_is_named_even_if_the_host_hides_it(cli):
     trace = PyTorch("NVIDIA H100 80GB HBM3")
     for now in (0, 5000, 10000):
         trace.range("step", now, now + 4999).kernel("argmax", now + 5, now + 45, now + 1, grid=2)
-    assert "argmax runs 2 blocks on 132 SMs" in cli("advise", trace.save("t")).stdout
+    assert "`argmax` launches only 2 blocks on 132 SMs" in cli("advise", trace.save("t")).stdout
 
 
 def sampled(path, clock_mhz=lambda time_us: 1980):

@@ -30,9 +30,9 @@ def test_a_comparison_opens_with_its_verdict_and_gives_one_figure_for_the_step(d
     text = demo("compare", "--base", "base-*", "--new", "slow-*").stdout
     assert text.splitlines()[:2] == [
         "norm is 11.8 % slower (+10.8 to +12.7 %).",
-        "The step has no verdict yet (-26.3 to +11.7 %): it needs about 42 more runs.",
+        "The step has no verdict yet (-27.9 to +9.2 %): it needs about 22 more runs.",
     ]
-    assert re.findall(r"step(?: \(wall time\))? +([\d,]+) +([\d,]+) ", text) == [("3,536", "3,210")] * 2
+    assert re.findall(r"step(?: \(wall time\))? +([\d,]+) +([\d,]+) ", text) == [("3,536", "3,139")] * 2
     assert re.search(r"^matrix product +716.58 +717.0", text, re.M)  # a steady part keeps its mean
     text = demo("compare", "--base", "base-5", "--new", "base-7").stdout
     assert text.startswith("There are too few runs for a verdict.\n")

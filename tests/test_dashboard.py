@@ -73,7 +73,7 @@ def test_filters_apply_to_the_tables_and_the_download(page):
     page.open("/?run=gb10-glm")
     pick(page, "Flag", "fits_l2")
     expect(labels(page, "outside")).to_have_count(1)
-    expect(page.locator(".flag")).to_have_attribute("title", re.compile("last cache"))
+    expect(page.locator(".flag")).to_have_attribute("title", re.compile("last-level cache"))
     with page.expect_download() as download:
         page.get_by_text("Download CSV").click()
     assert len(download.value.path().read_text().splitlines()) == 2

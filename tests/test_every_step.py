@@ -23,7 +23,7 @@ def test_a_host_as_slow_as_the_gpu_hides_no_change(cli):
 
     text = cli("advise", steps(build, 25020)).stdout
     assert "GEMMs run in fp32" in text
-    assert "with a quicker host, it wins 2" in text
+    assert "with a faster host, it would save 2" in text
     assert "Nothing large is left" not in text
 
 
@@ -38,7 +38,7 @@ def test_a_step_too_large_to_keep_is_replayed_in_parts(cli, monkeypatch):
     monkeypatch.setattr(limits, "SAMPLE_EVENTS", 300)
     monkeypatch.setattr("kperf.trace.samples.sampling._PART_EVENTS", 100)
     in_parts = cli.rows("advise", trace)[0]
-    assert (in_parts["remedy"], in_parts["gain_us"]) == ("allow-tf32", pytest.approx(whole["gain_us"], rel=0.02))
+    assert (in_parts["remedy"], in_parts["gain_us"]) == ("autocast", pytest.approx(whole["gain_us"], rel=0.02))
 
 
 def test_a_pause_in_every_fourth_step_is_in_the_mean_and_has_a_finding(cli):
@@ -53,7 +53,7 @@ def test_a_pause_in_every_fourth_step_is_in_the_mean_and_has_a_finding(cli):
     assert cli.value("SELECT untraced_step_us FROM regimes") == pytest.approx(10000, rel=0.01)
     [found] = [each for each in cli.rows("advise") if each["remedy"] == "offload-host-work"]
     assert found["gain_us"] == pytest.approx(4500, rel=0.1)
-    assert "It shows in 25 % of the steps" in found["evidence"]
+    assert "This happens in 25 % of the steps" in found["evidence"]
 
 
 def test_a_step_that_is_slow_once_is_named_and_left_out(cli):
@@ -65,8 +65,8 @@ def test_a_step_that_is_slow_once_is_named_and_left_out(cli):
         trace.kernel(ADD, end - 4980, end - 20, end - 4990).call("cudaStreamSynchronize", end - 4980, end - 15)
 
     text = cli("advise", steps(build, lengths)).stdout
-    assert "mean of 5 steady ones" in text
-    assert "Left out, as slow only once: step 3 takes 90.00 ms" in text
+    assert "mean of 5 steady steps" in text
+    assert "Left out as outliers: step 3 takes 90.00 ms" in text
     assert "Nothing large is left" not in text
 
 
@@ -78,7 +78,7 @@ def test_the_time_between_steps_is_part_of_the_loop(cli):
             "cudaStreamSynchronize", now + 33_020, now + 79_990
         )
     text = cli("advise", trace.save("loop")).stdout
-    assert "so the loop takes 80.00 ms a step" in text
+    assert "so an iteration takes 80.00 ms" in text
     gains = {each["remedy"]: each["gain_us"] for each in cli.rows("advise", "loop.json")}
     assert gains["loader-workers"] == pytest.approx(31_000, rel=0.07)
 
@@ -137,12 +137,12 @@ def test_a_row_far_below_its_kind_is_never_an_all_clear(cli):
     ("name", "said", "not_said"),
     [
         ("engines/gemma2.sqlite", "Step: 11.81 ms (mean of 6", "Nothing large"),
-        ("public/serving/sglang-decode.json.gz", "makes 3,025 tokens a second", "Nothing large"),
-        ("public/kineto/a100-triton.json.gz", "The host, not the kernels, is the limit", "times the sum"),
+        ("public/serving/sglang-decode.json.gz", "processes 3,025 tokens/s", "Nothing large"),
+        ("public/kineto/a100-triton.json.gz", "The step is host-bound", "times the sum"),
         ("public/ranks/graphs16-rank0.json.gz", "outside the compiled code", "record_shapes"),
         ("public/serving/sglang-prefill.json.gz", "This kernel ships with the engine", "Nsight"),
         ("public/nsys/2024.5-a100-cloverleaf.sqlite", "cudaStreamWaitEvent", "PyTorch"),
-        ("public/nsys/2022.2-a100-saxpy-mpi.sqlite", "makes the step 2.7", "With no profiler"),
+        ("public/nsys/2022.2-a100-saxpy-mpi.sqlite", "ms), a 2.7", "With no profiler"),
         ("public/serving/vllm-rtx3090.json.gz", "--async-scheduling", "torch.compile"),
     ],
 )

@@ -344,7 +344,7 @@ def test_ranks_of_a_launcher_name_their_runs_apart(monkeypatch):
 def test_in_a_large_job_only_the_rank_that_sets_the_pace_has_findings(cli):
     cli("ingest", training({11: 1500}, size=17, steps=2).save("job"))
     assert {row["run"] for row in cli.sql("SELECT run FROM findings")} == {"rank11"}
-    assert "only the rank that sets the pace has findings" in cli("advise", "--run", "rank3").stdout
+    assert "Only the rank that sets the job's pace has findings" in cli("advise", "--run", "rank3").stdout
     assert len(cli("ranks").stdout.splitlines()) < 30
 
 

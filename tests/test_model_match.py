@@ -55,7 +55,7 @@ def test_the_limit_opens_the_advice_and_is_in_the_view(cli):
     assert regime["model_bytes"] == pytest.approx(2829e6, rel=0.001)
     assert regime["model_tokens_per_s"] == pytest.approx(2e6 / regime["model_floor_us"])
     for text in (cli("advise", TRACE, *config(DECODER), *LOAD).stdout, cli("top").stdout):
-        assert "must move 2.83 GB a step. That takes at least 628 µs, for at most 3,183 tokens a second." in text
+        assert "must move 2.83 GB per step. That takes at least 628 µs, for at most 3,183 tokens/s." in text
         assert "MFU" not in text
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.utils.checkpoint
 
-from kperf.analysis import remedies
+from kperf.advice import remedies
 from kperf.records.steps import ENGINES
 
 PYTORCH_STACKS = ("pytorch", "trainer", "lightning")

@@ -10,7 +10,7 @@ from kperf.analysis import findings
 from kperf.records import ReadOptions
 from kperf.replay.edits import Edit
 from kperf.roofline.hardware import Catalog
-from kperf.workflows import unstored
+from kperf.workflows import file_analysis
 from tests.support import PyTorch, steps
 
 # The host's time before a launch, its kernel's, its stream, and whether the host then waits for the GPU.
@@ -34,7 +34,7 @@ def advisor_of(program):
                 trace.call("cudaDeviceSynchronize", host + 1, returned)
                 host = returned
         trace.range(f"ProfilerStep#{number}", began, host)
-    [run] = unstored.runs([trace.save("model")], ReadOptions(), [], lambda message: None)
+    [run] = file_analysis.runs([trace.save("model")], ReadOptions(), [], lambda message: None)
     return findings.advisor_of(run.regimes[0], Catalog()), host / 5
 
 
@@ -75,8 +75,8 @@ def test_no_result_is_under_its_busiest_stream(program, shares):
 @given(PROGRAM)
 def test_no_finding_wins_more_than_the_step_has(program):
     advisor, _ = advisor_of(program)
-    for ranked in advisor.ranked():
-        assert 0 <= ranked.gain_us.low <= ranked.gain_us.likely <= ranked.gain_us.high < advisor.untraced_us
+    for gain in advisor.gains():
+        assert 0 <= gain.saved_us.low <= gain.saved_us.likely <= gain.saved_us.high < advisor.untraced_us
 
 
 @pytest.mark.parametrize("edit", [Edit({0: 0}), Edit(moved=frozenset({0}))], ids=["removed", "moved"])
@@ -88,7 +88,7 @@ def test_a_launch_that_goes_leaves_the_stall_before_it(edit):
         trace.kernel("next", began + 9102, began + 9990, began + 20)
         trace.call("cudaDeviceSynchronize", began + 30, began + 9995)
         trace.range(f"ProfilerStep#{number}", began, began + 10_000)
-    [run] = unstored.runs([trace.save("model")], ReadOptions(), [], lambda message: None)
+    [run] = file_analysis.runs([trace.save("model")], ReadOptions(), [], lambda message: None)
     advisor = findings.advisor_of(run.regimes[0], Catalog())
     assert advisor.replay.mean_us([edit] * len(advisor.steps), 0) == pytest.approx(9900, abs=5)
 

@@ -31,6 +31,9 @@ STORED = {
     "advise-train": "advise --run train.kineto",
     "advise-job": "advise --job '*'",
     "advise-json": "advise --run bert-fp32 --limit 1 --format json",
+    "advise-summary": "advise --run bert-fp32 --format summary",
+    "top-target": "top --run legacy --regime decode -n 1 --target-sol 80",
+    "check-summary": "check --base-commit norm-8-warps --commit norm-1-warp --format summary",
     "advise-markdown": "advise --run bert-tf32 --format markdown",
     "steps-waits": "steps --run train.kineto --waits",
     "steps-by-batch": "steps --run made-up-serving --by-batch",
@@ -55,6 +58,7 @@ EXPLAINED = {"explain-gemm": ("legacy", "qkv_proj"), "explain-cause": ("forge", 
 
 def transcript(cli, line):
     result = cli.invoke(*shlex.split(line))
+    assert result.exit_code != 2, result.output
     text = f"$ kperf {line}\n{result.output}(exit {result.exit_code})\n".replace(f"{ROOT}/", "")
     return re.sub(r" +$", "", text.replace("kperf/data/", "data/"), flags=re.M)
 

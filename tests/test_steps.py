@@ -44,7 +44,7 @@ def test_the_development_set_agrees_with_an_independent_reading(cli):
         ("public/ranks/ddp8-rank0.json.gz", "ProfilerStep", 3, {"step_us": 18_900}, 0),
         ("public/ranks/graphs16-rank0.json.gz", "ProfilerStep", 5, {"step_us": 216_000}, 2),
         ("public/serving/vllm-decode.json.gz", "decode", 1, {"step_us": 10_743, "idle_pct": 0.24, "requests": 32}, 0),
-        ("public/serving/sglang-decode.json.gz", "decode", 1, {"busy_us": 9773, "requests": 32}, 1),
+        ("public/serving/sglang-decode.json.gz", "decode", 1, {"busy_us": 9773, "step_us": 10_580}, 8),
         ("public/serving/sglang-prefill.json.gz", "prefill", 1, {"busy_us": 492_800, "requests": 15}, 1),
         ("public/serving/vllm-rtx3090.json.gz", "decode", 15, {"step_us": 12_400}, 10),
         ("clinic/c10.before.sqlite", "step", 7, {"step_us": 79_400}, 3),
@@ -155,7 +155,7 @@ def test_a_graph_is_advised_only_for_launches_that_are_not_from_one(cli, graphs)
             trace.kernel("k", now + 90, now + 100, now + 87, call=call)
     regimes(cli, trace.op("aten::empty", 1, 2))
     text = cli("top").stdout
-    assert ("The host, not the kernels" in text, "torch.cuda.graph" in text) == (True, not graphs)
+    assert ("host-bound" in text, "torch.cuda.graph" in text) == (True, not graphs)
 
 
 def test_a_step_with_lost_launches_is_left_out_but_a_capture_loses_none(cli):
@@ -251,7 +251,7 @@ def test_top_opens_with_the_most_wall_time_and_names_the_rest(cli):
     cli("ingest", h200("legacy.sqlite"))
     text = cli("top").stdout
     assert text.startswith("legacy · decode")
-    assert "Also prefill: 3 steps of 8.12 ms, 15 % idle, 24.36 ms in all." in text
+    assert "Also prefill: 3 steps of 8.12 ms, 15 % idle, 24.36 ms in total." in text
 
 
 def test_a_shapeless_op_is_split_by_its_grids_and_judged_by_its_sum(cli):

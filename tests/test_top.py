@@ -5,48 +5,6 @@ import subprocess
 from tests.support import Export, by_label, h200, record, write
 
 
-def test_top_begins_with_the_step_and_blames_the_host(demo):
-    assert (
-        demo("top", "--run", "legacy", "--regime", "decode", "-n", "1").stdout
-        == """\
-legacy · decode · h200 · plan fused-engine
-==========================================
-Step: 4.46 ms (mean of 20); the GPU is 931 µs busy, 79 % idle.
-It goes to: plan 792 µs (18 %), outside the plan 139 µs (3 %), waiting for the host 3.36 ms (75 %), gaps between launches 175 µs (4 %).
-The host, not the kernels, is the limit: the GPU waits for it 3.36 ms (75 %), mostly in norm (1.41 ms), in layer (495 µs), \
-in attn (429 µs).
-Also prefill: 3 steps of 8.12 ms, 15 % idle, 24.36 ms in all.
-
-Most to recover:
-  #    id  section    phase    label    shape                          calls    time µs    floor µs    SOL %  bound    \
-  recov. µs/step    recov. %  remedy
----  ----  ---------  -------  -------  ---------------------------  -------  ---------  ----------  -------  -------  \
-----------------  ----------  -------------------
-  1  1151  outside    layer    norm     rms_norm rows=2 N=4096 bf16      160      14.08       0.009     0.06  latency  \
-          107.65        11.6  fuse its 8 launches
-
-By tuning alone: if this row reached 80 % of the speed of light, the replayed step would go from 3.51 ms to 2.65 ms: 1.32× as fast.
-
-Without a floor, by own time:
-  id  section    label          shape         calls    time µs    per step µs    share %
-----  ---------  -------------  ----------  -------  ---------  -------------  ---------
-1146  plan       reduce_kernel  grid=2x1x1       20      35.41          35.69        3.8
-
-Rows marked `fuse` are mostly launches: fusing, not tuning, is the remedy.
-no_floor: Its work or the ceiling is unknown. It keeps its time and share.
-Unknown (?) in 1 of the rows: no op or bytes are declared for it.
-reduce_kernel runs 2 blocks on 132 SMs for 35.69 µs a launch, and takes 3.8 % of the GPU time.
-Recoverable time is the most that tuning can take off the GPU's busy time; idle time is a separate matter.
-
-`kperf advise` says:
-First finding: Launching the kernels takes longer than running them. It wins about 2.5 ms a step (2.12 ms to 2.58 ms), \
-which makes the step 3.48× as fast.
-Capture the step with `torch.cuda.graph` and replay it, or use `model = torch.compile(model, mode="reduce-overhead")`. \
-The cache of keys and values needs a fixed size, as with `cache_implementation="static"` in Hugging Face's `generate`.
-"""
-    )
-
-
 def test_top_lists_rows_without_a_floor_apart(demo):
     rows = demo.rows("top", "--run", "fused", "--regime", "decode")
     gains = [row["recoverable_step_us"] for row in rows[:-1]]

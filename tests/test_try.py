@@ -13,7 +13,7 @@ import psutil
 import pytest
 import torch
 
-from kperf.analysis import remedies
+from kperf.advice import remedies
 from kperf.runner.processes import Ended
 from kperf.runner.sandbox import session
 from kperf.runner.try_ import numeric_error, search, trials

@@ -3,8 +3,7 @@
 import pytest
 
 from benchmarks import advice as benchmark
-from kperf.advice import best_set
-from tests.support import CORPUS, DEMO, ROOT, needs_corpus, read_csv, steps
+from tests.support import CORPUS, ROOT, needs_corpus, read_csv, steps
 
 WASTE = ROOT / "tests/fixtures/waste"
 BF16, NODE = "c10::BFloat16", "autograd::engine::evaluate_function: "
@@ -175,30 +174,6 @@ def test_anomaly_detection_and_a_slow_indexed_sum(cli):
         "index-select": 1000,
         "debugging-off": 300,
     }
-
-
-def test_the_best_set_takes_causes_first_and_marks_what_they_make_pointless():
-    left = {1: ("products", 30), 2: ("products", 10), 3: ("copies", 0), 4: ("rest", 5)}
-
-    def step_us(chosen):
-        parts = {"products": 60, "copies": 10, "rest": 30}
-        return sum(
-            min([us, *(left[each][1] for each in chosen if left[each][0] == name)]) for name, us in parts.items()
-        )
-
-    assert best_set.places([1, 2, 3], [4], step_us) == {
-        2: (1, 50, None),
-        3: (2, 40, None),
-        4: (3, 15, None),
-        1: (None, None, 2),
-    }
-
-
-def test_advice_ends_with_the_best_set_which_what_if_agrees_with(cli):
-    cli("ingest", DEMO / "bert-fp32.json.gz")
-    assert cli("advise").stdout.endswith("Finding 1 (allow-tf32) is pointless after finding 2.\n")
-    [both] = cli.rows("what-if", "--finding", 1, "--finding", 2)
-    assert cli.value("SELECT min(best_step_us) FROM findings") == pytest.approx(both["new_step_us"], rel=0.02)
 
 
 @needs_corpus

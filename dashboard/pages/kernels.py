@@ -5,6 +5,7 @@ from typing import Any
 
 import pandas as pd
 
+from kperf.analysis.assessment import Verdict
 from kperf.dashboard import cards, grid_filters, ui
 from kperf.dashboard import scope as scopes
 from kperf.dashboard.grid import counted, grid, to_measurement
@@ -39,7 +40,7 @@ def layout(connection: Connection, params: ui.Params) -> ui.Page:
         return ui.Page(ui.nothing_ingested())
     selection = scope.selection
     filters = {key: params.get(key) or None for key in ("bound", "flag")}
-    page = _answer(scope, params)
+    page = _answer(connection, scope, params)
     page.append(
         ui.row(
             ui.search(params, "label, shape, kernel, flag…"),
@@ -69,16 +70,17 @@ def layout(connection: Connection, params: ui.Params) -> ui.Page:
     return scope.page(*page)
 
 
-def _answer(scope: scopes.Scope, params: ui.Params) -> list[Any]:
+def _answer(connection: Connection, scope: scopes.Scope, params: ui.Params) -> list[Any]:
     focus = scope.focus
     if focus is None:
         return []
     shown = [cards.step_card(focus, line)] if (line := focus.regime.timeline) else []
-    if first := advice.ending(focus.regime):
-        shown.insert(0, ui.notice(str(first[0]), link=ui.link("All findings", "/overview", **scope.params)))
+    if focus.assessment.verdict is Verdict.FINDINGS:
+        first = advice.ending(focus.assessment)[0]
+        shown.insert(0, ui.notice(str(first), link=ui.link("All findings", "/overview", **scope.params)))
     if shown and (part := scope.part()):
         shown.insert(0, ui.hint(f"For the largest part of what is chosen: {part}."))
-    focus = across(focus, scope.selection.rows)
+    focus = across(connection, focus, scope.selection.rows)
     places = present.varying(focus.rows, "regime", "model", "process", "device")
     names = [*places, "label", "shape", "impl", *present.varying(focus.rows, "section")]
     ranked, unranked = [], []
@@ -86,10 +88,10 @@ def _answer(scope: scopes.Scope, params: ui.Params) -> list[Any]:
         table = grid(
             "top", scope.rows(best), [*names, *top.gain_columns(best), "remedy"], params, _LINK, searched=False
         )
-        what_if = ui.link("What would that win?", "/what-if", **scope.params)
+        what_if = ui.link("What would that save?", "/what-if", **scope.params)
         ranked = [ui.card("Most to recover", table, aside=what_if, note=RECOVERABLE)]
-    if len(apart := focus.apart().head(_TOP_ROWS)):
+    if len(apart := focus.unranked().head(_TOP_ROWS)):
         columns = [*names, "time_us", *present.known(apart, "own_step_us"), *present.share_column(apart), "floor_note"]
         table = grid("apart", scope.rows(apart), columns, params, _LINK, searched=False)
-        unranked = [ui.card("Large rows without a whole floor", table, note=top.blind_spot(focus.regime))]
-    return shown + (unranked + ranked if top.blind_spot(focus.regime) else ranked + unranked)
+        unranked = [ui.card("Large rows without a whole floor", table, note=top.blind_spot(focus.assessment))]
+    return shown + (unranked + ranked if top.blind_spot(focus.assessment) else ranked + unranked)

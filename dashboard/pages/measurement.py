@@ -130,7 +130,7 @@ def _why(found: provenance.Explanation) -> Any:
     if not (why := explanation.why(found)):
         return None
     cause = [html.P(ui.prose(text)) for text in why.get("Cause", [])]
-    cause[:1] = [html.P(html.Strong(text)) for text in why.get("Cause", [])[:1]]
+    cause[:1] = [html.P(html.Strong(ui.prose(text))) for text in why.get("Cause", [])[:1]]
     gauges = {"Launch": launches.launch_gauges(found.record), "Traffic": launches.traffic_gauges(found.record)}
     parts = [
         html.Div([html.H3(title), html.P(" ".join(why[title])), ui.meters(map(_meter, own))])

@@ -6,12 +6,13 @@ import dash_mantine_components as dmc
 from dash import dcc, html
 
 from kperf.advice import floor_coverage
+from kperf.analysis.assessment import Assessment
 from kperf.dashboard import cards, ui
 from kperf.dashboard import scope as scopes
 from kperf.dashboard.figures import serving
 from kperf.db.store import Connection
-from kperf.present import advice, findings, launches
-from kperf.present.step import idle_pct, model_limit
+from kperf.present import advice, findings
+from kperf.present.step import model_limit
 from kperf.queries import inventory, step, timeline, what_if
 from kperf.queries.frames import Record, records
 from kperf.records.runs import Finding, Regime
@@ -27,14 +28,19 @@ def layout(connection: Connection, params: ui.Params) -> ui.Page:
         return ui.Page(ui.nothing_ingested())
     if (focus := scope.focus) is None:
         return scope.page(ui.empty("No measurements here"))
-    regime, line = focus.regime, focus.regime.timeline
+    assessment = focus.assessment
+    regime = assessment.regime
+    line = regime.timeline
     page = scope.narrowed()
     if line:
-        page += [cards.step_card(focus, line, advice.is_host_explained(regime)), _model_limit(line)]
-    page += [_best_set(scope, regime), _findings(connection, scope, regime, ui.whole_numbers(params, "findings"))]
+        page += [cards.step_card(focus, line, with_findings=True), _model_limit(line)]
+    page += [
+        _best_set(scope, assessment),
+        _findings(connection, scope, assessment, ui.whole_numbers(params, "findings")),
+    ]
     lines = [each.timeline for each in regime.run.regimes if each.timeline and each.place[:2] == regime.place[:2]]
     page.append(_side_by_side(_regimes(scope, lines), _classes(scope, regime)))
-    page.append(_side_by_side(_kinds(regime), _waits(step.steady(line)) if line else None))
+    page.append(_side_by_side(_kinds(assessment), _waits(line) if line else None))
     if any(each.requests for each in lines):
         stored = records(inventory.lines(connection, scope.run["run_id"]))
         own = [each for each in stored if (each["process"], each["device"]) == regime.place[:2]]
@@ -51,7 +57,7 @@ def _model_limit(line: Timeline) -> Any:
         return None
     if not line.model_floor_us:
         return ui.notice(words, "warn")
-    step_us = line.untraced_step_us or line.loop_us
+    step_us = line.real_step_us
     times = {"The step, with no profiler" if line.untraced_step_us else "The step": (step_us, "pale")}
     times[f"The model's {line.model_roof} floor"] = line.model_floor_us, ""
     most = max(step_us, line.model_floor_us)
@@ -59,27 +65,22 @@ def _model_limit(line: Timeline) -> Any:
     return ui.card("The model's limit", html.P(words), ui.meters(rows))
 
 
-def _best_set(scope: scopes.Scope, regime: Regime) -> Any:
-    """A waterfall: each change takes its gain off what the ones before it leave."""
-    stages = what_if.best_set(regime)
-    if not stages or (len(stages) == 1 and not any(each.pointless_after for each in regime.findings)):
+def _best_set(scope: scopes.Scope, assessment: Assessment) -> Any:
+    """Draws a waterfall, in which each change takes its gain off what the ones before it leave."""
+    if len(stages := assessment.stages) < 2:
         return None
-    first_us, last_us = stages[0].before_us, stages[-1].after_us
-    rows = [("Now, with no profiler", [ui.bar(first_us, first_us, "pale")], estimate(first_us))]
+    first_us = stages[0].before_us
+    last_us = stages[-1].after_us
+    rows: list[tuple[Any, list[Any], str]] = []
+    rows.append(("Now, with no profiler", [ui.bar(first_us, first_us, "pale")], estimate(first_us)))
     for finding, before_us, after_us in stages:
         bars = [ui.bar(before_us - after_us, first_us, "won", after_us)]
         figures = f"−{estimate(before_us - after_us)}, to {estimate(after_us)}"
-        rows.append((f"{finding.position}. {finding.title}", bars, figures))
-    rows.append(
-        ("With all of these", [ui.bar(last_us, first_us)], f"{estimate(last_us)}, {first_us / last_us:.2f}× as fast")
-    )
-    pointless = [
-        f"Finding {each.position} is pointless after finding {each.pointless_after}."
-        for each in regime.findings
-        if each.pointless_after
-    ]
-    link = _to_replay(scope, [each.finding.position for each in stages], "Replay this set")
-    return ui.card("The best set of changes", ui.meters(rows), aside=link, note=" ".join(pointless))
+        rows.append((ui.prose(f"{finding.position}. {findings.action(finding)}"), bars, figures))
+    outcome = f"{estimate(last_us)}, {first_us / last_us:.2f}× as fast"
+    rows.append(("With all of these", [ui.bar(last_us, first_us)], outcome))
+    link = _to_replay(scope, [stage.finding.position for stage in stages], "Replay this set")
+    return ui.card("The best set of changes", ui.meters(rows), aside=link)
 
 
 def _classes(scope: scopes.Scope, regime: Regime) -> Any:
@@ -112,7 +113,7 @@ def _regimes(scope: scopes.Scope, lines: list[Timeline]) -> Any:
         figures = f"busy for {duration(line.busy_us)}"
         if line.steps:
             figures = f"{duration(wall_us)}: {count(line.steady_steps, 'step')} of {duration(line.steady_us)}"
-            figures += f", {percent(idle_pct(line))} idle" + (
+            figures += f", {percent(line.idle_pct)} idle" + (
                 f"; {len(line.left_out)} left out" if line.left_out else ""
             )
         bars = [ui.bar(wall_us, max(walls), "pale"), ui.bar(line.busy_us, max(walls))]
@@ -121,28 +122,32 @@ def _regimes(scope: scopes.Scope, lines: list[Timeline]) -> Any:
     return ui.card("Regimes, by wall time", ui.meters(rows), aside="The dark part is busy.", note=more)
 
 
-def _findings(connection: Connection, scope: scopes.Scope, regime: Regime, ticked: list[int]) -> Any:
-    listed, line = regime.findings, regime.timeline
+def _findings(connection: Connection, scope: scopes.Scope, assessment: Assessment, ticked: list[int]) -> Any:
+    listed = list(assessment.findings)
+    line = assessment.regime.timeline
     can_replay = bool(line and line.steps and line.samples)
-    ticked = [each.position for each in listed if can_replay and each.position in ticked]
-    most_us = max((each.gain_high_us for each in listed), default=0)
-    shown = [_finding(scope, regime, each, most_us, can_replay) for each in listed]
-    untraced = advice.untraced(line) if line and listed else None
+    ticked = [finding.position for finding in listed if can_replay and finding.position in ticked]
+    most_us = max((finding.gain_high_us for finding in listed), default=0)
+    shown = [
+        _finding(scope, finding, parts, most_us, can_replay)
+        for finding, parts in advice.finding_parts(assessment, listed)
+    ]
+    untraced = advice.untraced(assessment) if listed else None
     return ui.card(
         "What to change",
-        *map(ui.notice, advice.verdict(regime)),
+        *map(ui.notice, advice.verdict(assessment)),
         *([ui.hint(f"{untraced} The gains below refer to that step.")] if untraced else []),
         dcc.Store("overview-scope", data=scope.params),
         html.Div(_replayed(connection, scope, ticked), id="replayed"),
         dmc.CheckboxGroup(shown, id="ticked", value=list(map(str, ticked))),
-        *map(ui.hint, launches.starved(regime) + advice.hints(regime)),
+        *map(ui.hint, advice.underfilled(assessment) + advice.hints(assessment)),
         aside="Gains do not add up: tick findings to replay them together." if can_replay and listed else None,
     )
 
 
-def _finding(scope: scopes.Scope, regime: Regime, finding: Finding, most_us: float, can_replay: bool) -> Any:
-    parts = advice.parts(regime, finding)
-    title, position = findings.title(finding), str(finding.position)
+def _finding(scope: scopes.Scope, finding: Finding, parts: dict[str, str], most_us: float, can_replay: bool) -> Any:
+    title = html.Span(ui.prose(findings.title(finding)))
+    position = str(finding.position)
     head = [dmc.Checkbox(label=title, value=position) if can_replay else html.B(title)]
     if can_replay:
         head.append(ui.link("Show in the timeline", "/timeline", **scope.params, findings=position, sample=""))
@@ -150,10 +155,11 @@ def _finding(scope: scopes.Scope, regime: Regime, finding: Finding, most_us: flo
     gain = [
         html.Strong(estimate(finding.gain_us)),
         html.Div([*bars, ui.bar(finding.gain_low_us, most_us)], className="lengths"),
-        html.Small(findings.span(finding)),
+        html.Small(findings.gain_range(finding)),
     ]
     body = [html.Div(head, className="head"), ui.facts((name, ui.prose(text)) for name, text in parts.items())]
-    return html.Article([html.Div(gain, className="gain"), html.Div(body)], className="finding")
+    kind = "finding alternative" if finding.pointless_after else "finding"
+    return html.Article([html.Div(gain, className="gain"), html.Div(body)], className=kind)
 
 
 def replayed_of(connection: Connection, params: ui.Params, ticked: list[str]) -> Any:
@@ -173,8 +179,9 @@ def _to_replay(scope: scopes.Scope, positions: list[int], text: str) -> Any:
     return ui.link(text, "/timeline", **scope.params, **wanted)
 
 
-def _kinds(regime: Regime) -> Any:
-    kinds, rows = [each for each in floor_coverage.by_family(regime) if each.own_us], []
+def _kinds(assessment: Assessment) -> Any:
+    kinds = [family for family in floor_coverage.by_family(assessment.regime) if family.own_us]
+    rows = []
     for name, own_us, floor_us, rated_us in kinds:
         figures = f"{duration(own_us)}, " + (f"floor {duration(floor_us)}" if rated_us else "no floor")
         if 0 < rated_us < 0.95 * own_us:
@@ -184,7 +191,7 @@ def _kinds(regime: Regime) -> Any:
             (name, [ui.bar(own_us, most, "unknown"), ui.bar(rated_us, most, "pale"), ui.bar(floor_us, most)], figures)
         )
     aside = "The dark part is the floor; grey has none."
-    return ui.card("Time by kind of op", ui.meters(rows), aside=aside, note=advice.distance(regime))
+    return ui.card("Time by kind of op", ui.meters(rows), aside=aside, note=advice.distance(assessment))
 
 
 def _waits(line: Timeline) -> Any:

@@ -64,7 +64,7 @@ def layout(connection: Connection, params: ui.Params) -> ui.Page:
             ],
             note=_note(picture),
         ),
-        *(ui.notice(f"{each.title}. It wins {findings.gain(each, True)}. {each.change}") for each in chosen),
+        *(ui.notice(f"{findings.sentence(finding, True)} {finding.change}") for finding in chosen),
     )
 
 

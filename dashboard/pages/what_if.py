@@ -9,7 +9,7 @@ from kperf.dashboard import cards, ui
 from kperf.dashboard import scope as scopes
 from kperf.dashboard.grid import grid, to_measurement
 from kperf.db.store import Connection
-from kperf.present import findings, step
+from kperf.present import advice, findings, step
 from kperf.present.top import gain_columns
 from kperf.queries import top, what_if
 from kperf.queries.frames import Record
@@ -25,7 +25,11 @@ def layout(connection: Connection, params: ui.Params) -> ui.Page:
     listed = scope.focus.regime.findings if scope.focus.regime.steps else []
     ticked = [str(each.position) for each in scope.ticked(params)]
     boxes = [
-        dmc.Checkbox(label=f"{findings.title(each)}: {estimate(each.gain_us)}", value=str(each.position), mb=6)
+        dmc.Checkbox(
+            label=html.Span(ui.prose(f"{findings.title(each)}: {estimate(each.gain_us)}")),
+            value=str(each.position),
+            mb=6,
+        )
         for each in listed
     ]
     followed = dmc.CheckboxGroup(boxes, id="followed", value=ticked)
@@ -55,7 +59,7 @@ def layout(connection: Connection, params: ui.Params) -> ui.Page:
         *([ui.notice(lost, "warn")] if len(chosen) < len(wanted) else []),
         dcc.Store("what-if-scope", data=scope.params),
         ui.card("Target speed of light", slider, html.Div(outlook, id="outlook")),
-        ui.card("Findings to follow", followed) if boxes else followed,
+        ui.card("Findings to apply", followed) if boxes else followed,
         ui.card("Rows to improve", table),
     )
 
@@ -70,12 +74,15 @@ def outlook_of(
 
 def _outlook(connection: Connection, focus: top.Focus, ids: list[int], target: float, ticked: list[str]) -> Any:
     regime, rows = focus.regime, focus.rows.loc[focus.rows["id"].isin(ids), "id"].tolist()
-    found = what_if.what_if(connection, regime, list(map(int, ticked)), rows, target)
-    if not found:
+    result = what_if.what_if(connection, regime, list(map(int, ticked)), rows, target)
+    if not result:
         return ui.notice("These rows state no share of a regime's time, so their effect on a step is unknown.")
+    assumptions = [ui.notice(text, "info") for text in advice.assumptions(result, regime)]
     if regime.timeline and regime.timeline.samples:
-        return [cards.replayed(found), *(ui.notice(limit, "warn") for limit in step.limits(regime))]
-    return ui.stats(
-        ("By tuning alone, at most", f"{found.speedup:.2f}×", f"{count(len(rows), 'row')} at {target:g} % SOL"),
-        ("Time saved", f"{100 * found.gain_us / found.step_us:.1f} %", "of this regime's"),
+        bottlenecks = (ui.notice(text, "warn") for text in step.bottlenecks(focus.assessment))
+        return [cards.replayed(result), *assumptions, *bottlenecks]
+    figures = ui.stats(
+        ("Speed-up at the target", f"{result.speedup:.2f}×", f"{count(len(rows), 'row')} at {target:g} % SOL"),
+        ("Time saved", f"{100 * result.gain_us / result.step_us:.1f} %", "of the GPU's busy time"),
     )
+    return [figures, *assumptions]

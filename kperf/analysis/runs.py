@@ -1,50 +1,68 @@
-"""Gives a reading its floors, its findings and the warnings that depend on them."""
+"""The one analysis: from a file's reading to a run with its floors, findings and warnings. It stores nothing."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 from kperf.analysis import findings
-from kperf.records import EMPTY_SHA256, MEASURED, Context, Floor, Reading, Subject, dtypes, measured, shapes
+from kperf.records import EMPTY_SHA256, MEASURED, Context, Reading, ReadOptions, Subject, dtypes, measured, shapes
 from kperf.records.runs import Row, Run
+from kperf.roofline import identity
 from kperf.roofline.floors import FLAGS, floor
 from kperf.roofline.hardware import Catalog, Profile
+from kperf.roofline.occupancy import with_occupancy
 
-_PLACES = {name: place for place, name in enumerate(MEASURED)}
-_ROW = itemgetter(*(_PLACES[name] for name in Row._fields[: Row._fields.index("position")]))
+_INDEX_OF = {name: index for index, name in enumerate(MEASURED)}  # where a name comes twice, the last one counts
+_MEASURED_FIELDS = [name for name in Row._fields if name in _INDEX_OF]
+_measured_values = itemgetter(*(_INDEX_OF[name] for name in _MEASURED_FIELDS))
 
 
-def analysed(reading: Reading, in_context: Iterable[Context], run: Run, catalog: Catalog) -> Run:
-    """`run` holds nothing yet but its names."""
-    no_floor = (None, *Floor())
-    rows = (
-        Row._make(
-            (*_ROW(measured(*parts)), position, None, next((use.name for use in parts[0].kernels), None), *no_floor)
-        )
-        for position, parts in enumerate(zip(reading.measurements, reading.work, in_context, strict=True))
-    )
-    run = replace(run, rows=with_floors(rows, catalog), timelines=reading.timelines, lanes=reading.lanes)
-    return findings.with_findings(run, catalog)
+class Analysis(NamedTuple):
+    run: Run
+    reading: Reading  # with its GPU identified, and its occupancy worked out
+    contexts: list[Context]  # one for each measurement
+    reported_profiles: list[Profile]  # made from the file's own figures, for GPUs that kperf does not know
+
+
+def analyse(reading: Reading, options: ReadOptions, run: Run, profiles: Sequence[Profile]) -> Analysis:
+    """`run` holds nothing yet but its names. `profiles` take precedence over the bundled ones."""
+    catalog = Catalog(profiles)
+    reading = identity.identified(reading, options, catalog)
+    if reported := list(identity.reported_profiles(reading, catalog)):
+        catalog = Catalog([*profiles, *reported])
+    reading = with_occupancy(reading, catalog)
+    contexts = list(_contexts(reading))
+    rows = with_floors(_rows(reading, contexts), catalog)
+    run = replace(run, rows=rows, timelines=reading.timelines, lanes=reading.lanes)
+    return Analysis(findings.with_findings(run, catalog), reading, contexts, reported)
+
+
+def _rows(reading: Reading, contexts: Sequence[Context]) -> Iterator[Row]:
+    parts = zip(reading.measurements, reading.work, contexts, strict=True)
+    for position, (measurement, work, context) in enumerate(parts):
+        values = zip(_MEASURED_FIELDS, _measured_values(measured(measurement, work, context)), strict=True)
+        kernel = measurement.kernels[0].name if measurement.kernels else None
+        yield Row(**dict(values), position=position, kernel=kernel)
 
 
 def with_floors(rows: Iterable[Row], catalog: Catalog) -> list[Row]:
     gpus: dict[str | None, tuple[str | None, Profile | None]] = {None: (None, None)}
-    found = []
+    updated = []
     for row in rows:
         if row.gpu not in gpus:
             gpus[row.gpu] = catalog.name_of(row.gpu or ""), catalog.find(row.gpu or "")
         hardware, profile = gpus[row.gpu]
-        found.append(row.with_floor(hardware, floor(row, profile)))
-    return found
+        updated.append(row.with_floor(hardware, floor(row, profile)))
+    return updated
 
 
 def _place(subject: Subject) -> tuple[Any, ...]:
     return subject.process, subject.device, subject.regime, subject.gpu, subject.model
 
 
-def contexts(reading: Reading) -> Iterator[Context]:
+def _contexts(reading: Reading) -> Iterator[Context]:
     lines = {(line.process, line.device, line.regime): line for line in reading.timelines}
     own_times: dict[tuple[Any, ...], list[float | None]] = defaultdict(list)
     for row in reading.measurements:
@@ -75,10 +93,10 @@ def floor_warnings(run: Run) -> list[str]:
     flagged: Counter[str] = Counter()
     for flags, number in Counter(row.flags for row in rows).items():
         flagged.update(dict.fromkeys({"suspect", "mismatch", "partial_floor"}.intersection(flags.split(",")), number))
-    found = [f"{number} flagged {flag}. {FLAGS[flag]}" for flag, number in sorted(flagged.items())]
+    warnings = [f"{number} flagged {flag}. {FLAGS[flag]}" for flag, number in sorted(flagged.items())]
     if not any(row.hardware for row in rows) and not all(row.no_floor and row.timing == "benchmark" for row in rows):
-        found.append("It does not name its GPU, so it has no floors; pass --hardware (`kperf hardware` lists them).")
-    return found
+        warnings.append("It does not name its GPU, so it has no floors; pass --hardware (`kperf hardware` lists them).")
+    return warnings
 
 
 def experiment_warnings(reading: Reading, checks: Iterable[Mapping[str, Any]]) -> list[str]:
@@ -86,12 +104,12 @@ def experiment_warnings(reading: Reading, checks: Iterable[Mapping[str, Any]]) -
     if not reading.experiment or reading.format == "comparison":
         return []
     cells = Counter(check["agrees"] for check in checks if check["note"])
-    logs = [each.sha256 == EMPTY_SHA256 for each in reading.experiment.hashes if each.kind == "log"]
-    found = []
+    logs = [file.sha256 == EMPTY_SHA256 for file in reading.experiment.hashes if file.kind == "log"]
+    warnings = []
     if cells[False]:
-        found.append(f"{cells[False]} cells disagree with the times per process.")
+        warnings.append(f"{cells[False]} cells disagree with the times per process.")
     if cells[None]:
-        found.append(f"{cells[None]} cells cannot be checked against times per process.")
+        warnings.append(f"{cells[None]} cells cannot be checked against times per process.")
     if any(logs):
-        found.append(f"{sum(logs)} of {len(logs)} log hashes are the hash of an empty file: they prove nothing.")
-    return found
+        warnings.append(f"{sum(logs)} of {len(logs)} log hashes are the hash of an empty file: they prove nothing.")
+    return warnings

@@ -6,12 +6,13 @@ import io
 import os
 import sys
 import traceback
+from itertools import takewhile
 from typing import Any
 
 import click
 
 from kperf.cli import advice, analysis, changes, gpu, ingest, job_commands, limit, measuring, try_command, upkeep, web
-from kperf.cli.common import DB_HELP, fail, note
+from kperf.cli.common import DB_HELP, note
 from kperf.errors import KperfError
 from kperf.redaction import redact
 
@@ -35,9 +36,11 @@ class _Main(click.Group):
                 )
 
     def invoke(self, ctx: click.Context) -> Any:
+        arguments = list(ctx.args)
         try:
             return super().invoke(ctx)
         except click.UsageError as error:
+            _summarize_error(ctx, arguments, error.format_message())
             raise click.UsageError(redact(error.format_message()), error.ctx) from None
         except (click.ClickException, click.exceptions.Exit):
             raise
@@ -48,14 +51,25 @@ class _Main(click.Group):
         except (KeyboardInterrupt, click.Abort):
             ctx.exit(130)
         except (KperfError, OSError) as error:
-            fail(error)
+            message = str(error)
         except MemoryError:
-            fail(KperfError("there is not enough memory for this; choose fewer runs or rows"))
+            message = "there is not enough memory for this; choose fewer runs or rows"
         except Exception as error:
             if os.environ.get("KPERF_DEBUG"):
                 note(*traceback.format_exc().splitlines())
-            fail(KperfError(f"kperf has a fault of its own ({error!r:.300}); KPERF_DEBUG=1 shows where"))
+            message = f"kperf has a fault of its own ({error!r:.300}); KPERF_DEBUG=1 shows where"
+        note(*(f"error: {line}" for line in message.split("\n")))
+        _summarize_error(ctx, arguments, message)
         raise click.exceptions.Exit(2)
+
+
+def _summarize_error(ctx: click.Context, arguments: list[str], message: str) -> None:
+    """A usage error can come before --format is parsed, so this looks at the words themselves."""
+    own_words = " ".join(takewhile(lambda word: word != "--", arguments)).lower().replace("=", " ")
+    if "--format summary" in own_words and not ctx.meta.get("has_summary"):
+        from kperf.present import summary
+
+        click.echo(summary.as_json(ctx.invoked_subcommand or "", summary.of_error(message)), nl=False)
 
 
 @click.group(cls=_Main, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})

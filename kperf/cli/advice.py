@@ -9,21 +9,23 @@ from kperf.cli.common import (
     db_option,
     emit,
     emit_rows,
+    emit_summary,
     filters,
     note,
     open_store,
     output_option,
     row_options,
     stored_profiles,
+    summary_options,
+    wants_summary,
     write,
 )
 from kperf.cli.ingest import options_of, read_options
 
 if TYPE_CHECKING:
-    from kperf.present.document import Block
-    from kperf.records.runs import Regime
+    from kperf.analysis.assessment import Advice
 
-_REGIMES_SHOWN, _FINDINGS_SHOWN = 8, 5
+_FINDINGS_SHOWN = 5
 
 
 @click.command()
@@ -33,52 +35,44 @@ _REGIMES_SHOWN, _FINDINGS_SHOWN = 8, 5
     "--limit", "-n", type=click.IntRange(1), help=f"Findings to show.  [default: {_FINDINGS_SHOWN}; all as JSON or CSV]"
 )
 @read_options
-@row_options
+@summary_options
 def advise(paths: tuple[Path, ...], limit: int | None, **given: Any) -> None:
-    """Name the changes that win the most step time, each with its gain.
+    """Name the changes that save the most step time, in the order to apply them.
 
     With PATHS it reads those traces, and stores nothing; --hardware and --model then describe them, as in `ingest`.
     Of a database it then uses only the hardware profiles.
     """
-    where = {name: given.pop(name) for name in ("run", "job", "model", "hardware", "regime", "plan")}
-    if paths:
-        _advise_on_files(paths, given | {name: where.pop(name) for name in ("model", "hardware")}, where, limit)
-    elif unused := [name for name, value in given.items() if value and name != "ops"]:
-        raise click.UsageError(f"--{unused[0].replace('_', '-')} says how to read a file, so name one")
-    else:
-        _advise_on_runs(where, limit)
-
-
-def _advise_on_files(paths: tuple[Path, ...], given: dict[str, Any], where: dict[str, Any], limit: int | None) -> None:
+    from kperf.present import advice as text
+    from kperf.present.advice_summary import summary
     from kperf.records.runs import FINDING_COLUMNS
-    from kperf.workflows import unstored
+
+    where = {name: given.pop(name) for name in ("run", "job", "model", "hardware", "regime", "plan")}
+    advice = _advice_on_files(paths, given, where) if paths else _advice_on_runs(given, where)
+    if wants_summary():
+        emit_summary(summary(advice))
+        return
+    rows = (list(row.values()) for row in text.rows(advice)[:limit])
+    emit_rows(FINDING_COLUMNS, rows, lambda: text.page(advice, limit or _FINDINGS_SHOWN))
+    note(*advice.notes)
+
+
+def _advice_on_files(paths: tuple[Path, ...], given: dict[str, Any], where: dict[str, Any]) -> "Advice":
+    from kperf.workflows import file_analysis
 
     if where.pop("plan") not in (None, "none"):
         raise click.UsageError("--plan splits stored runs, so leave it out with a file")
-    regimes, shown = unstored.chosen(unstored.runs(paths, options_of(given), stored_profiles(), note), **where)
-    rows = [regime.finding_columns(each) for regime in regimes for each in regime.findings]
-    rows.sort(key=lambda row: (-row["run_id"], -row["gain_left_us"]))
-    listed = (list(row.values()) for row in rows[:limit])
-    emit_rows(FINDING_COLUMNS, listed, lambda: _page(shown[:_REGIMES_SHOWN], len(shown) - _REGIMES_SHOWN, limit))
+    options = options_of(given | {name: where.pop(name) for name in ("model", "hardware")})
+    return file_analysis.advice(file_analysis.runs(paths, options, stored_profiles(), note), **where)
 
 
-def _advise_on_runs(where: dict[str, Any], limit: int | None) -> None:
-    from kperf.queries import answers, top
+def _advice_on_runs(given: dict[str, Any], where: dict[str, Any]) -> "Advice":
+    from kperf.queries import answers
     from kperf.queries.selection import Filter
 
+    if unused := [name for name, value in given.items() if value and name != "ops"]:
+        raise click.UsageError(f"--{unused[0].replace('_', '-')} says how to read a file, so name one")
     with open_store().reading() as connection:
-        rows, selection = answers.advise(connection, Filter(**where))
-        focuses, more = top.focuses(connection, selection.rows, _REGIMES_SHOWN)
-    emit(rows.iloc[:limit], lambda: _page([focus.regime for focus in focuses], more, limit))
-    note(*selection.notes)
-
-
-def _page(regimes: list["Regime"], more: int, limit: int | None) -> list["Block"]:
-    from kperf.present import advice
-
-    page = [block for regime in regimes for block in advice.blocks(regime, limit or _FINDINGS_SHOWN)]
-    page += [advice.not_shown(more)] if more > 0 else []
-    return page or ["There are no measurements; name a trace, or `kperf ingest` some."]
+        return answers.advise(connection, Filter(**where))
 
 
 @click.command("what-if")
@@ -92,13 +86,17 @@ def what_if(positions: tuple[int, ...], row_ids: tuple[int, ...], target_sol: fl
 
     It takes the run and regime that `kperf advise` shows first. Times are those with no profiler attached.
     """
+    from kperf.present.advice import assumptions
     from kperf.queries import answers
     from kperf.queries.selection import Filter
 
     if not positions and not row_ids:
         raise click.UsageError("name at least one --finding or --row")
     with open_store().reading() as connection:
-        emit(answers.what_if(connection, Filter(**where), positions, row_ids, target_sol).rows)
+        prediction = answers.what_if(connection, Filter(**where), positions, row_ids, target_sol)
+    rows = prediction.rows()
+    emit(rows, columns=rows.columns.drop(["fused_launches", "launch_gain_us"]).tolist())
+    note(*assumptions(prediction.result, prediction.regime))
 
 
 @click.command()

@@ -6,7 +6,7 @@ import click
 
 from kperf.cli.common import emit, emit_rows, filters, for_people, note, open_store, row_options
 
-_REGIMES_SHOWN = 8
+_TARGET_SOL = 80
 _ROWS_SHOWN = 10
 
 
@@ -35,28 +35,32 @@ def table(by: str | None, **where: Any) -> None:
 @click.option(
     "--limit", "-n", type=click.IntRange(1), help=f"Rows to show.  [default: {_ROWS_SHOWN}; all as JSON or CSV]"
 )
-@click.option("--target-sol", type=float, default=80, show_default=True, help="The SOL, in %, that the top rows reach.")
+@click.option(
+    "--target-sol",
+    type=float,
+    help="Also say what the step would be if the top rows reached this SOL, in %.  [default: 80, as JSON or CSV]",
+)
 @row_options
-def top(limit: int | None, target_sol: float, **where: Any) -> None:
+def top(limit: int | None, target_sol: float | None, **where: Any) -> None:
     """Where the step goes, and the measurements with the most time to recover."""
-    from kperf.present import step
+    from kperf.analysis.assessment import REGIMES_SHOWN
+    from kperf.present import advice, step
     from kperf.present.top import top_blocks
     from kperf.queries import answers
+    from kperf.queries import top as row_ranking
     from kperf.queries.selection import Filter
-    from kperf.queries.top import focuses as focuses_of
-    from kperf.queries.top import ranking
 
     with open_store().reading() as connection:
-        ranked, selection = answers.top(connection, Filter(**where), target_sol)
-        focuses, more = focuses_of(connection, selection.rows, _REGIMES_SHOWN)
-        shown = [ranking(connection, focus, limit or _ROWS_SHOWN, target_sol) for focus in focuses if for_people()]
-    emit(ranked.iloc[:limit], lambda: top_blocks(shown, more))
-    for regime in (focus.regime for focus in focuses if not for_people()):
-        if regime.timeline:
-            note(f"{regime.run.name} {regime.name}: {' '.join([step.headline(regime.timeline), *step.limits(regime)])}")
-    note(*selection.notes)
-    if not focuses:
-        note("There are no measurements; `kperf ingest` some.")
+        ranked, selection = answers.top(connection, Filter(**where), _TARGET_SOL if target_sol is None else target_sol)
+        focuses, more = row_ranking.focuses(connection, selection.rows, REGIMES_SHOWN)
+        rows_shown = limit or _ROWS_SHOWN
+        rankings = [row_ranking.ranking(connection, focus, rows_shown, target_sol) for focus in focuses if for_people()]
+    emit(ranked.iloc[:limit], lambda: top_blocks(rankings, more))
+    for focus in focuses:
+        if not for_people() and (line := focus.regime.timeline):
+            sentences = [step.headline(line), *step.bottlenecks(focus.assessment)]
+            note(f"{focus.regime.run.name} {focus.regime.name}: {' '.join(sentences)}")
+    note(*selection.notes, *([] if focuses else [advice.NO_MEASUREMENTS]))
 
 
 @click.command()
@@ -90,8 +94,7 @@ def explain(id: int) -> None:
     with open_store().reading() as connection:
         found = provenance.explain(connection, id)
     note(*found.notes)
-    row = found.row | {"working": explanation.working(found)}
-    row |= {title.lower(): " ".join(explanation.why(found).get(title, ())) for title in ("Launch", "Traffic", "Cause")}
+    row = explanation.columns(found)
     emit_rows(list(row), [list(row.values())], lambda: explanation.blocks(found))
 
 

@@ -10,12 +10,15 @@ from kperf.cli.common import (
     as_text,
     db_option,
     emit,
+    emit_summary,
     for_people,
     note,
     open_store,
     options,
     row_options,
     source_filters,
+    summary_options,
+    wants_summary,
     write,
 )
 
@@ -52,7 +55,7 @@ def terms_of(min_change: float, tick_ns: float, paired: bool, **rest: Any) -> "T
 @click.option("--save", metavar="NAME", help="Keep the comparison as an experiment.")
 @click.option("--decision", help="With --save: what was decided, such as kept or rejected.")
 @click.option("--change", help="With --save: what was changed.")
-@row_options
+@summary_options
 def compare(
     base: str, new: str, steps: bool, save: str | None, decision: str | None, change: str | None, **terms: Any
 ) -> None:
@@ -61,7 +64,7 @@ def compare(
     A verdict needs three runs on each side. To fail a build on a regression, use `kperf check`.
     """
     from kperf.compare.run_comparison import by_name
-    from kperf.present import changes
+    from kperf.present import changes, result_summaries
     from kperf.workflows import decisions
 
     if (decision or change) and not save:
@@ -70,9 +73,12 @@ def compare(
         found = by_name(connection, base, new, terms_of(**terms))
     if save:
         decisions.save(open_store(), found, save, decision, change, changes.conclusion(found))
-    emit(found.steps if steps else found.rows, lambda: changes.comparison(found))
-    if aside := [] if for_people() or steps else changes.steps(found):
-        note(as_text(aside).rstrip())
+    if wants_summary():
+        emit_summary(result_summaries.compare(found))
+    else:
+        emit(found.steps if steps else found.rows, lambda: changes.comparison(found))
+        if not for_people() and not steps and (totals := changes.steps(found)):
+            note(as_text(totals).rstrip())
     note(*found.notes)
     if save:
         note(f"Saved as experiment {save}.")
@@ -96,19 +102,21 @@ def compare(
 @click.option("--budgets", type=FILE, help="A TOML file with the longest time or the lowest SOL allowed per label.")
 @_term_options
 @click.option("--markdown", type=FILE, help="Also write the result here, for a pull request.")
-@row_options
+@summary_options
 def check(budgets: Path | None, markdown: Path | None, **given: Any) -> None:
     """The CI gate. Exits 1 on a regression or a broken budget, and 3 on too little evidence."""
     from kperf.compare import gate
     from kperf.ingest.budgets import read_budgets
-    from kperf.present import changes, document
+    from kperf.present import changes, document, result_summaries
 
     wanted = gate.Candidates(**{name: given.pop(name) for name in gate.Candidates.__dataclass_fields__})
     with open_store().reading() as connection:
         found = gate.check(connection, wanted, terms_of(**given), read_budgets(budgets) if budgets else [])
-    emit(found.rows(), lambda: changes.gate(found))
-    for message in [] if for_people() else found.failures + found.warnings:
-        note(message)
+    if wants_summary():
+        emit_summary(result_summaries.check(found))
+    else:
+        emit(found.rows(), lambda: changes.gate(found))
+        note(*([] if for_people() else found.failures + found.warnings))
     if markdown:
         write(document.as_markdown(changes.gate(found)), markdown)
     click.get_current_context().exit(found.status)

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
     from kperf.db.store import Store
     from kperf.present.document import Block
+    from kperf.present.summary import Summary
     from kperf.roofline.hardware import Profile
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -39,15 +40,17 @@ def _remember(ctx: click.Context, parameter: click.Parameter, value: str | None)
 
 # These two work before or after a subcommand, so they are kept in the context, not passed.
 db_option = click.option("--db", metavar="PATH_OR_URL", expose_value=False, callback=_remember, help=DB_HELP)
-row_options = options(
-    click.option(
-        "--format",
-        type=click.Choice(["table", "csv", "json", "markdown"], case_sensitive=False),
-        expose_value=False,
-        callback=_remember,
-        help="How to print rows. JSON and CSV are unrounded.",
-    ),
-    db_option,
+
+
+def _format_option(*formats: str, help: str) -> Callable[[Any], Any]:
+    choice = click.Choice(["table", "csv", "json", "markdown", *formats], case_sensitive=False)
+    return click.option("--format", type=choice, expose_value=False, callback=_remember, help=help)
+
+
+_ROWS_HELP = "How to print rows. JSON and CSV are unrounded."
+row_options = options(_format_option(help=_ROWS_HELP), db_option)
+summary_options = options(
+    _format_option("summary", help=f"{_ROWS_HELP} `summary` is one small JSON object with the verdict."), db_option
 )
 source_filters = options(
     click.option("--run", metavar="GLOB", help="Only these runs."),
@@ -111,7 +114,19 @@ def write(text: str, output: Path | None = None) -> None:
 
 
 def for_people() -> bool:
-    return setting("format") not in ("csv", "json")
+    return setting("format") not in ("csv", "json", "summary")
+
+
+def wants_summary() -> bool:
+    return setting("format") == "summary"
+
+
+def emit_summary(summary: "Summary") -> None:
+    from kperf.present.summary import as_json
+
+    context = click.get_current_context()
+    write(as_json(context.command.name or "", summary))
+    context.meta["has_summary"] = True  # an error after this must not print a second one
 
 
 def as_text(blocks: "Iterable[Block]") -> str:
@@ -121,7 +136,7 @@ def as_text(blocks: "Iterable[Block]") -> str:
 
 
 def emit_rows(names: list[str], rows: Iterable[Any], page: "Callable[[], Iterable[Block]]") -> None:
-    """The rows for programs, or the page for people."""
+    """Prints the rows for programs, or the page for people."""
     from kperf.present import document
 
     if for_people():

@@ -42,13 +42,11 @@ def limit(config: Path, hardware: list[str], batch: list[int], context: int, kv_
     CONFIG is a Hugging Face config.json, a model's folder or a GGUF file. It needs no trace, and stores nothing.
     Of a database it uses only the hardware profiles.
     """
-    from kperf.models import model_config
-    from kperf.models.limit import Limit, of_decode
+    from kperf.models.limit import Limit
     from kperf.present.limit import blocks
-    from kperf.roofline.hardware import Catalog
+    from kperf.workflows.model_limits import decode_limits
 
-    model, catalog = model_config.read(config, kv_dtype, tp), Catalog(stored_profiles())
-    limits = [of_decode(model, catalog.require(name), size, context) for name in hardware for size in batch]
+    model, limits = decode_limits(config, stored_profiles(), hardware, batch, context, kv_dtype, tp)
     emit_rows(list(Limit._fields), limits, lambda: blocks(model, limits))
 
 

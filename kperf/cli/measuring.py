@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from kperf.cli.common import emit, note, open_store, row_options, traces_option
+from kperf.cli.common import emit, emit_summary, note, open_store, summary_options, traces_option, wants_summary
 from kperf.cli.ingest import options_of, read_options, request_of
 from kperf.errors import KperfError
 from kperf.redaction import redact
@@ -44,7 +44,7 @@ _SECONDS = click.FloatRange(0, 1e7, min_open=True)
     "--ops", type=click.Path(path_type=Path), envvar="KPERF_OPS", help="More op formulas.  [default: $KPERF_OPS]"
 )
 @traces_option
-@row_options
+@summary_options
 def bench(repeat: int, parent: Path | None, **given: Any) -> None:
     """Check and time the implementations of FILE's @kperf.benchmark functions, and store the results.
 
@@ -74,8 +74,7 @@ def bench(repeat: int, parent: Path | None, **given: Any) -> None:
             for subject, path in (paths := runner.write(sweep, stem)).items():
                 runs += _stored(path, given | {"run": run if len(paths) == 1 else f"{run}.{subject}"})
             note(*(f"error: {each}" for each in ([] if paths else sweep.problems())))
-    if runs:
-        _show(runs)
+    _show(runs, sweeps)
     click.get_current_context().exit(1 if any(sweep.problems() for sweep in sweeps) else 0)
 
 
@@ -86,13 +85,20 @@ def _prepare(store: "Store", given: dict[str, Any]) -> None:
     prepare(store, request_of(given))
 
 
-def _show(runs: list[int]) -> None:
+def _show(runs: list[int], sweeps: list["Sweep"]) -> None:
     from kperf.present import implementations as present
+    from kperf.present import result_summaries
     from kperf.queries import implementations
 
     with open_store().reading() as connection:
-        found = implementations.of_runs(connection, runs)
-    emit(found, lambda: present.blocks(found, False))
+        workloads = implementations.of_runs(connection, runs)
+    if wants_summary():
+        problems = [problem for sweep in sweeps for problem in sweep.problems()]
+        warnings = [warning for sweep in sweeps for warning in sweep.warnings()]
+        is_checked = not any(row["unchecked"] for sweep in sweeps for row in sweep.rows)
+        emit_summary(result_summaries.bench(workloads, problems, warnings, is_checked))
+    elif runs:
+        emit(workloads, lambda: present.blocks(workloads, False))
 
 
 def _with_progress(sweep: "Sweep", run: str, log: Path, prepared: "Future[None]") -> None:
@@ -140,7 +146,7 @@ def _stored(path: Path, given: dict[str, Any]) -> list[int]:
 @click.option("--decision", help="With --save: what was decided, such as kept or rejected.")
 @traces_option
 @read_options
-@row_options
+@summary_options
 def ab(save: str | None, change: str | None, decision: str | None, parent: Path | None, **given: Any) -> None:
     """Run arms in rotated rounds, and say which is faster.
 
@@ -152,7 +158,7 @@ def ab(save: str | None, change: str | None, decision: str | None, parent: Path 
     kperf ab --commits main HEAD -- bench_norm.py
     """
     from kperf import vcs
-    from kperf.present import changes
+    from kperf.present import changes, result_summaries
     from kperf.queries import experiments
     from kperf.runner import experiment
     from kperf.runner.ab import ab_arms as runner
@@ -180,7 +186,11 @@ def ab(save: str | None, change: str | None, decision: str | None, parent: Path 
     if not record["screens"]:
         raise KperfError(f"no arm gave a time; the logs are in {folder}")
     cells = experiments.cells_of(reading.read(path, options_of({})))
-    emit(cells, lambda: changes.cells(cells))
+    if wants_summary():
+        keep = ["experiment", "show", save] if save else ["ingest", str(path)]
+        emit_summary(result_summaries.ab(cells, record, ["kperf", *keep]))
+    else:
+        emit(cells, lambda: changes.cells(cells))
     later_notes = [remark for remark in record.get("notes", ()) if remark not in experiment.notes_of(arms)]
     note(*(f"warning: {remark}" for remark in (*record.get("failures", ()), *later_notes)))
     if save:

@@ -48,11 +48,15 @@ def _regimes(summary: Summary) -> list[str]:
 
 def _step(line: Any) -> str:
     name = f"{line.regime} (inferred)" if line.inferred else line.regime
-    text = f"{name}: {count(line.steps, 'step')} of {duration(line.step_us)}, {percent(line.idle_pct)} idle"
+    text = f"{name}: {count(line.steady_steps, 'step')} of {duration(line.step_us)}, {percent(line.idle_pct)} idle"
     if line.host_wait_us is not None and line.idle_pct >= 5:
         text += f" ({percent(100 * line.host_wait_us / line.step_us)} waiting for the host)"
     if (line.between_us or 0) >= line.step_us / 100:
         text += f", and {duration(line.between_us)} between steps"
+    if outliers := line.steps - line.steady_steps:
+        text += f"; {count(outliers, 'outlier')} left out"
+    elif stall_us := round(line.step_with_outliers_us - line.step_us, 3):
+        text += f"; a stall of {duration(stall_us)} left out"
     return f"{text}."
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from kperf.cli.common import emit_rows, note, open_store, row_options, traces_option
+from kperf.cli.common import emit_rows, emit_summary, note, open_store, summary_options, traces_option, wants_summary
 from kperf.redaction import redact
 
 if TYPE_CHECKING:
@@ -50,19 +50,20 @@ def name_of(command: Sequence[str]) -> str:
 @sandbox_option
 @click.option("--run", help="The experiment's name; its runs are NAME.before and NAME.after.  [default: the script's]")
 @traces_option
-@row_options
+@summary_options
 def try_(run: str | None, parent: Path | None, has_sandbox: bool, **given: Any) -> None:
     """Make an untouched PyTorch program faster from outside, and print the lines that would do the same.
 
     It runs COMMAND many times, for a few steps each, in a sandbox that discards its file changes.
     Example: kperf try -- python train.py
     """
+    from kperf.advice.remedies import for_trials
     from kperf.name_matching import choose
     from kperf.runner.sandbox import session
     from kperf.runner.try_ import search, search_record
     from kperf.workflows import folders
 
-    given["remedies"] = tuple(dict.fromkeys(choose("remedy", each, search.REMEDIES)[0] for each in given["remedies"]))
+    given["remedies"] = tuple(dict.fromkeys(choose("remedy", each, for_trials())[0] for each in given["remedies"]))
     store, name = open_store(), run or name_of(given["command"])
     store.prepare()
     predictor = search_record.Predictor(store.profiles())
@@ -77,25 +78,32 @@ def try_(run: str | None, parent: Path | None, has_sandbox: bool, **given: Any) 
                 _keep(found, name)
 
 
-def _keep(found: "Search", name: str) -> None:
+def _keep(search: "Search", name: str) -> None:
+    """Prints the result, and stores the experiment with the runs before and after."""
     from kperf import vcs
-    from kperf.present import try_result as present
+    from kperf.present import result_summaries, try_result
     from kperf.runner.try_ import search_record
     from kperf.workflows import decisions, ingest
 
-    record = search_record.record(found, change=f"Remedies from outside, on {redact(shlex.join(found.plan.command))}")
-    rows, left = record["changes"], search_record.for_a_person(found)
-    emit_rows(list(rows[0]) if rows else [], [list(row.values()) for row in rows], lambda: present.blocks(record, left))
-    (path := found.folder / "record.json").write_text(decisions.as_json(record), encoding="utf-8")
     store = open_store()
-    name = ingest.one(store, path, ingest.Request(run=decisions.free_name(store, name))).run
-    runs = [
-        ingest.one(
-            store, each, ingest.Request(run=f"{name}.{side}", commit=vcs.head() if side == "before" else None)
-        ).run
-        for side, each in search_record.files(found).items()
-    ]
-    note(f"Stored experiment {name}, and {' and '.join(f'run {each}' for each in runs)}.")
+    name = decisions.free_name(store, name)
+    record = search_record.record(search, change=f"Remedies from outside, on {redact(shlex.join(search.plan.command))}")
+    changes = record["changes"]
+    if wants_summary():
+        is_faster = bool(record["lines"])
+        emit_summary(result_summaries.try_(record, is_faster, ["kperf", "experiment", "show", name]))
+    else:
+        manual = search_record.for_a_person(search)
+        rows = [list(change.values()) for change in changes]
+        emit_rows(list(changes[0]) if changes else [], rows, lambda: try_result.blocks(record, manual))
+    record_file = search.folder / "record.json"
+    record_file.write_text(decisions.as_json(record), encoding="utf-8")
+    name = ingest.one(store, record_file, ingest.Request(run=name)).run
+    runs = []
+    for side, path in search_record.files(search).items():
+        request = ingest.Request(run=f"{name}.{side}", commit=vcs.head() if side == "before" else None)
+        runs.append(ingest.one(store, path, request).run)
+    note(f"Stored experiment {name}, and the {'runs' if len(runs) > 1 else 'run'} {' and '.join(runs)}.")
 
 
 COMMANDS: list[click.Command] = [try_]

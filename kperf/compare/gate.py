@@ -55,6 +55,10 @@ class Gate:
             return REGRESSION
         return NO_EVIDENCE if self.warnings else PASS
 
+    @property
+    def verdict(self) -> str:
+        return {PASS: "pass", REGRESSION: "fail", NO_EVIDENCE: "inconclusive"}[self.status]
+
     def rows(self) -> pd.DataFrame:
         """Returns everything that was judged: measurements, steps and budgets."""
         judged = [self.comparison.rows, self.comparison.steps] if self.comparison else []

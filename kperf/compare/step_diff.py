@@ -9,9 +9,10 @@ import pandas as pd
 from sqlalchemy import Connection
 
 from kperf.advice import floor_coverage
-from kperf.analysis.findings import WhatIf
+from kperf.advice.remedies import catalog
+from kperf.analysis.predictions import WhatIf
 from kperf.compare.programs import is_one_program
-from kperf.db import loading
+from kperf.queries import advised
 from kperf.queries.what_if import what_if
 from kperf.records.runs import Finding, Regime
 
@@ -34,62 +35,94 @@ class StepDiff(NamedTuple):
 
 
 def between(connection: Connection, base: Sequence[int], new: Sequence[int], regimes: set[str]) -> Iterator[StepDiff]:
-    """`base` and `new` are runs' ids. The regime with the most time comes first."""
-    before, after = (_by_name(connection, side, regimes) for side in (base, new))
+    """Yields a diff for each regime, the one with the most time first. `base` and `new` are runs' ids."""
+    before = _by_name(connection, base, regimes)
+    after = _by_name(connection, new, regimes)
     pairs = [(name, name) for name in before if name in after]
     if not pairs and len(before) == len(after) == 1:  # such as a marked step and an inferred one
         pairs = list(zip(before, after, strict=True))
     for old_name, new_name in pairs:
-        sides = before[old_name], after[new_name]
-        parts = pd.DataFrame({"base_us": _parts(sides[0]), "new_us": _parts(sides[1])}).fillna(0)
-        steps = float(parts["base_us"].sum()), float(parts["new_us"].sum())
-        parts = (
-            parts.rename_axis("part").reset_index().assign(moved_us=lambda table: table["new_us"] - table["base_us"])
-        )
-        parts = parts[parts[["base_us", "new_us"]].abs().max(axis=1) > 1e-6]
-        parts = parts.sort_values("moved_us", key=abs, ascending=False, kind="stable").reset_index(drop=True)
-        old, now = (sorted(side, key=_untraced_us)[len(side) // 2] for side in sides)
-        is_one = is_one_program(old.rows, now.rows)
-        gone = _gone(old.findings, now.findings) if is_one and not (old.run.is_outdated or now.run.is_outdated) else []
-        predicted = what_if(connection, old, [each.position for each in gone]) if gone else None
-        untraced = geometric_mean(map(_untraced_us, sides[0])), geometric_mean(map(_untraced_us, sides[1]))
-        yield StepDiff(new_name, steps, untraced, parts, is_one, gone, predicted)
+        yield _diff(connection, new_name, before[old_name], after[new_name])
+
+
+def _diff(connection: Connection, name: str, base: list[Regime], new: list[Regime]) -> StepDiff:
+    parts = pd.DataFrame({"base_us": _parts(base), "new_us": _parts(new)}).fillna(0)
+    steps_us = float(parts["base_us"].sum()), float(parts["new_us"].sum())
+    parts = parts.rename_axis("part").reset_index()
+    parts["moved_us"] = parts["new_us"] - parts["base_us"]
+    parts = parts[parts[["base_us", "new_us"]].abs().max(axis=1) > 1e-6]
+    parts = parts.sort_values("moved_us", key=abs, ascending=False, kind="stable").reset_index(drop=True)
+    typical_base, typical_new = (sorted(side, key=_untraced_us)[len(side) // 2] for side in (base, new))
+    is_same_program = is_one_program(typical_base.rows, typical_new.rows)
+    is_current = not (typical_base.run.is_outdated or typical_new.run.is_outdated)
+    gone = _gone(typical_base.findings, typical_new.findings) if is_same_program and is_current else []
+    return StepDiff(
+        regime=name,
+        step_us=steps_us,
+        untraced_us=(geometric_mean(map(_untraced_us, base)), geometric_mean(map(_untraced_us, new))),
+        parts=parts,
+        is_one_program=is_same_program,
+        gone=gone,
+        predicted=what_if(connection, typical_base, [finding.position for finding in gone]) if gone else None,
+    )
 
 
 def _gone(earlier: list[Finding], later: list[Finding]) -> list[Finding]:
-    """A remedy that is called for on a new target, such as the second of two odd sizes, has not gone either."""
-    known = {(each.remedy, each.target) for each in earlier}
+    """Returns the findings that the change fixed.
+
+    A remedy that is now needed on a new target, such as the second of two odd sizes, has not gone.
+    """
+    known = {(finding.remedy, finding.target) for finding in earlier}
 
     def left_us(finding: Finding) -> float:
-        same = (each for each in later if each.remedy == finding.remedy)
-        left = (each for each in same if each.target == finding.target or (each.remedy, each.target) not in known)
-        return max((each.gain_us for each in left), default=0)
+        gains_us = (
+            other.gain_us
+            for other in later
+            if other.remedy == finding.remedy
+            and (other.target == finding.target or (other.remedy, other.target) not in known)
+        )
+        return max(gains_us, default=0)
 
-    return [each for each in earlier if left_us(each) <= _GONE * min(each.gain_us, each.gain_left_us)]
+    def threshold_us(finding: Finding) -> float:
+        is_general = catalog()[finding.remedy].is_general if finding.remedy else False
+        gain_us = min(finding.gain_us, finding.gain_left_us) if is_general else finding.gain_us
+        # Applying an alternative shrinks the finding too, so it must shrink well beyond that.
+        alternatives_us = (other.gain_us for other in earlier if other.pointless_after == finding.position)
+        after_alternative_us = max(gain_us - max(alternatives_us, default=0), 0)
+        return min(_GONE * gain_us, after_alternative_us / 2)
+
+    return [finding for finding in earlier if left_us(finding) <= threshold_us(finding)]
 
 
 def _by_name(connection: Connection, run_ids: Sequence[int], wanted: set[str]) -> dict[str, list[Regime]]:
-    found: dict[str, list[Regime]] = defaultdict(list)
-    for run in (loading.run(connection, run_id) for run_id in run_ids):
-        slowest = {each.name: each for each in reversed(run.regimes) if each.timeline and each.steps}
+    """Returns each wanted regime's slowest rank in every run, the regime with the most time first."""
+    by_name: dict[str, list[Regime]] = defaultdict(list)
+    for run_id in run_ids:
+        regimes = advised.run(connection, run_id).regimes
+        slowest = {regime.name: regime for regime in reversed(regimes) if regime.timeline and regime.steps}
         for name, regime in slowest.items():
-            found[name] += [regime] if name in wanted else []
-    return {name: same for name, same in sorted(found.items(), key=lambda e: -sum(r.wall_us for r in e[1])) if same}
+            if name in wanted:
+                by_name[name].append(regime)
+    return dict(sorted(by_name.items(), key=lambda item: -sum(regime.wall_us for regime in item[1])))
 
 
 def _untraced_us(regime: Regime) -> float:
-    return (regime.timeline and regime.timeline.untraced_step_us) or regime.step_us
+    return regime.timeline.real_step_us if regime.timeline else regime.step_us
+
+
+def _steady_parts(regime: Regime) -> dict[str, float]:
+    """Returns the steady step by kind of op and by kind of wait."""
+    assert regime.timeline
+    line = regime.timeline
+    # The rows count every step, so they are scaled to the steady ones.
+    steady_share = line.steady_busy_us * (line.steps or 1) / line.busy_us if line.busy_us else 1
+    parts = {family.name: steady_share * family.own_us for family in floor_coverage.by_family(regime)}
+    parts[HOST] = line.breakdown().host_us
+    return parts | {IDLE: line.steady_us - sum(parts.values()), BETWEEN: line.between_us or 0}
 
 
 def _parts(side: list[Regime]) -> "pd.Series[float]":
-    found = []
-    for regime in side:
-        line, steps = regime.run.timelines[regime.line or 0], regime.steps or 1
-        parts = {each.name: each.own_us for each in floor_coverage.by_family(regime)} | {
-            HOST: (line.host_us or 0) / steps
-        }
-        found.append(parts | {IDLE: regime.wall_us / steps - sum(parts.values()), BETWEEN: line.between_us or 0})
-    runs = pd.DataFrame(found).fillna(0)
+    runs = pd.DataFrame(map(_steady_parts, side)).fillna(0)
     step_us = runs.sum(axis=1)
     # The parts' means add up to more than the geometric mean. The excess comes off those that make the step scatter.
     scatter = runs.mul(step_us - step_us.mean(), axis=0).sum()

@@ -16,9 +16,11 @@ from kperf.stats.difference import Rules, Sides
 WALL_TIME = "step (wall time)"
 BUSY_TIME = "step (GPU busy)"
 TOTAL_TIME = "total (GPU time)"
+WITH_OUTLIERS = "step (with outliers)"
 COLUMNS = ["label", "program", "regime", "shape", *verdicts.COLUMNS, "base_times", "new_times", "more_runs"]
 # Idle time varies by this much between identical processes, and three of them can agree by chance.
 _HOST_NOISE = 0.15
+_MORE_OUTLIERS = 0.02  # of the step; from this increase on, the outliers are judged too
 Scope = tuple[str, str]  # a program and a regime
 
 
@@ -64,14 +66,15 @@ def _step_totals(
     """Yields the wall time and the GPU time of a step. A step takes as long as its slowest rank."""
     timelines = query(
         connection,
-        "SELECT run_id, line, regime, requests, step_us + coalesce(between_us, 0) AS wall_us, busy_us "
+        "SELECT run_id, line, regime, requests, step_us + coalesce(between_us, 0) AS wall_us, busy_us, "
+        "step_with_outliers_us + coalesce(between_us, 0) AS all_us "
         f"FROM all_regimes WHERE run_id IN ({id_list(program_by_run)}) AND steps > 0 AND busy_us > 0 "
         "AND (sets_pace OR run_id NOT IN (SELECT run_id FROM job_rank WHERE sets_pace))",
     )
     for (program, regime), group in timelines.groupby([timelines["run_id"].map(program_by_run), "regime"]):
         if (scope := (str(program), str(regime))) not in scopes:
             continue
-        by_run = group.groupby("run_id")[["wall_us", "busy_us"]].max()
+        by_run = group.groupby("run_id")[["wall_us", "busy_us", "all_us"]].max()
         idle_share = max(1 - (by_run["busy_us"] / by_run["wall_us"]).mean(), 0)
         is_serving = group["requests"].notna().all()
         batch_matched = batches.matched_step_times(connection, group, sides) if is_serving else None
@@ -80,6 +83,16 @@ def _step_totals(
         for label, column, noise in ((WALL_TIME, "wall_us", _HOST_NOISE * idle_share), (BUSY_TIME, "busy_us", 0)):
             by_run_us = dict(zip(by_run.index.tolist(), by_run[column].tolist(), strict=True))
             yield _Total(scope, label, by_run_us, noise, batch_matched is not None)
+        if batch_matched is None and _outliers_grew(by_run, sides):
+            by_run_us = dict(zip(by_run.index.tolist(), by_run["all_us"].tolist(), strict=True))
+            yield _Total(scope, WITH_OUTLIERS, by_run_us, _HOST_NOISE * idle_share)
+
+
+def _outliers_grew(by_run: pd.DataFrame, sides: Sides) -> bool:
+    """A regression may show as one slow step in each capture, which the steady step leaves out."""
+    slowdown = by_run["all_us"] / by_run["wall_us"]
+    in_base, in_new = (slowdown[slowdown.index.isin(side)].median() for side in sides)
+    return bool(in_new > in_base + _MORE_OUTLIERS)
 
 
 def _is_on_both_sides(series: Series, sides: Sides) -> bool:

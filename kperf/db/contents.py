@@ -1,12 +1,13 @@
 """Writes what a run holds: measurements, timelines and an experiment."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import fields
 from typing import Any
 
 from sqlalchemy import Connection, func, select
 
+from kperf import version
 from kperf.db import checksums, floors, rows, schema
 from kperf.parsing import files
 from kperf.records import (
@@ -36,19 +37,34 @@ def write(connection: Connection, run: Run, reading: Reading, contexts: Sequence
 
 
 def replace_findings(connection: Connection, run: Run) -> None:
-    """And what else depends on a profile of its steps: their time with no profiler, and the model's limit."""
-    finding, timeline = schema.finding, schema.timeline
-    connection.execute(finding.delete().where(finding.c.run_id == run.id))
+    """Also writes what else the advice works out for a step: its time with no profiler, and the model's limit."""
+    _clear_findings(connection, [run.id])
     listed = (
-        each._asdict() | {"position": position, "place": each.position, "measurement": each.row}
-        for position, each in enumerate(run.findings)
+        finding._asdict() | {"position": position, "place": finding.position, "measurement": finding.row}
+        for position, finding in enumerate(run.findings)
     )
-    rows.insert_list(connection, finding, run.id, listed)
+    rows.insert_list(connection, schema.finding, run.id, listed)
+    timeline = schema.timeline
     for position, line in enumerate(run.timelines):
         if line.samples or line.model_bytes:
             which = (timeline.c.run_id == run.id) & (timeline.c.position == position)
             values = {name: getattr(line, name) for name in ("untraced_step_us", "model_floor_us", "model_roof")}
             connection.execute(timeline.update().where(which).values(values))
+
+
+def drop_findings(connection: Connection, run_ids: Collection[int]) -> None:
+    """Leaves these runs without advice, and without loading them."""
+    _clear_findings(connection, run_ids)
+    connection.execute(
+        schema.timeline.update().where(schema.timeline.c.run_id.in_(run_ids)).values(untraced_step_us=None)
+    )
+
+
+def _clear_findings(connection: Connection, run_ids: Collection[int]) -> None:
+    connection.execute(schema.finding.delete().where(schema.finding.c.run_id.in_(run_ids)))
+    connection.execute(
+        schema.run.update().where(schema.run.c.id.in_(run_ids)).values(advised_by=version.current_advice())
+    )
 
 
 def replace_derived_warnings(connection: Connection, run_id: int, texts: list[str]) -> None:
@@ -61,16 +77,21 @@ def replace_derived_warnings(connection: Connection, run_id: int, texts: list[st
 
 def _timelines(connection: Connection, run_id: int, lines: Sequence[Timeline]) -> None:
     figures = [field.name for field in fields(Timeline) if field.name in schema.timeline.c]
-    rows.insert_list(
-        connection, schema.timeline, run_id, ({name: getattr(each, name) for name in figures} for each in lines)
-    )
-    keyed = [({"run_id": run_id, "line": position}, line) for position, line in enumerate(lines)]
-    rows.insert(connection, schema.timeline_step, (key | step._asdict() for key, line in keyed for step in line.listed))
-    waits = (key | wait._asdict() | {"position": n} for key, line in keyed for n, wait in enumerate(line.waits))
+    totals, steps, waits, samples = [], [], [], []
+    for position, line in enumerate(lines):
+        steady = line.without_left_out()
+        kept = {f"kept_{name}": getattr(steady, name) for name in ("span_us", "busy_us", "other_us", "host_us")}
+        totals.append({name: getattr(line, name) for name in figures} | kept | {"kept_steps": line.steady_steps})
+        key = {"run_id": run_id, "line": position}
+        steps += [key | step._asdict() for step in line.listed]
+        for number, (wait, steady_wait) in enumerate(zip(line.waits, steady.waits, strict=True)):
+            waits.append(key | wait._asdict() | {"position": number, "kept_us": steady_wait.total_us})
+        if line.samples:
+            samples.append(key | {"data": line.samples})
+    rows.insert_list(connection, schema.timeline, run_id, totals)
+    rows.insert(connection, schema.timeline_step, steps)
     rows.insert(connection, schema.timeline_wait, waits)
-    rows.insert(
-        connection, schema.timeline_sample, (key | {"data": line.samples} for key, line in keyed if line.samples)
-    )
+    rows.insert(connection, schema.timeline_sample, samples)
 
 
 def _hashed(raw_text: str) -> dict[str, str]:

@@ -45,11 +45,10 @@ def runs_of(connection: Connection, job_id: int) -> list[int]:
     return list(connection.scalars(select(job_run.c.run_id).where(job_run.c.job_id == job_id).order_by("run_id")))
 
 
-def paces(connection: Connection, job_ids: Collection[int]) -> set[int]:
-    """The runs that set the pace of these jobs."""
-    return set(
-        connection.scalars(select(job_rank.c.run_id).where(job_rank.c.sets_pace, job_rank.c.job_id.in_(job_ids)))
-    )
+def with_job_advice(connection: Connection, job_ids: Collection[int]) -> set[int]:
+    """Returns the runs whose findings depend on these jobs: each one's pace, and the ranks that follow it."""
+    depends = job_rank.c.sets_pace | job_rank.c.wait_us.is_not(None)
+    return set(connection.scalars(select(job_rank.c.run_id).where(depends, job_rank.c.job_id.in_(job_ids))))
 
 
 def write(

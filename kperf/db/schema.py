@@ -59,6 +59,7 @@ run = Table(
     *_required(Text, "name format source_file source_path source_sha256"),
     *_required(Text, "options options_sha256"),  # JSON, and a hash that also covers the companion files
     *_required(Text, "read_by"),  # see kperf.version
+    *_optional(Text, "advised_by"),
     *_required(Boolean, "is_current"),
     *_required(DateTime, "ingested_at"),  # UTC
     *_optional(Text, "commit_sha source_url subject"),
@@ -99,6 +100,9 @@ timeline = Table(
     *_required(Double, "comm_us"),
     *_optional(Double, "between_us counted_bytes clock_mhz model_bytes model_tokens model_floor_us peak_memory_bytes"),
     *_optional(Text, "stack model_flops model_note model_roof"),
+    # The totals of the steady steps alone, for the views.
+    *_optional(BigInteger, "kept_steps"),
+    *_optional(Double, "kept_span_us kept_busy_us kept_other_us kept_host_us"),
     CheckConstraint("steps > 0 AND busy_us >= 0 AND span_us >= 0 AND other_us >= 0", name="amounts"),
 )
 
@@ -126,6 +130,7 @@ timeline_wait = _part_of_a_timeline(
     "timeline_wait",
     "position",
     *_required(Text, "cause site site_kind"),
+    *_optional(Double, "kept_us"),  # in the steady steps
     *_required(Double, "total_us"),
     *_optional(Double, "gap_us"),
     *_required(Boolean, "in_outlier"),
@@ -140,9 +145,9 @@ finding = Table(
     *_required(Integer, "place"),  # among those of its regime and rank, from 1
     *_required(Text, "regime kind title change evidence site caveat"),
     *_required(Double, "gain_us gain_low_us gain_high_us gain_left_us"),
-    *_optional(Double, "gain_pct best_step_us"),
+    *_optional(Double, "gain_pct best_step_us hidden_gain_us"),
     *_optional(Integer, "best_order pointless_after"),
-    *_optional(Text, "remedy target"),
+    *_optional(Text, "remedy target action"),
     *_optional(Integer, "measurement"),  # its position, where the finding concerns one
 )
 

@@ -6,7 +6,7 @@ import pandas as pd
 
 from kperf.compare.gate import NO_EVIDENCE, PASS, REGRESSION, Gate
 from kperf.compare.run_comparison import Comparison, Runs
-from kperf.compare.totals import BUSY_TIME, WALL_TIME
+from kperf.compare.totals import BUSY_TIME, WALL_TIME, WITH_OUTLIERS
 from kperf.present import step_diff
 from kperf.present.columns import cell
 from kperf.present.document import Block, Heading, Table
@@ -56,6 +56,7 @@ _NOTABLE_VERDICTS = ("wrong", "slower", "faster")  # worst first
 _MAX_NAMED_ROWS = 4
 _MAX_NAMED_RUNS = 6
 _LEADING_RUNS = 3  # of a longer list, these and the last one are named
+_TOTAL_NAMES = {WALL_TIME: "The step", WITH_OUTLIERS: "The step with its outliers"}
 _GATE_TITLES = {PASS: "passed", REGRESSION: "regression", NO_EVIDENCE: "too little evidence"}
 
 
@@ -146,7 +147,7 @@ def verdicts(comparison: Comparison) -> list[tuple[str, str]]:
         sentences.append(("same", "No row was found faster or slower."))
     totals = [row for row in records(comparison.steps) if row["label"] != BUSY_TIME and row["low_pct"] is not None]
     for row in totals[:_MAX_NAMED_ROWS]:
-        subject = "The step" if row["label"] == WALL_TIME else "The GPU time"
+        subject = _TOTAL_NAMES.get(row["label"], "The GPU time")
         if len(totals) > 1 and row["regime"]:
             subject += f" of {place(row['program'], row['regime'])}"
         sentences.append((row["verdict"], _verdict_sentence(subject, row)))

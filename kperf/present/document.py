@@ -130,7 +130,10 @@ def _escaped(text: str) -> str:
 
 def _prose(text: str) -> str:
     parts = re.split(r"(`[^`\n]+`)" if isinstance(text, WithCode) else _KPERF_CODE, text)
-    return "".join(printable(part) if index % 2 else _escaped(part) for index, part in enumerate(parts))
+    # Not every renderer leaves HTML in a code span alone.
+    return "".join(
+        printable(part) if index % 2 and "<" not in part else _escaped(part) for index, part in enumerate(parts)
+    )
 
 
 def as_markdown(blocks: Iterable[Block]) -> str:
@@ -139,7 +142,8 @@ def as_markdown(blocks: Iterable[Block]) -> str:
         if isinstance(block, Table):
             parts.append(_markdown_table(block))
         elif isinstance(block, Heading):
-            parts.append(f"{'#' * block.level} {_escaped(block.text)}")
+            text = _prose(block.text) if isinstance(block.text, WithCode) else _escaped(block.text)
+            parts.append(f"{'#' * block.level} {text}")
         elif isinstance(block, Code):
             parts.append(as_text([block]).rstrip("\n"))
         else:

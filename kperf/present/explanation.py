@@ -81,15 +81,27 @@ def why(found: Explanation) -> dict[str, list[str]]:
 
 
 def _cause(found: Explanation) -> list[str]:
+    finding = found.finding
+    if finding and not found.cause:  # only the replay shows it, as with the launches that a fusion removes
+        gain = f"It is finding {finding.position}, and saves {findings.gain(finding, bool(found.record.steps))}."
+        return [WithCode(f"{finding.title}."), WithCode(finding.evidence), WithCode(f"Change: {finding.change}"), gain]
     if not found.cause:
-        is_near = found.record.bound and (found.record.sol_pct or 0) >= 70 and "counted" not in found.record.flags
-        return ["It is near its floor, so nothing in its launch or its counters matters."] if is_near else []
-    words, gain_us = found.cause
-    gain = f"Gain: about {estimate(gain_us)} a call."
-    if found.finding:
-        in_all = findings.gain(found.finding, bool(found.record.steps))
-        gain += f" It is finding {found.finding.position}, and wins {in_all}."
-    return [f"{words.title}.", words.evidence, WithCode(f"Change: {words.change}"), gain]
+        if found.is_near_floor:
+            return ["It is near its floor, so tuning it would save little."]
+        is_hidden = "overlapped" in found.record.flags
+        return ["Most of its time overlaps other kernels, so tuning it would save little."] if is_hidden else []
+    text, saved_us = found.cause
+    gain = f"Gain: about {estimate(saved_us)} of GPU time per call."
+    if finding:
+        gain += f" It is finding {finding.position}, and saves {findings.gain(finding, bool(found.record.steps))}."
+    return [WithCode(f"{text.title}."), WithCode(text.evidence), WithCode(f"Change: {text.change}"), gain]
+
+
+def columns(found: Explanation) -> Record:
+    """Returns the whole explanation as one row."""
+    sections = why(found)
+    texts = {title.lower(): " ".join(sections.get(title, ())) for title in ("Launch", "Traffic", "Cause")}
+    return found.row | {"working": working(found)} | texts
 
 
 def timing(row: Record) -> str:

@@ -1,16 +1,14 @@
-"""How a measurement's chief kernel is launched, and what was counted of it, in words."""
+"""How a measurement's main kernel is launched, and what was counted of it, in words."""
 
 from typing import NamedTuple
 
-from kperf.records.runs import Regime, Row
+from kperf.records.runs import Row
 from kperf.roofline.hardware import is_amd
-from kperf.wording import count, duration, percent, size
+from kperf.wording import count, percent, size
 
 _UNITS = {"dram_pct": "DRAM", "l2_pct": "L2", "l1_pct": "L1", "sm_pct": "SMs", "issue_pct": "issue slots"}
 _UNITS |= {"tensor_pct": "tensor cores", "fp64_pct": "fp64"}
 _SOURCES = {"ncu": "Counted by ncu", "rocprof": "Counted by rocprofv3", "sampled": "Sampled"}
-_NOTABLE = 0.02  # of the GPU's time
-_LONG_US = 5  # a shorter kernel would gain nothing from more blocks
 
 
 def _unit(row: Row) -> str:
@@ -27,7 +25,7 @@ def launch(row: Row) -> list[str]:
     waves = f", which is {row.waves:,.2f} waves" if row.waves else ""
     found = [f"{spread(row)}{waves}."]
     if (row.kernel_share or 1) < 0.995:
-        found.insert(0, f"Its chief kernel takes {percent(100 * (row.kernel_share or 0))} of its time.")
+        found.insert(0, f"Its main kernel takes {percent(100 * (row.kernel_share or 0))} of its time.")
     if row.threads:
         registers = f" of {row.registers} registers" if row.registers else ""
         smem = f", and {size(row.smem_bytes)} of shared memory" if row.smem_bytes else ""
@@ -75,22 +73,3 @@ def traffic_gauges(row: Row) -> list[Gauge]:
 
 def _in_use(row: Row) -> dict[str, float]:
     return {unit: pct for name, unit in _UNITS.items() if (pct := getattr(row.counted, name) or 0) >= 0.5}
-
-
-def is_starved(row: Row) -> bool:
-    """Whether it leaves most of the GPU without a block for long enough to matter."""
-    is_long = (row.kernel_us or 0) >= _LONG_US and (row.sol_pct or 0) < 50 and row.kind != "collective"
-    return bool(is_long and row.blocks and row.sms and row.blocks <= row.sms / 4)
-
-
-def starved(regime: Regime, but_findings: bool = True) -> list[str]:
-    """The large rows of too few blocks. One may have no finding, as when the host hides it."""
-    named = {each.row for each in regime.findings if but_findings and each.remedy == "more-blocks"}
-    rows = [row for row in regime.rows if row.position not in named and is_starved(row)]
-    large = sorted((row for row in rows if row.weight_us >= _NOTABLE * regime.busy_us), key=lambda row: -row.weight_us)
-    listed = [
-        f"{row.label} runs {spread(row)} for {duration(row.kernel_us or 0)} a launch, and takes "
-        f"{100 * row.weight_us / regime.busy_us:.1f} % of the GPU time."
-        for row in large[:3]
-    ]
-    return listed + ([f"{count(len(large) - 3, 'more large row')} have as few blocks."] if len(large) > 3 else [])

@@ -41,17 +41,17 @@ class Parts(NamedTuple):
     details: list[Block]
 
 
-def answer(found: list[Ranking], more: int, repeats: list[Repeats], findings: int) -> list[Block]:
-    """A section per program: its findings, and then where its time goes."""
+def answer(rankings: list[Ranking], more: int, repeats: list[Repeats], findings: int) -> list[Block]:
+    """Returns a section per program: its findings, and then where its time goes."""
     blocks: list[Block] = []
-    for each in found:
-        regime = each.focus.regime
-        heading, *rest = advice.blocks(regime, findings)
+    for ranking in rankings:
+        regime = ranking.focus.regime
+        heading, *rest = advice.blocks(ranking.focus.assessment, findings)
         blocks += [heading, *(_repeats(same) for same in repeats if same.shown == regime.run.name), *rest]
         if regime.timeline:
-            blocks += [Heading("Where the time goes", 3), step.split(regime.timeline, each.focus.plan_us)]
-        blocks += top.ranking_blocks(each)
-    return blocks + ([advice.not_shown(more)] if more else [])
+            blocks += [Heading("Where the time goes", 3), step.split(regime.timeline, ranking.focus.plan_us)]
+        blocks += top.ranking_blocks(ranking)
+    return [*blocks, *advice.not_shown(more)]
 
 
 def _repeats(same: Repeats) -> str:

@@ -2,96 +2,94 @@
 
 import json
 
+from kperf.analysis.assessment import Assessment, Bottleneck
 from kperf.records.runs import Regime
-from kperf.records.steps import Timeline, Wait
+from kperf.records.steps import Step, Timeline, Wait
 from kperf.wording import count, duration, listed_ranks, percent, size
 
-HOST_BOUND, LARGE, NOTABLE = 0.5, 0.2, 0.05  # shares of the step
-_OTHERS_NAMED, _OUTLIERS_NAMED = 8, 3
-_WAITS = {"host": "waiting for the host", "unexplained": "unexplained", "queue": "gaps between launches"}
+_OTHERS_NAMED = 8
+_OUTLIERS_NAMED = 3
+_SITES_NAMED = 3
+# Below these shares of the step, a figure is not worth a mention.
+_MEDIAN_DIFFERS = 0.03
+_BETWEEN_STEPS = 0.01
+_PART = 0.0005
 
 
 def parts(line: Timeline, plan_us: float | None) -> dict[str, float]:
-    """The parts of the mean step that are not zero. `plan_us` is the time of all its steps in a plan's kernels."""
-    comm_us = min(line.comm_us, line.busy_us)
-    planned_us = min(plan_us or 0, line.busy_us - comm_us)
-    found = {
-        "plan": planned_us,
-        "kernels and copies" if plan_us is None else "outside the plan": line.busy_us - comm_us - planned_us,
-        "exposed communication": comm_us,
-        "other regimes or processes": line.other_us or 0,
+    """Returns the parts of the steady step by title. `plan_us` is the time of all steps in a plan's kernels."""
+    breakdown = line.breakdown(plan_us or 0)
+    titled = {
+        "plan": breakdown.plan_us,
+        "kernels and copies" if plan_us is None else "outside the plan": breakdown.outside_us,
+        "exposed communication": breakdown.comm_us,
+        "other regimes or processes": breakdown.other_us,
+        "waiting for the host": breakdown.host_us,
+        "unexplained": breakdown.unexplained_us,
+        "gaps between launches": breakdown.queue_us,
+        "idle": breakdown.unknown_idle_us,
     }
-    causes = {
-        title: sum(wait.total_us for wait in line.waits if wait.cause == cause) for cause, title in _WAITS.items()
-    }
-    idle_us = (line.span_us or 0) - sum(found.values())
-    found |= causes if any(causes.values()) else {"idle": idle_us}  # a record or an older run has no causes
-    return {title: each / (line.steps or 1) for title, each in found.items() if each > 1e-6 * (line.span_us or 0)}
+    return {title: time_us for title, time_us in titled.items() if time_us >= _PART * line.steady_us}
 
 
 def split(line: Timeline, plan_us: float | None) -> str:
-    found = parts(line, plan_us)
-    shares = {title: 100 * time_us / sum(found.values()) for title, time_us in found.items()}
-    listed = [
-        f"{title} {duration(found[title])} ({percent(share)})" for title, share in shares.items() if share >= 0.05
-    ]
-    return f"{'With what is left out, it' if line.left_out else 'It'} goes to: {', '.join(listed)}."
-
-
-def idle_pct(line: Timeline) -> float:
-    return max(100 * (1 - line.steady_busy_us / line.steady_us), 0)
+    listed = (
+        f"{title} {duration(time_us)} ({percent(100 * time_us / line.steady_us)})"
+        for title, time_us in parts(line, plan_us).items()
+    )
+    return f"Breakdown: {', '.join(listed)}."
 
 
 def basis(line: Timeline) -> str:
-    steady = f"{line.steady_steps:,}{' steady ones' if line.left_out else ''}"
-    text = (
-        f"mean of {steady}" if line.steady_steps > 1 else "the only steady one" if line.steps != 1 else "the only one"
-    )
+    """Says which steps the reported step stands for."""
+    if line.steady_steps > 1:
+        text = f"mean of {line.steady_steps:,}{' steady steps' if line.left_out else ''}"
+    else:
+        text = "the only one" if line.steps == 1 else "the only steady one"
     if line.inferred:
         text += ", inferred from the launches that repeat"
-    if line.p50_us and line.steady_steps > 1 and abs(line.p50_us / line.steady_us - 1) > 0.03:
+    if line.p50_us and line.steady_steps > 1 and abs(line.p50_us / line.steady_us - 1) > _MEDIAN_DIFFERS:
         text += f"; the median is {duration(line.p50_us)}"
     return text
 
 
 def headline(line: Timeline) -> str:
-    busy = f"the GPU is {duration(line.steady_busy_us)} busy, {percent(idle_pct(line))} idle"
+    busy = f"the GPU is busy for {duration(line.steady_busy_us)} and {percent(line.idle_pct)} idle"
     if not line.steps:
         return f"No step is marked or repeats here. From first launch to last: {duration(line.steady_us)}; {busy}."
-    peak = f"Its tensors peak at {size(line.peak_memory_bytes)}." if line.peak_memory_bytes else None
+    peak = f"Peak tensor memory is {size(line.peak_memory_bytes)}." if line.peak_memory_bytes else None
     return " ".join(filter(None, [f"Step: {duration(line.steady_us)} ({basis(line)}); {busy}.", between(line), peak]))
 
 
 def between(line: Timeline) -> str | None:
-    if not line.between_us or line.between_us < 0.01 * line.steady_us:
+    if not line.between_us or line.between_us < _BETWEEN_STEPS * line.steady_us:
         return None
-    return f"Another {duration(line.between_us)} pass between steps, so the loop takes {duration(line.loop_us)} a step."
+    return f"Another {duration(line.between_us)} pass between steps, so an iteration takes {duration(line.loop_us)}."
 
 
 def left_out(line: Timeline) -> str | None:
     if not line.left_out:
         return None
     if line.stall_us:
-        [wait] = sorted((each for each in line.waits if each.cause == "unexplained"), key=lambda w: -w.total_us)[:1]
+        stall = max((wait for wait in line.waits if wait.cause == "unexplained"), key=lambda wait: wait.total_us)
         return (
-            f"Left out: a stall of {duration(line.stall_us)} {wait.site}, a launch that had been issued. The GPU may "
-            "have been on earlier work that the trace lacks. Capture several steps to see whether it comes again."
+            f"Left out: a stall of {duration(line.stall_us)} {stall.site}, which had already been launched. The GPU "
+            "may have been running earlier work that the trace lacks. Capture several steps to see whether it repeats."
         )
     slowest = sorted(line.left_out, key=lambda step: -step.step_us - (step.between_us or 0))
-    named = [
-        f"step {step.number:,} takes {duration(step.step_us)}"
-        + (
-            f" after a pause of {duration(step.between_us)}"
-            if step.between_us and step.between_us > line.loop_us / 2
-            else ""
-        )
-        for step in slowest[:_OUTLIERS_NAMED]
-    ]
-    named += [f"{len(slowest) - len(named):,} more are slow"] if len(slowest) > len(named) else []
-    text = f"Left out, as slow only once: {', '.join(named)}."
+    named = [_outlier(step, line) for step in slowest[:_OUTLIERS_NAMED]]
+    if more := len(slowest) - len(named):
+        named.append(f"{more:,} more are slow")
     extra_us = sum(step.step_us - line.steady_us for step in slowest)
     waits = [wait for wait in line.waits if wait.in_outlier and wait.total_us > extra_us / 4 > 0]
-    return text + (f" The GPU then waits {_sites(waits, 2)}." if waits else "")
+    return f"Left out as outliers: {', '.join(named)}." + (f" There the GPU waits {_sites(waits, 2)}." if waits else "")
+
+
+def _outlier(step: Step, line: Timeline) -> str:
+    text = f"step {step.number:,} takes {duration(step.step_us)}"
+    if step.between_us and step.between_us > line.loop_us / 2:
+        text += f" after a pause of {duration(step.between_us)}"
+    return text
 
 
 def serving(line: Timeline) -> str | None:
@@ -99,39 +97,37 @@ def serving(line: Timeline) -> str | None:
         return None
     requests = f"{line.requests:.1f}".removesuffix(".0")
     text = f"A step has {requests} request{'' if requests == '1' else 's'}"
-    return (
-        f"{text}, and the engine makes {line.tokens_per_s:,.0f} tokens a second." if line.tokens_per_s else f"{text}."
-    )
+    return f"{text}, and the engine processes {line.tokens_per_s:,.0f} tokens/s." if line.tokens_per_s else f"{text}."
 
 
 def ranks(regime: Regime) -> str | None:
-    """Which of several ranks is shown."""
-    if not (own := regime.rank):
-        times = [each.step_us for each in regime.run.regimes if each.kind == regime.kind and each.timeline]
-        shown = "{}process {} on device {}".format("the slowest, " * (regime.step_us == max(times)), *regime.place)
+    """Says which of several ranks is shown."""
+    if not (shown := regime.rank):
+        steps_us = [other.step_us for other in regime.run.regimes if other.kind == regime.kind and other.timeline]
+        if len(steps_us) < 2:
+            return None
+        process, device, _ = regime.place
+        slowest = "the slowest, " if regime.step_us == max(steps_us) else ""
         return (
-            f"{len(times)} ranks take {duration(min(times))} to {duration(max(times))}. Shown: {shown}."
-            if times[1:]
-            else None
+            f"{len(steps_us)} ranks take {duration(min(steps_us))} to {duration(max(steps_us))}. "
+            f"Shown: {slowest}process {process} on device {device}."
         )
-    same = [each for each in regime.run.ranks if each.regime == regime.name]
-    if len(same) == 1:
+    peers = [rank for rank in regime.run.ranks if rank.regime == regime.name]
+    if len(peers) == 1:
         return "This is one rank of a job, so its collectives' times include waiting for the others."
-    opening, why = (
-        f"Job {regime.run.job} has {len(same):,} ranks. Shown: rank {own.rank}",
-        f"{command(regime, 'ranks')} says why",
-    )
-    if own.is_straggler:
+    opening = f"Job {regime.run.job} has {len(peers):,} ranks. Shown: rank {shown.rank}"
+    why = f"{command(regime, 'ranks')} says why"
+    if shown.is_straggler:
         return f"{opening}, which the others wait for; {why}."
-    if late := [each.rank for each in same if each.is_straggler]:
-        return f"{opening}, which waits for {listed_ranks(late)}; {why}."
-    return (
-        f"{opening}, which waits least for the others." if own.sets_pace and own.wait_us is not None else f"{opening}."
-    )
+    if stragglers := [rank.rank for rank in peers if rank.is_straggler]:
+        return f"{opening}, which waits for {listed_ranks(stragglers)}; {why}."
+    if shown.sets_pace and shown.wait_us is not None:
+        return f"{opening}, which waits least for the others."
+    return f"{opening}."
 
 
 def command(regime: Regime, arguments: str) -> str:
-    """A command that needs the run in a database."""
+    """Names a command that needs the run in a database."""
     return f"`kperf {arguments}`" if regime.rows[0].id else f"after `kperf ingest`, `kperf {arguments}`"
 
 
@@ -140,107 +136,97 @@ def model_limit(line: Timeline) -> str | None:
         return None
     if not line.model_floor_us:
         return "The step is shorter than the model's work allows on this GPU. Check its config, --batch and --tp."
-    step_us, tflop = line.untraced_step_us or line.loop_us, sum(json.loads(line.model_flops).values()) / 1e12
-    work, peak = (
-        (f"move {size(line.model_bytes)}", "bandwidth")
-        if line.model_roof == "memory"
-        else (f"compute {tflop:.3g} TFLOP", "peak")
-    )
-    without = f", without {line.model_note}" if line.model_note else ""
+    if line.model_roof == "memory":
+        work, peak = f"move {size(line.model_bytes)}", "peak bandwidth"
+    else:
+        work, peak = f"compute {sum(json.loads(line.model_flops).values()) / 1e12:.3g} TFLOP", "peak FLOP rate"
+    without = f", not counting {line.model_note}" if line.model_note else ""
     return (
-        f"The model must {work} a step{without}. That takes at least "
-        f"{duration(line.model_floor_us)}, "
-        f"for at most {1e6 * line.model_tokens / line.model_floor_us:,.0f} tokens a second. "
-        f"The step reaches {percent(min(100 * line.model_floor_us / step_us, 100))} of the {peak}."
+        f"The model must {work} per step{without}. That takes at least {duration(line.model_floor_us)}, "
+        f"for at most {1e6 * line.model_tokens / line.model_floor_us:,.0f} tokens/s. "
+        f"The step reaches {percent(min(100 * line.model_floor_us / line.real_step_us, 100))} of the {peak}."
     )
 
 
 def traffic(line: Timeline) -> str | None:
-    if not (line.counted_bytes and line.span_us and line.steps):
+    if not (line.counted_bytes and line.steps):
         return None
-    rate = line.counted_bytes * line.steps / line.span_us / 1e3
-    return f"By sampled metrics, a step moves {size(line.counted_bytes)} through DRAM, which is {rate:,.0f} GB/s."
+    rate_gbs = line.counted_bytes / line.steady_us / 1e3
+    return f"By sampled metrics, a step moves {size(line.counted_bytes)} through DRAM, which is {rate_gbs:,.0f} GB/s."
 
 
 def opening(regime: Regime) -> list[str]:
-    line = regime.timeline
-    return (
-        list(
-            filter(
-                None, (headline(line), left_out(line), serving(line), model_limit(line), traffic(line), ranks(regime))
-            )
-        )
-        if line
-        else []
-    )
-
-
-def limits(regime: Regime, is_host_explained: bool = False) -> list[str]:
-    """What holds the step back, where that is not its kernels. The largest comes first."""
     if not (line := regime.timeline):
         return []
-    found = [
-        (0 if is_host_explained else line.wait_us("host"), NOTABLE, _host),
-        (line.wait_us("unexplained"), NOTABLE, _unexplained),
-        (line.comm_us / (line.steps or 1), LARGE, _communication),
+    sentences = (headline(line), left_out(line), serving(line), model_limit(line), traffic(line), ranks(regime))
+    return [sentence for sentence in sentences if sentence]
+
+
+def bottlenecks(assessment: Assessment, with_findings: bool = False) -> list[str]:
+    """`with_findings` says that the findings are on the same page, so what they explain is left out."""
+    describe = {"host": _host, "unexplained": _unexplained, "communication": _communication}
+    regime = assessment.regime
+    return [
+        describe[bottleneck.cause](regime, regime.timeline, bottleneck)
+        for bottleneck in assessment.bottlenecks
+        if regime.timeline and not (with_findings and bottleneck.has_finding)
     ]
-    large = sorted((each for each in found if each[0] >= each[1] * line.steady_us), key=lambda each: -each[0])
-    return [describe(regime, line, min(time_us / line.steady_us, 1)) for time_us, _, describe in large]
 
 
 def _sites(waits: list[Wait], number: int) -> str:
-    """The longest waits by name, without those that are small beside the first."""
+    """Names the longest waits, without those that are small beside the first."""
     waits = sorted(waits, key=lambda wait: -wait.total_us)
     named = [wait for wait in waits if wait.site_kind != "rest" and wait.total_us >= waits[0].total_us / 10]
     return ", ".join(f"{wait.place} ({duration(wait.total_us)})" for wait in named[:number])
 
 
-def _host(regime: Regime, line: Timeline, share: float) -> str:
-    waits, total = line.steady_waits("host"), line.wait_us("host")
-    verdict = "The host, not the kernels, is the limit" if share >= HOST_BOUND else "The host falls behind"
-    is_spread = sum([wait.total_us for wait in waits if wait.site_kind != "rest"][:3]) < total / 2
-    where = ". That is spread over many places, and longest" if is_spread else ", mostly"
-    text = f"{verdict}: the GPU waits for it {duration(total)} ({percent(100 * share)}){where} {_sites(waits, 3)}."
+def _amount(bottleneck: Bottleneck) -> str:
+    return f"{duration(bottleneck.time_us)} ({percent(100 * bottleneck.share)})"
+
+
+def _host(regime: Regime, line: Timeline, bottleneck: Bottleneck) -> str:
+    waits = line.steady_waits("host")
+    opening = "The step is host-bound" if bottleneck.is_main else "The host falls behind"
+    named_us = sum([wait.total_us for wait in waits if wait.site_kind != "rest"][:_SITES_NAMED])
+    where = ", mostly" if named_us >= bottleneck.time_us / 2 else ". That is spread over many places, and longest"
+    text = f"{opening}: the GPU waits for the host for {_amount(bottleneck)}{where} {_sites(waits, _SITES_NAMED)}."
     return text if line.steps else f"{text} That may be start-up."
 
 
-def _unexplained(regime: Regime, line: Timeline, share: float) -> str:
-    waits = line.steady_waits("unexplained")
-    amount = f"{duration(line.wait_us('unexplained'))} ({percent(100 * share)})"
+def _unexplained(regime: Regime, line: Timeline, bottleneck: Bottleneck) -> str:
+    longest = _sites(line.steady_waits("unexplained"), 1)
     if line.host_us is None:
-        tracing = "add --runtime-trace to rocprofv3" if regime.run.format == "rocprof" else "ingest the whole trace"
-        return (
-            f"The GPU idles for {amount}, most of all {_sites(waits, 1)}. To see why, {tracing}: "
-            "this file has no API calls."
-        )
-    kinds = "earlier work or another process that the trace does not hold, or a wait for another stream or GPU"
+        fix = "add --runtime-trace to rocprofv3" if regime.run.format == "rocprof" else "ingest the whole trace"
+        idle = f"The GPU is idle for {_amount(bottleneck)}, most of all {longest}."
+        return f"{idle} To see why, {fix}: this file has no API calls."
+    causes = "earlier work or another process that the trace lacks, or a wait for another stream or GPU"
     if line.graph_pct and line.steady_steps > 1:
-        kinds = f"graph nodes that the profiler missed, {kinds}"
+        causes = f"graph nodes that the profiler missed, {causes}"
     return (
-        f"For {amount}, a launch had been issued and did not start, most of all {_sites(waits, 1)}. "
-        f"That is not the host's doing; it may be {kinds}."
+        f"For {_amount(bottleneck)}, a kernel had been launched and did not start, most of all {longest}. "
+        f"The host is not the cause; it may be {causes}."
     )
 
 
-def _communication(regime: Regime, line: Timeline, share: float) -> str:
-    opening, rank = f"Exposed communication takes {percent(100 * share)}", regime.rank
-    if rank and rank.wait_us is not None:
-        return (
-            f"{opening}: {duration(rank.exposed_comm_us)} of transfer, and {duration(rank.wait_us)} of waiting "
-            "for other ranks."
-        )
-    return f"{opening}. That may be waiting for a rank that is late: give kperf the traces of all ranks to find out."
+def _communication(regime: Regime, line: Timeline, bottleneck: Bottleneck) -> str:
+    opening = f"Exposed communication takes {percent(100 * bottleneck.share)} of the step"
+    if (rank := regime.rank) and rank.wait_us is not None:
+        transfer, waiting = duration(rank.exposed_comm_us), duration(rank.wait_us)
+        return f"{opening}: {transfer} of transfer, and {waiting} of waiting for other ranks."
+    return f"{opening}. That may be waiting for a late rank: give kperf the traces of all ranks to find out."
 
 
 def other_regimes(regime: Regime, only_steps: bool = False) -> list[str]:
-    """A line for each regime of its run that is not shown in full."""
-    others = {each.name: each.timeline for each in reversed(regime.run.regimes) if each.name != regime.name}
-    lines = [line for line in reversed(others.values()) if line and regime.timeline and (line.steps or not only_steps)]
+    """Returns a line for each regime of its run that is not shown in full."""
+    if not regime.timeline:
+        return []
+    first_rank = {other.name: other.timeline for other in reversed(regime.run.regimes) if other.name != regime.name}
+    lines = [line for line in reversed(first_rank.values()) if line and (line.steps or not only_steps)]
     lines.sort(key=lambda line: (not line.steps, -(line.span_us or 0)))
-    found = [_brief(line) for line in lines[:_OTHERS_NAMED]]
-    if len(lines) > _OTHERS_NAMED:
-        found.append(f"… and {count(len(lines) - _OTHERS_NAMED, 'smaller regime')}, which `kperf steps` lists.")
-    return found
+    listed = [_brief(line) for line in lines[:_OTHERS_NAMED]]
+    if more := len(lines) - len(listed):
+        listed.append(f"… and {count(more, 'smaller regime')}, which `kperf steps` lists.")
+    return listed
 
 
 def _brief(line: Timeline) -> str:
@@ -248,5 +234,5 @@ def _brief(line: Timeline) -> str:
         return f"Outside every step, the GPU is busy for {duration(line.busy_us)}."
     return (
         f"Also {line.regime}: {count(line.steady_steps, 'step')} of {duration(line.steady_us)}, "
-        f"{percent(idle_pct(line))} idle, {duration(line.span_us or 0)} in all."
+        f"{percent(line.idle_pct)} idle, {duration(line.span_us or 0)} in total."
     )

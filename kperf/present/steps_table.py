@@ -12,6 +12,8 @@ def overview(table: pd.DataFrame, batches: pd.DataFrame) -> list[Block]:
     split = [name for name in ("plan_us", "outside_us", "comm_us", "other_us") if table[name].any()]
     split = [name for name in split if name != "outside_us" or "plan_us" in split]
     figures = ["steps", "step_us", *known(table, "p50_us", "p99_us"), "busy_us", *split, "idle_us", "idle_pct"]
+    has_outliers = (table["step_with_outliers_us"] > 1.001 * table["step_us"]).any()
+    figures += ["steady_steps", "step_with_outliers_us"] if has_outliers else []
     figures += ["between_us"] if (table["between_us"] >= table["step_us"] / 100).any() else []
     figures += known(table, "host_wait_us", "requests", "tokens_per_s", "model_floor_us", "model_tokens_per_s")
     rows = [

@@ -22,7 +22,7 @@ def blocks(record: Mapping[str, Any], left: Sequence[Finding]) -> list[Block]:
     if record["lines"]:
         page += [Heading("What to write", 3), *map(WithCode, record["lines"])]
     if left:
-        page.append(Heading("What needs a person", 3))
-    for each in left[:_SHOWN]:
-        page.append(WithCode(f"{each.title}. It wins {findings.gain(each, True)}. {each.change} Where: {each.site}"))
+        page.append(Heading("Changes that kperf cannot apply", 3))
+    for finding in left[:_SHOWN]:
+        page.append(WithCode(f"{findings.sentence(finding, True)} {finding.change} Where: {finding.site}"))
     return page + ([f"`kperf advise` lists {len(left) - _SHOWN} more."] if len(left) > _SHOWN else [])

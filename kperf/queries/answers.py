@@ -7,20 +7,35 @@ from typing import NamedTuple
 import pandas as pd
 from sqlalchemy import Connection
 
+from kperf.analysis.assessment import REGIMES_SHOWN, Advice
+from kperf.analysis.predictions import WhatIf
 from kperf.errors import KperfError
 from kperf.queries import findings, jobs, kernels, modules, provenance, step
 from kperf.queries import timeline as timelines
-from kperf.queries import top as ranking
+from kperf.queries import top as row_ranking
 from kperf.queries import what_if as replays
 from kperf.queries.frames import frame
 from kperf.queries.kernels import Selection
 from kperf.queries.selection import Filter
 from kperf.records.runs import Regime
 
+_RECOMPUTED = "The advice has changed since this was ingested, so it was recomputed; `kperf refresh` stores it for SQL."
+
 
 class Answer(NamedTuple):
     rows: pd.DataFrame
     selection: Selection  # the measurements that the rows were made from
+
+
+class Prediction(NamedTuple):
+    regime: Regime
+    result: WhatIf
+
+    def rows(self) -> pd.DataFrame:
+        row = {"run": self.regime.run.name, "regime": self.regime.name} | self.result._asdict()
+        if not self.regime.steps:  # its times are those of all the recorded calls
+            row |= {"step_us": None, "new_step_us": None}
+        return frame([row], list(row))
 
 
 def table(connection: Connection, where: Filter, by: str | None = None) -> Answer:
@@ -30,33 +45,31 @@ def table(connection: Connection, where: Filter, by: str | None = None) -> Answe
     return Answer(kernels.fold(rows, by) if by else rows, selection)
 
 
-def advise(connection: Connection, where: Filter) -> Answer:
+def advise(connection: Connection, where: Filter, most_shown: int | None = REGIMES_SHOWN) -> Advice:
     selection = kernels.measurements(connection, where)
-    return Answer(findings.of(connection, jobs.at_pace(connection, selection.rows)), selection)
+    focuses, not_shown = row_ranking.focuses(connection, selection.rows, most_shown or len(selection.rows))
+    rows = jobs.at_pace(connection, selection.rows)
+    notes = [*selection.notes, *([_RECOMPUTED] if findings.with_stale_advice(connection, rows) else [])]
+    return Advice([focus.assessment for focus in focuses], findings.of(connection, rows), not_shown, notes)
 
 
 def what_if(
     connection: Connection, where: Filter, positions: Collection[int], row_ids: Collection[int], target_sol_pct: float
-) -> Answer:
-    """One row, for the regime that `advise` shows first."""
-    selection = kernels.measurements(connection, where)
-    regime = _first_regime(connection, selection)
-    if not (found := replays.what_if(connection, regime, positions, row_ids, target_sol_pct)):
+) -> Prediction:
+    """Predicts for the regime that `advise` shows first."""
+    regime = _first_regime(connection, where)
+    if not (result := replays.what_if(connection, regime, positions, row_ids, target_sol_pct)):
         raise KperfError("these rows state no share of a regime's time, so their effect on it is unknown")
-    row = {"run": regime.run.name, "regime": regime.name} | found._asdict()
-    if not regime.steps:  # its times are those of all the recorded calls
-        row |= {"step_us": None, "new_step_us": None}
-    return Answer(frame([row], list(row)), selection)
+    return Prediction(regime, result)
 
 
 def timeline(connection: Connection, where: Filter, positions: Collection[int]) -> timelines.Picture:
-    """Of the regime that `advise` shows first; replayed too, if findings are named."""
-    regime = _first_regime(connection, kernels.measurements(connection, where))
-    return timelines.picture(connection, regime, positions, replay=bool(positions))
+    """Draws the regime that `advise` shows first, and replays it if findings are named."""
+    return timelines.picture(connection, _first_regime(connection, where), positions, replay=bool(positions))
 
 
-def _first_regime(connection: Connection, selection: Selection) -> Regime:
-    focuses, _ = ranking.focuses(connection, selection.rows, 1)
+def _first_regime(connection: Connection, where: Filter) -> Regime:
+    focuses, _ = row_ranking.focuses(connection, kernels.measurements(connection, where).rows, 1)
     if not focuses:
         raise KperfError("there are no measurements; `kperf ingest` a trace")
     return focuses[0].regime
@@ -65,10 +78,11 @@ def _first_regime(connection: Connection, selection: Selection) -> Regime:
 def top(connection: Connection, where: Filter, target_sol_pct: float) -> Answer:
     selection = kernels.measurements(connection, where)
     rows = jobs.at_pace(connection, kernels.without_leftovers(selection.rows), by=["run_id"])
-    return Answer(ranking.gains(ranking.rank(rows), target_sol_pct), selection)
+    ranked = row_ranking.rank(rows, findings.of(connection, rows))
+    return Answer(row_ranking.gains(ranked, target_sol_pct), selection)
 
 
 def steps(connection: Connection, where: Filter, detail: str = "split") -> Answer:
-    """A row per rank and regime, or one of `step.DETAILS`."""
+    """Returns a row per rank and regime, or one of `step.DETAILS`."""
     selection = kernels.measurements(connection, where)
     return Answer(step.DETAILS[detail](connection, selection.rows), selection)

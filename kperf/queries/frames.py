@@ -14,8 +14,18 @@ Record = dict[str, Any]
 # pandas holds whole numbers with gaps as floats, and SQLite has no booleans.
 _INTEGERS = {
     *("id", "process", "device", "calls", "launches", "steps", "bytes", "flops", "counted_bytes", "counted_flops"),
-    *("line_start", "line_end", "repeats", "repeats_faster", "rank", "base_runs", "new_runs"),
-    *("weight", "number", "tokens", "line", "position"),
+    *(
+        "line_start",
+        "line_end",
+        "repeats",
+        "repeats_faster",
+        "rank",
+        "finding",
+        "steady_steps",
+        "base_runs",
+        "new_runs",
+    ),
+    *("weight", "number", "tokens", "line", "position", "finding", "steady_steps", "best_order", "pointless_after"),
     *("group_size", "machines", "last_arrivals", "matched", "world_size", "more_runs", "measurement_id"),
     *("wrong_results", "blocks", "threads", "registers", "smem_bytes", "sms"),
 }

@@ -4,19 +4,32 @@ import hashlib
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 from urllib.parse import quote
 
 import pandas as pd
 from sqlalchemy import Connection, select
 
-from kperf.analysis.findings import cause
-from kperf.analysis.remedies import Words
-from kperf.db import loading, profiles, schema
+from kperf.advice import row_gains
+from kperf.advice.remedies import Text
+from kperf.analysis import findings
+from kperf.db import profiles, schema
 from kperf.errors import KperfError
+from kperf.queries import advised
 from kperf.queries.frames import Record, id_list, query, records
 from kperf.queries.selection import outdated
-from kperf.records.runs import Finding, Row
+from kperf.records.runs import Finding, Regime, Row
 from kperf.roofline.hardware import Profile
+
+_NEAR_FLOOR_PCT = 70  # of the speed of light
+_NOTABLE_GAIN = 0.1  # of a call's time
+
+
+class Cause(NamedTuple):
+    """Why one row is slow, and what its fix takes off a call."""
+
+    text: Text
+    saved_us: float
 
 
 @dataclass
@@ -27,34 +40,47 @@ class Explanation:
     notes: list[str]
     record: Row
     finding: Finding | None  # the first that concerns this row alone
-    cause: tuple[Words, float] | None  # and the time that mending it takes off a call
+    cause: Cause | None
+    is_near_floor: bool  # and has no cause
 
 
-def explain(connection: Connection, id_: int) -> Explanation:
-    found = query(
+def explain(connection: Connection, measurement_id: int) -> Explanation:
+    rows = query(
         connection,
         "SELECT k.*, m.formula, m.raw_text, m.stated_floor_us, m.stated_pct, m.uncounted_us "
         "FROM all_kernels k JOIN measurement m ON m.id = k.id WHERE k.id = :id",
-        id=id_ if 0 < id_ < 2**31 else 0,
+        id=measurement_id if 0 < measurement_id < 2**31 else 0,
     )
-    if found.empty:
-        raise KperfError(f"there is no measurement {id_}; `kperf table` lists the ids")
-    row = records(with_links(connection, found))[0]
-    run = loading.run(connection, row["run_id"])
-    record = next(each for each in run.rows if each.id == id_)
-    regime = next((each for each in run.regimes if any(other is record for other in each.rows)), None)
-    own = "WHERE measurement_id = :id ORDER BY position"
+    if rows.empty:
+        raise KperfError(f"there is no measurement {measurement_id}; `kperf table` lists the ids")
+    [columns] = records(with_links(connection, rows))
+    run = advised.run(connection, columns["run_id"])
+    row = next(row for row in run.rows if row.id == measurement_id)
+    regime = next((regime for regime in run.regimes if any(other is row for other in regime.rows)), None)
+    finding = next((finding for finding in run.findings if finding.row == row.position), None)
+    cause = _cause(regime, row, has_finding=finding is not None) if regime else None
+    has_sound_floor = row.bound is not None and "counted" not in row.flags
+    of_row = "WHERE measurement_id = :id ORDER BY position"
+    current = select(schema.run).where(schema.run.c.id == run.id, schema.run.c.is_current)
     return Explanation(
-        row,
-        profiles.catalog(connection).profiles.get(row["hardware"]),
-        query(connection, f"SELECT name, short_name, launches, total_us FROM measurement_kernel {own}", id=id_),
-        outdated(
-            connection.execute(select(schema.run).where(schema.run.c.id == row["run_id"], schema.run.c.is_current))
+        row=columns,
+        profile=profiles.catalog(connection).profiles.get(columns["hardware"]),
+        kernels=query(
+            connection, f"SELECT name, short_name, launches, total_us FROM measurement_kernel {of_row}", id=row.id
         ),
-        record,
-        next((each for each in run.findings if each.row == record.position), None),
-        cause(regime, record) if regime else None,
+        notes=outdated(connection.execute(current)),
+        record=row,
+        finding=finding,
+        cause=cause,
+        is_near_floor=has_sound_floor and not finding and not cause and (row.sol_pct or 0) >= _NEAR_FLOOR_PCT,
     )
+
+
+def _cause(regime: Regime, row: Row, has_finding: bool) -> Cause | None:
+    if not (gain := row_gains.of_row(regime, row)):
+        return None
+    saved_us = gain.saved_us.likely * (regime.steps or 1) / row.weight
+    return Cause(findings.text_of(gain), saved_us) if has_finding or saved_us >= _NOTABLE_GAIN * row.time_us else None
 
 
 def with_links(connection: Connection, rows: pd.DataFrame) -> pd.DataFrame:

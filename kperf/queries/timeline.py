@@ -7,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 from sqlalchemy import Connection
 
-from kperf.advice.advisor import Change, rank_samples
-from kperf.advice.detectors import kernel
-from kperf.analysis import findings
+from kperf.advice.advisor import rank_samples
+from kperf.advice.changes import Change
+from kperf.analysis import predictions
 from kperf.errors import KperfError
-from kperf.queries import what_if
+from kperf.queries import advised
 from kperf.records import LIKELY, names
 from kperf.records.runs import Regime, Row
 from kperf.records.sample import SampleStep, Series
@@ -91,8 +91,8 @@ def picture(
     """
     if not (own := rank_samples(regime)):
         raise KperfError(NO_SAMPLE)
-    advisor = what_if.advisor_of(connection, regime) if positions or replay else None
-    changes = findings.changes(regime, advisor, positions) if advisor else []
+    advisor = advised.advisor_of(connection, regime) if positions or replay else None
+    changes = predictions.changes(regime, advisor, positions) if advisor else []
     edits = advisor.combined(changes) if advisor else [Edit()] * len(own.samples)
     if index is None or index >= len(edits):
         index = next((index for index, edit in enumerate(edits) if edit != Edit()), 0)
@@ -125,7 +125,7 @@ def _launches(sample: SampleStep, rows: Sequence[Row], edit: Edit, calls: Collec
 
 def _with_other_work(changes: Sequence[Change], index: int) -> set[int]:
     """The launches whose floor no longer holds. A kernel that is tuned does the same work; a fused one does not."""
-    others = (each for each in changes if each.remedy not in ("tune", *kernel.REMEDIES))
+    others = (each for each in changes if each.definition.kind not in ("tune", "kernel"))
     return {launch for each in others for launch in each.edits[LIKELY][index].durations}
 
 

@@ -1,16 +1,17 @@
-"""Measurements by recoverable time, and what reaching a speed of light would win."""
+"""The measurements that are worth working on, and what each would save at a target speed of light."""
 
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import pandas as pd
 from sqlalchemy import Connection
 
-from kperf import limits
 from kperf.advice.detectors import tune
-from kperf.analysis.findings import WhatIf
-from kperf.db import loading
-from kperf.queries import jobs
+from kperf.analysis.assessment import Assessment, assess
+from kperf.analysis.predictions import WhatIf
+from kperf.queries import advised, findings, jobs
 from kperf.queries.frames import Record, records
 from kperf.queries.kernels import without_leftovers
 from kperf.queries.what_if import check_target, what_if
@@ -18,65 +19,76 @@ from kperf.records.runs import Regime, Row, leading
 from kperf.roofline.floors import recoverable_total_us, recoverable_us
 
 GROUPS = ("ranked", "partial_floor", "no_floor", "collective")
-_FUSING = ["time_us", "label", "phase", "kind", "timing", "op", "calls", "launches", "bound", "sol_pct", "total_us"]
+_FOR_FUSION = ["time_us", "label", "phase", "kind", "timing", "op", "calls", "launches", "bound", "sol_pct", "total_us"]
+_FOR_GAINS = ("time_us", "own_us", "calls", "total_us", "total_own_us", "timing")
+# Shares of the regime's GPU time, in percent.
 _NEGLIGIBLE_PCT = 0.1
 _NOTABLE_PCT = 0.5
-_FACTS = ("time_us", "own_us", "calls", "total_us", "total_own_us", "timing")
 
 
-def rank(rows: pd.DataFrame) -> pd.DataFrame:
-    """Rows with a whole floor by recoverable time; then those with part of one; then those with none, by own time.
+def rank(rows: pd.DataFrame, listed: Iterable[Mapping[str, Any]]) -> pd.DataFrame:
+    """Sorts the rows: those with a whole floor, then those with part of one, then those with none.
 
-    Collectives come last: their times include waiting, which no tuning recovers.
+    In a group, rows that one of the `listed` findings is about come in the findings' order, so that `top` and `advise`
+    agree. The rest follow by recoverable time. Collectives come last, since their times include waiting.
     """
     group = pd.Series("ranked", rows.index, object).mask(rows["bound"].isna(), "partial_floor")
     group = group.mask(rows["floor_us"].isna(), "no_floor")
     group = group.mask(rows["floor_us"].notna() & rows["recoverable_total_us"].isna(), "collective")
-    total = rows["recoverable_total_us"]
+    positions = {row["measurement_id"]: row["position"] for row in reversed(list(listed)) if not row["pointless_after"]}
+    finding = rows["id"].map(positions).astype(float)
+    total_us = rows["recoverable_total_us"]
     # Records state a rounded share, which is all that makes their regimes comparable.
-    first = total if rows["total_own_us"].notna().all() else rows["recoverable_pct"]
-    keyed = rows.assign(_group=group.map(GROUPS.index), _first=first, _total=total, _own=rows["weight_us"])
-    order = keyed.sort_values(
-        ["_group", "_first", "_total", "_own"], ascending=[True, False, False, False], kind="stable"
+    recoverable = total_us if rows["total_own_us"].notna().all() else rows["recoverable_pct"]
+    keys = pd.DataFrame(
+        {
+            "group": group.map(GROUPS.index),
+            "finding": finding,
+            "recoverable": recoverable,
+            "total": total_us,
+            "own": rows["weight_us"],
+        }
     )
-    ranked = rows.assign(group=group, remedy=_remedies(rows)).loc[order.index].reset_index(drop=True)
-    return ranked.assign(rank=pd.Series(ranked.index + 1).where(ranked["group"] == "ranked"))
+    order = keys.sort_values(keys.columns.tolist(), ascending=[True, True, False, False, False], kind="stable").index
+    ranked = rows.assign(group=group, remedy=_fusions(rows)).loc[order].reset_index(drop=True)
+    numbers = pd.Series(ranked.index + 1).where(ranked["group"] == "ranked")
+    return ranked.assign(rank=numbers, finding=finding.loc[order].to_numpy())
 
 
-def _remedies(rows: pd.DataFrame) -> "pd.Series[str]":
-    """Where the finding `tune` would say to fuse."""
-    found = []
-    for each in records(rows[_FUSING]):
-        row = Row(**each)
-        way = tune.way(row) if row.kind in ("op", "kernel") and row.timing != "benchmark" else None
+def _fusions(rows: pd.DataFrame) -> "pd.Series[str]":
+    """Returns a hint for each row on which the finding `tune` would say to fuse."""
+    hints = []
+    for columns in records(rows[_FOR_FUSION]):
+        row = Row(**columns)
+        way = tune.way(row) if row.kind in ("op", "kernel") and row.timing != "benchmark" else ""
         launches = (row.launches or 1) / (row.calls or 1)
-        found.append({"fuse": f"fuse its {launches:.0f} launches", "small": "fuse with a neighbour"}.get(way or ""))
-    return pd.Series(found, rows.index, object)
+        hints.append({"fuse": f"fuse its {launches:.0f} launches", "small": "fuse with a neighbor"}.get(way))
+    return pd.Series(hints, rows.index, object)
 
 
 def gains(rows: pd.DataFrame, target_sol_pct: float) -> pd.DataFrame:
     """Adds what each row would save at that speed of light: per call, per step, and as a share of its regime."""
     check_target(target_sol_pct)
-    saved = [
-        _saved(row, target_sol_pct)
-        for row in records(rows[[*_FACTS, "floor_us", "latency_floor_us", "recoverable_total_us"]])
-    ]
-    per_call, total = (pd.Series([each[part] for each in saved], rows.index, float) for part in (0, 1))
-    fraction = (total / rows["recoverable_total_us"]).where(total != 0, 0)
+    columns = [*_FOR_GAINS, "floor_us", "latency_floor_us", "recoverable_total_us"]
+    saved = [_saved_us(row, target_sol_pct) for row in records(rows[columns])]
+    per_call_us = pd.Series([per_call for per_call, _ in saved], rows.index, float)
+    total_us = pd.Series([total for _, total in saved], rows.index, float)
+    fraction = (total_us / rows["recoverable_total_us"]).where(total_us != 0, 0)
     return rows.assign(
-        saved_us=per_call,
+        saved_us=per_call_us,
         saved_step_us=fraction * rows["recoverable_step_us"],
         saved_pct=fraction * rows["recoverable_pct"],
     )
 
 
-def _saved(row: Record, target_sol_pct: float) -> tuple[float | None, float | None]:
-    """Per call, and in all."""
+def _saved_us(row: Record, target_sol_pct: float) -> tuple[float | None, float | None]:
+    """Returns the time saved per call, and in all."""
     if row["floor_us"] is None or row["recoverable_total_us"] is None:
         return None, None
-    target_us, latency_us = row["floor_us"] * 100 / target_sol_pct, row["latency_floor_us"]
-    total = recoverable_total_us(Row(**{name: row[name] for name in _FACTS}), target_us, latency_us)
-    return recoverable_us(row["time_us"], row["own_us"], target_us, latency_us), total
+    target_us = row["floor_us"] * 100 / target_sol_pct
+    latency_us = row["latency_floor_us"]
+    total_us = recoverable_total_us(Row(**{name: row[name] for name in _FOR_GAINS}), target_us, latency_us)
+    return recoverable_us(row["time_us"], row["own_us"], target_us, latency_us), total_us
 
 
 @dataclass
@@ -85,6 +97,10 @@ class Focus:
 
     regime: Regime
     rows: pd.DataFrame  # ranked
+
+    @cached_property
+    def assessment(self) -> Assessment:
+        return assess(self.regime)
 
     @property
     def plan_us(self) -> float | None:
@@ -96,53 +112,59 @@ class Focus:
     def group(self, name: str) -> pd.DataFrame:
         return self.rows[self.rows["group"] == name]
 
-    def apart(self) -> pd.DataFrame:
-        """The rows that cannot be ranked and are too large to overlook, the largest first."""
-        size = self.rows["weight_us"]
-        large = (self.rows["group"] != "ranked") & (size >= _NOTABLE_PCT / 100 * size.sum())
-        found: pd.DataFrame = self.rows[large]
-        return found.sort_values("weight_us", ascending=False, kind="stable")
+    def unranked(self) -> pd.DataFrame:
+        """Returns the rows that cannot be ranked and are too large to overlook, the largest first."""
+        own_us = self.rows["weight_us"]
+        is_large = (self.rows["group"] != "ranked") & (own_us >= _NOTABLE_PCT / 100 * own_us.sum())
+        large: pd.DataFrame = self.rows[is_large]
+        return large.sort_values("weight_us", ascending=False, kind="stable")
 
     def worthwhile(self) -> pd.DataFrame:
         ranked = self.group("ranked")
-        return ranked[(ranked["recoverable_total_us"] > 0) & ~(ranked["recoverable_pct"] < _NEGLIGIBLE_PCT)]
+        is_notable = (ranked["recoverable_total_us"] > 0) & ~(ranked["recoverable_pct"] < _NEGLIGIBLE_PCT)
+        return ranked[is_notable | ranked["finding"].notna()]
 
 
 class Ranking(NamedTuple):
     focus: Focus
     rows: int  # to show in each table
     best: pd.DataFrame
-    target_sol_pct: float
-    tuned: WhatIf | None  # if the best rows reached that
+    target_sol_pct: float | None
+    tuned: WhatIf | None  # if the best rows reached that target
 
 
-def ranking(connection: Connection, focus: Focus, rows: int, target_sol_pct: float) -> Ranking:
-    """Replaying a large job takes seconds, which is left to `what-if`."""
-    best, regime = focus.worthwhile().head(rows), focus.regime
-    is_quick = len({rank.rank for rank in regime.run.ranks}) <= limits.RANKS_ADVISED
-    tuned = what_if(connection, regime, (), best["id"].tolist(), target_sol_pct) if len(best) and is_quick else None
+def ranking(connection: Connection, focus: Focus, rows: int, target_sol_pct: float | None = None) -> Ranking:
+    """The step is replayed only for a target that the user asks about. What kperf expects is in the findings."""
+    best = focus.worthwhile().head(rows)
+    tuned = None
+    if target_sol_pct is not None and len(best):
+        tuned = what_if(connection, focus.regime, (), best["id"].tolist(), target_sol_pct)
     return Ranking(focus, rows, best, target_sol_pct, tuned)
 
 
-def across(focus: Focus, rows: pd.DataFrame) -> Focus:
-    """With all of the rows ranked together, though they are of several regimes, models or ranks."""
+def across(connection: Connection, focus: Focus, rows: pd.DataFrame) -> Focus:
+    """Returns the focus with all of the rows ranked together, though they are of several regimes, models or ranks."""
     rows = without_leftovers(rows)
-    return focus if len(rows) == len(focus.rows) else Focus(focus.regime, rank(rows))
+    return focus if len(rows) == len(focus.rows) else Focus(focus.regime, rank(rows, findings.of(connection, rows)))
 
 
 def by_wall_time(regimes: pd.DataFrame) -> pd.DataFrame:
-    """The regime that takes the most time first, and what is outside all regimes last. Records have no wall time."""
+    """Sorts regimes by their time, with what is outside all regimes last. Records have no wall time."""
     keyed = regimes.assign(_named=regimes["regime"] != "", _time=regimes["wall_us"].fillna(regimes["own_us"]))
     return regimes.loc[keyed.sort_values(["_named", "_time"], ascending=False, kind="stable").index]
 
 
 def focuses(connection: Connection, rows: pd.DataFrame, limit: int) -> tuple[list[Focus], int]:
-    """The newest run first. Returns at most `limit` of them, and how many more runs or regimes there are at least."""
+    """Returns at most `limit` regimes, the newest run's first, and how many more runs or regimes there are at least."""
     rows = jobs.at_pace(connection, without_leftovers(rows), by=["run_id"])
-    run_ids, selected = sorted(set(rows["run_id"].tolist())), set(rows["id"].tolist())
-    found: list[Regime] = []
-    while run_ids and len(found) < limit:
-        regimes = loading.run(connection, run_ids.pop()).regimes
-        found += leading([each for each in regimes if any(row.id in selected for row in each.rows)])
-    shown = [Focus(each, rank(rows[rows["id"].isin([row.id for row in each.rows])])) for each in found[:limit]]
-    return shown, len(found) - len(shown) + len(run_ids)
+    run_ids = sorted(set(rows["run_id"].tolist()))
+    selected = set(rows["id"].tolist())
+    regimes: list[Regime] = []
+    while run_ids and len(regimes) < limit:
+        of_run = advised.run(connection, run_ids.pop()).regimes
+        regimes += leading([regime for regime in of_run if any(row.id in selected for row in regime.rows)])
+    shown = []
+    for regime in regimes[:limit]:
+        in_regime = rows[rows["id"].isin([row.id for row in regime.rows])]
+        shown.append(Focus(regime, rank(in_regime, map(regime.finding_columns, regime.findings))))
+    return shown, len(regimes) - len(shown) + len(run_ids)

@@ -42,7 +42,7 @@ class Estimate(NamedTuple):
     high: float
 
 
-LOW, LIKELY, HIGH = OUTLOOKS = range(3)  # indices of an estimate
+LOW, LIKELY, HIGH = SCENARIOS = range(3)  # indices of an estimate
 
 
 class KernelUse(NamedTuple):

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from statistics import median
 from typing import Any, NamedTuple
 
 from kperf.records import Floor, families, shapes
@@ -103,6 +104,13 @@ class Row(NamedTuple):
         """What all its calls add to the GPU's busy time."""
         return self.weight * self.time_us if self.total_own_us is None else self.total_own_us
 
+    @property
+    def added_us(self) -> float:
+        """The most that removing all its calls could save. A record may state its own time only per call."""
+        if self.total_own_us is None and self.own_us is not None:
+            return self.weight * min(self.own_us, self.time_us)
+        return self.weight_us
+
 
 class Finding(NamedTuple):
     """One change that a person can make. Two are the same if `remedy` and `target` are."""
@@ -123,11 +131,17 @@ class Finding(NamedTuple):
     gain_pct: float | None  # of that step, or of the GPU's time where there is no step
     remedy: str | None  # None until a run of schema kperf_0002 is refreshed
     target: str | None  # JSON
-    gain_left_us: float  # what it wins once the other causes are mended, or with a quicker host if that hides it
+    gain_left_us: float  # what it saves after the findings above it
     row: int | None  # the position of the measurement, where it concerns one
-    best_order: int | None = None  # its place in the best set of findings, from 1
-    best_step_us: float | None = None  # the step once it and those before it in that set are followed
-    pointless_after: int | None = None  # the position of a finding of that set which wins the same time
+    best_order: int | None = None  # its place among the findings that are not alternatives, from 1
+    best_step_us: float | None = None  # the step once it and those above it are applied
+    pointless_after: int | None = None  # the position of the finding that it is an alternative to
+    action: str | None = None  # the change in a few words; None until an older run is refreshed
+    hidden_gain_us: float | None = None  # what it would save if the host kept up, where that is much more
+
+    @property
+    def place(self) -> tuple[int | None, int | None, str]:
+        return self.process, self.device, self.regime
 
 
 class RankStep(NamedTuple):
@@ -161,12 +175,17 @@ class Run:
     findings: Sequence[Finding] = ()
     job: str | None = None
     ranks: Sequence[RankStep] = ()  # all of its job's
-    is_outdated: bool = False  # older code read it
+    is_outdated: bool = False  # an older reader made its measurements
+    has_stale_advice: bool = False  # older rules or words made its findings
 
     @property
     def communicates(self) -> bool:
         """Whether it has collectives, or calls itself one of several ranks."""
         return any(lane.collectives or (lane.world_size or 1) > 1 for lane in self.lanes)
+
+    @property
+    def sets_pace(self) -> bool:
+        return any(rank.sets_pace and rank.run_id == self.id for rank in self.ranks)
 
     @cached_property
     def regimes(self) -> list["Regime"]:
@@ -176,11 +195,16 @@ class Run:
             if not row.leftover:
                 grouped[row.process, row.device, row.regime, row.hardware, row.model].append(row)
         lines = {(line.process, line.device, line.regime): number for number, line in enumerate(self.timelines)}
-        found = [Regime(self, rows, lines.get(place[:3])) for place, rows in grouped.items()]
-        times: dict[tuple[Any, ...], float] = defaultdict(float)
-        for each in found:
-            times[each.kind] = max(times[each.kind], each.wall_us)
-        return sorted(found, key=lambda r: (not r.name, -times[r.kind], not (r.rank and r.rank.sets_pace), -r.step_us))
+        regimes = [Regime(self, rows, lines.get(place[:3])) for place, rows in grouped.items()]
+        longest_us: dict[tuple[Any, ...], float] = defaultdict(float)
+        for regime in regimes:
+            longest_us[regime.kind] = max(longest_us[regime.kind], regime.wall_us)
+
+        def order(regime: Regime) -> tuple[bool, float, bool, float]:
+            sets_pace = bool(regime.rank and regime.rank.sets_pace)
+            return not regime.name, -longest_us[regime.kind], not sets_pace, -regime.step_us
+
+        return sorted(regimes, key=order)
 
 
 @dataclass(frozen=True, eq=False)
@@ -223,6 +247,26 @@ class Regime:
         """Of all its steps."""
         return sum(row.weight_us for row in self.rows)
 
+    @cached_property
+    def traced_total_us(self) -> float | None:
+        """The sum of all kernel times, for records that state each row's share of it. Overlaps count twice in it."""
+        totals_us = [100 * row.weight * row.time_us / row.traced_share_pct for row in self.rows if row.traced_share_pct]
+        return median(totals_us) if totals_us and self.rows[0].regime_own_us is None else None
+
+    @cached_property
+    def total_busy_us(self) -> float | None:
+        """The GPU's busy time in all steps, with the kernels that records leave out. None if that is unknown."""
+        if self.traced_total_us:
+            overlap_us = sum(row.weight * row.time_us - row.added_us for row in self.rows)
+            return max(self.traced_total_us - overlap_us, sum(row.added_us for row in self.rows))
+        is_profile = all(row.timing == "ncu" for row in self.rows)  # which may hold only some of the kernels
+        return self.rows[0].regime_own_us or (self.busy_us if is_profile else None)
+
+    @property
+    def has_overlap_in_shares(self) -> bool:
+        """Whether the shares that its records state are of clearly more than the GPU's busy time."""
+        return (self.traced_total_us or 0) > 1.02 * (self.total_busy_us or 0)
+
     @property
     def wall_us(self) -> float:
         return (self.timeline and self.timeline.span_us) or self.busy_us
@@ -233,34 +277,33 @@ class Regime:
 
     @cached_property
     def rank(self) -> RankStep | None:
-        return next((each for each in self.run.ranks if (each.run_id, each.line) == (self.run.id, self.line)), None)
+        return next((rank for rank in self.run.ranks if (rank.run_id, rank.line) == (self.run.id, self.line)), None)
 
     @cached_property
     def findings(self) -> list[Finding]:
-        """Records may hold one regime of several models."""
-        others = {row.position for row in self.run.rows if row.regime == self.name} - {r.position for r in self.rows}
-        return [each for each in self.run.findings if each[:3] == self.place and each.row not in others]
+        """In the order in which to apply them."""
+        # Records may hold one regime of several models.
+        namesakes = {row.position for row in self.run.rows if row.regime == self.name}
+        foreign = namesakes - {row.position for row in self.rows}
+        return [finding for finding in self.run.findings if finding.place == self.place and finding.row not in foreign]
 
     def finding_columns(self, finding: Finding) -> Mapping[str, Any]:
-        """As the view `findings` has them."""
+        """Returns the finding as a row of the view `findings`."""
         row_id = None if finding.row is None else self.run.rows[finding.row].id
         values = finding._asdict() | {"run": self.run.name, "run_id": self.run.id, "measurement_id": row_id}
         return {name: values[name] for name in FINDING_COLUMNS}
 
 
 FINDING_COLUMNS = [
-    "run",
-    *Finding._fields[:14],
-    "run_id",
-    *Finding._fields[14:17],
-    "measurement_id",
-    *Finding._fields[18:],
+    *("run", "process", "device", "regime", "position", "kind", "title", "change", "evidence", "site"),
+    *("gain_us", "gain_low_us", "gain_high_us", "caveat", "gain_pct", "run_id", "remedy", "target", "gain_left_us"),
+    *("measurement_id", "best_order", "best_step_us", "pointless_after", "action", "hidden_gain_us"),
 ]
 
 
 def leading(regimes: Sequence[Regime]) -> list[Regime]:
-    """Of one run's regimes in order, those to show. A trace shows its first, and records show each."""
+    """Returns the regimes to show: each trace's first on each GPU, and all of a file of records."""
     first: dict[Any, Regime] = {}
-    for each in regimes:
-        first.setdefault(each.hardware if each.timeline else each, each)
+    for regime in regimes:
+        first.setdefault((regime.run.id, regime.hardware) if regime.timeline else regime, regime)
     return list(first.values())

@@ -7,14 +7,16 @@ from typing import Any, NamedTuple
 from sqlalchemy import Connection, Row, select
 
 from kperf import version
-from kperf.db import profiles, runs, schema
+from kperf.db import contents, profiles, runs, schema
 from kperf.db.loading import is_outdated
 from kperf.db.store import Store
 from kperf.errors import KperfError
+from kperf.queries import advised
 from kperf.queries.selection import current_runs
 from kperf.records import ReadOptions
 from kperf.records.runs import Run
 from kperf.roofline import hardware
+from kperf.wording import count
 from kperf.workflows import job_updates, reading, sources, storing
 
 _COMMUNICATES = (schema.measurement.c.kind == "collective") | (schema.measurement.c.comm_us > 0)
@@ -52,6 +54,23 @@ def refresh(
             outcomes = {run.id: _read_again(store, connection, run, options, progress) for run, options in group}
             job_updates.gather(connection, [run_id for run_id, each in outcomes.items() if each.outcome == "refreshed"])
         yield from outcomes.values()
+    _update_advice(store, set(chosen), progress)
+
+
+def _update_advice(store: Store, run_ids: set[int], progress: Callable[[str], None]) -> None:
+    """The advice needs only what is stored, so it is updated even where a run's file is gone."""
+    with store.reading() as connection:
+        versions = connection.execute(select(schema.run.c.id, schema.run.c.advised_by)).all()
+    stale = [run.id for run in versions if run.id in run_ids and version.is_older_advice(run.advised_by)]
+    updated = 0
+    for run_id in stale:
+        with store.writing() as connection:
+            run = advised.run(connection, run_id)
+            if not run.has_stale_advice:
+                contents.replace_findings(connection, run)
+                updated += 1
+    if updated:
+        progress(f"Recomputed the advice of {count(updated, 'run')}.")
 
 
 def _update_profiles(store: Store, progress: Callable[[str], None]) -> None:

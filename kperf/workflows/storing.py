@@ -6,15 +6,14 @@ from dataclasses import replace
 from sqlalchemy import Connection
 
 from kperf.analysis import findings
-from kperf.analysis.runs import analysed, contexts, experiment_warnings, floor_warnings, with_floors
+from kperf.analysis.runs import analyse, experiment_warnings, floor_warnings, with_floors
 from kperf.db import checksums, contents, floors, loading, plans, profiles, runs
 from kperf.db.job_tables import of_runs
 from kperf.errors import KperfError
 from kperf.records import Reading, ReadOptions
 from kperf.records.runs import Run
-from kperf.roofline import hardware, identity
+from kperf.roofline import hardware
 from kperf.roofline.hardware import Catalog, Profile
-from kperf.roofline.occupancy import with_occupancy
 from kperf.stats.paired import recompute
 from kperf.workflows import job_updates
 
@@ -32,16 +31,13 @@ def store(
 def fill(connection: Connection, run: Run, reading: Reading, options: ReadOptions) -> None:
     """Writes a reading into a run that holds nothing."""
     _retire_reported(connection)
-    reading = identity.identified(reading, options, profiles.catalog(connection))
-    if reported := identity.reported_profiles(reading, profiles.catalog(connection)):
-        change_profiles(connection, reported)
-    catalog = _catalog_for(connection, {row.subject.gpu for row in reading.measurements})
-    reading = with_occupancy(reading, catalog)
-    in_context = list(contexts(reading))
-    run = analysed(reading, in_context, run, catalog)
+    run, reading, contexts, reported_profiles = analyse(reading, options, run, profiles.stored(connection))
+    if reported_profiles:
+        change_profiles(connection, reported_profiles)
+    _store_used_profiles(connection, {row.gpu for row in run.rows})
     checks = [recompute(cell)._asdict() for cell in reading.experiment.cells] if reading.experiment else []
 
-    contents.write(connection, run, reading, in_context)
+    contents.write(connection, run, reading, contexts)
     contents.replace_findings(connection, run)
     contents.replace_derived_warnings(connection, run.id, floor_warnings(run) + experiment_warnings(reading, checks))
     if reading.experiment:
@@ -53,17 +49,19 @@ def fill(connection: Connection, run: Run, reading: Reading, options: ReadOption
 def _retire_reported(connection: Connection) -> None:
     """A profile made from a file's figures gives way once kperf has one of its own for that GPU."""
     bundled = hardware.bundled()
-    if better := [bundled[p.name] for p in profiles.stored(connection) if p.source == "reported" and p.name in bundled]:
+    reported = (profile.name for profile in profiles.stored(connection) if profile.source == "reported")
+    if better := [bundled[name] for name in reported if name in bundled]:
         change_profiles(connection, better)
 
 
-def _catalog_for(connection: Connection, gpus: Iterable[str | None]) -> Catalog:
+def _store_used_profiles(connection: Connection, gpus: Iterable[str | None]) -> None:
     """A bundled profile is stored on first use, so that every version of kperf shows the same floors."""
-    kept = profiles.stored(connection)
-    catalog = Catalog(kept)
-    for entry in {p.name: p for gpu in gpus if gpu and (p := catalog.find(gpu)) and p not in kept}.values():
-        profiles.write(connection, entry)
-    return catalog
+    stored = profiles.stored(connection)
+    catalog = Catalog(stored)
+    used = {profile.name: profile for gpu in gpus if gpu and (profile := catalog.find(gpu))}
+    for profile in used.values():
+        if profile not in stored:
+            profiles.write(connection, profile)
 
 
 def change_profiles(connection: Connection, add: Iterable[Profile] = (), remove: str | None = None) -> int:
@@ -73,11 +71,13 @@ def change_profiles(connection: Connection, add: Iterable[Profile] = (), remove:
         if before.require(remove).source != "user":
             raise KperfError(f"only profiles from `kperf hardware add` can be removed, and {remove!r} is not one")
         profiles.remove(connection, before.require(remove).name)
-    for entry in add:
-        profiles.write(connection, entry)
-    after = profiles.catalog(connection)
-    changed = [gpu for gpu in floors.gpus(connection) if before.find(gpu) != after.find(gpu)]
-    catalog, affected, count = _catalog_for(connection, changed), floors.runs_on(connection, changed), 0
+    for profile in add:
+        profiles.write(connection, profile)
+    catalog = profiles.catalog(connection)
+    changed = [gpu for gpu in floors.gpus(connection) if before.find(gpu) != catalog.find(gpu)]
+    _store_used_profiles(connection, changed)
+    affected = floors.runs_on(connection, changed)
+    count = 0
     for run_id in affected:
         run = loading.run(connection, run_id)
         run = findings.with_findings(replace(run, rows=with_floors(run.rows, catalog)), catalog)

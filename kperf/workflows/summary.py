@@ -6,8 +6,10 @@ from typing import Any
 
 from sqlalchemy import Connection, Row, select, text
 
+from kperf import version
 from kperf.db import loading, schema
 from kperf.db.runs import Stored
+from kperf.queries import advised
 from kperf.records.runs import Finding
 
 _ROWS = """SELECT regime, hardware, leftover, CASE WHEN floor_us IS NULL THEN floor_note END AS reason,
@@ -77,9 +79,13 @@ def summarize_job(connection: Connection, job_id: int) -> JobSummary:
 
 
 def _first_finding(connection: Connection, run_id: int, line: Row[Any] | None) -> Finding | None:
-    firsts = [each for each in loading.findings(connection, run_id) if each.position == 1]
-    wanted = (each for each in firsts if not line or each[:3] == (line.process, line.device, line.regime))
-    return max(wanted, key=lambda each: each.gain_us, default=None)
+    advised_by = connection.scalar(select(schema.run.c.advised_by).where(schema.run.c.id == run_id))
+    is_stale = version.is_older_advice(advised_by)
+    findings = advised.run(connection, run_id).findings if is_stale else loading.findings(connection, run_id)
+    firsts = [finding for finding in findings if finding.position == 1]
+    if line:
+        firsts = [finding for finding in firsts if finding.place == (line.process, line.device, line.regime)]
+    return max(firsts, key=lambda finding: finding.gain_us, default=None)
 
 
 def summarize(connection: Connection, stored: Stored) -> Summary:

@@ -38,5 +38,3 @@ _CAUSES = (precision, alignment, layout, optimizer, attention, causal, transfer,
 DETECTORS: list[Callable[[AnalysedStep], Iterable[Proposal]]] = [
     each.detect for each in (*_WASTE, *_CAUSES, launch, fusion, kernel, tune)
 ]
-BLANKETS = ("cuda-graph", "compile", "tune")
-REMOVALS = ("store-activations", "keep-allocator-cache", "cast-weights-once", "preallocate", "compute-on-gpu")

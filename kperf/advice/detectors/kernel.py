@@ -13,11 +13,6 @@ from kperf.records.runs import Row
 from kperf.replay.edits import Edit
 from kperf.roofline import usual
 
-REMEDIES = (
-    *("more-blocks", "raise-occupancy", "fill-the-last-wave", "coalesce", "keep-in-registers", "pad-shared-memory"),
-    *("use-float32", "fewer-atomics", "wider-accesses", "reuse-data"),
-)
-
 
 def diagnosis(row: Row, stack: str) -> tuple[str, Estimate, dict[str, Any]] | None:
     """The remedy, the share of the chief kernel's time that it saves, and the figures for its words."""

@@ -1,7 +1,7 @@
 """A kernel far from its floor, for no known cause."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +17,8 @@ from kperf.roofline.floors import recoverable_total_us
 
 _MOST = 5  # findings of this kind, per regime
 _SMALL_US = 3.0
+_LARGE_SHARE = 0.01  # of a run's GPU time
+_HIGHEST_AIM = 0.9  # of the speed of light; a judgement
 _MUCH, _BELOW = 0.25, 0.8  # a row with this share of the time counts below this share of what is usual
 
 
@@ -27,18 +29,28 @@ def is_librarys(row: Row, stack: str) -> bool:
     return stack in ENGINES or is_recorded_product or is_vendors or row.label.startswith(("aten::", "triton_", "["))
 
 
-def aim(row: Row, stack: str) -> Estimate:
-    """The share of the speed of light to hope for. A library's kernel can at best be swapped for a usual one."""
-    usually = usual.of_row(row)
-    if not is_librarys(row, stack):
-        return constants.TUNED
-    if usually is None or row.bound == "memory":
-        return constants.REPLACED
-    return usually._replace(low=min(constants.REPLACED.low, usually.low))
+class Aims:
+    """The share of the speed of light that tuning can be hoped to reach, for the rows of one run."""
+
+    def __init__(self, rows: Sequence[Row], stack: str) -> None:
+        self.stack = stack
+        # What the program's best large kernels reach shows what this GPU allows.
+        least_us = _LARGE_SHARE * sum(row.weight_us for row in rows)
+        sound = (row for row in rows if row.bound == "memory" and not row.flags and row.weight_us >= least_us)
+        self.best_memory_bound = max(((row.sol_pct or 0) / 100 for row in sound), default=0)
+
+    def of(self, row: Row) -> Estimate:
+        if is_librarys(row, self.stack):  # it can at best be swapped for a typical one
+            typical = usual.of_row(row)
+            if typical is None or row.bound == "memory":
+                return constants.REPLACED
+            return typical._replace(low=min(constants.REPLACED.low, typical.low))
+        shown_possible = min(self.best_memory_bound, _HIGHEST_AIM) if row.bound == "memory" else 0
+        return constants.TUNED._replace(likely=max(constants.TUNED.likely, shown_possible))
 
 
-def ranked(rows: Iterable[Row], stack: str, total_us: float) -> list[Row]:
-    """As `top` ranks them, without those that are as good as they can be hoped to get."""
+def ranked(rows: Iterable[Row], aims: Aims, total_us: float) -> list[Row]:
+    """Returns the rows that tuning saves the most on, without those that are as good as they can be hoped to get."""
     whole = [row for row in rows if row.bound and row.timing != "benchmark" and row.recoverable_total_us]
     whole = [row for row in whole if row.kind != "collective" and "suspect" not in row.flags]
     slow = {row.position for same in floor_coverage.slow_rows(whole, total_us) for row in same}
@@ -46,11 +58,11 @@ def ranked(rows: Iterable[Row], stack: str, total_us: float) -> list[Row]:
     def is_worth(row: Row) -> bool:
         is_far = row.position in slow or (row.bound != "latency" and (row.sol_pct or 0) < constants.FAR_PCT)
         is_most = row.weight_us >= _MUCH * total_us and usual.is_far_below(row, _BELOW)
-        return is_far or is_most or not is_librarys(row, stack)
+        return is_far or is_most or not is_librarys(row, aims.stack)
 
     # No aim wins more than the floor allows, so the rest need not be looked at.
     largest = sorted(filter(is_worth, whole), key=lambda row: -(row.recoverable_total_us or 0))[:1000]
-    gains = [(saved_us(row, aim(row, stack).likely), row) for row in largest]
+    gains = [(saved_us(row, aims.of(row).likely), row) for row in largest]
     return [row for gain_us, row in sorted(gains, key=lambda each: -each[0])[:_MOST] if gain_us > 0]
 
 
@@ -82,14 +94,14 @@ def way(row: Row) -> str:
     return "small" if _mean_us(row) < _SMALL_US and (row.sol_pct or 0) < 50 else row.roof or ""
 
 
-def figures(row: Row, stack: str) -> dict[str, Any]:
+def figures(row: Row, aims: Aims) -> dict[str, Any]:
     usually = usual.of_row(row) if usual.is_far_below(row) else None
     return {
         "row": row,
         "counted": row.counted,
-        "way": "library" if is_librarys(row, stack) else way(row),
+        "way": "library" if is_librarys(row, aims.stack) else way(row),
         "launches": (row.launches or 1) / (row.calls or 1),
-        "aim_pct": 100 * aim(row, stack).likely,
+        "aim_pct": 100 * aims.of(row).likely,
         "usual_pct": usually and 100 * usually.likely,
     }
 
@@ -120,6 +132,7 @@ def detect(step: AnalysedStep) -> Iterator[Proposal]:
         if step.explained.isdisjoint(call.launches):
             by_row[call.row.position].append(call)
     rows = [step.rows[position] for position in by_row]
-    for row in ranked(rows, step.stack, max((row.regime_own_us or 0 for row in rows), default=0)):
-        found = reaching(step, by_row[row.position], aim(row, step.stack))
-        yield replace(found, target=target(row), figures=figures(row, step.stack), row=row)
+    aims = Aims(step.rows, step.stack)
+    for row in ranked(rows, aims, max((row.regime_own_us or 0 for row in rows), default=0)):
+        found = reaching(step, by_row[row.position], aims.of(row))
+        yield replace(found, target=target(row), figures=figures(row, aims), row=row)

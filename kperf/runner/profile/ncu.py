@@ -20,7 +20,7 @@ from kperf.roofline.hardware import Profile
 from kperf.runner import processes, scratch
 from kperf.trace.order import ordered
 from kperf.trace.tables import Trace
-from kperf.workflows import unstored
+from kperf.workflows import file_analysis
 
 MOST_KERNELS = 12
 _MIN_GAIN_SHARE = 0.01  # of the GPU's time
@@ -94,7 +94,7 @@ def capture(
     if not (ncu := shutil.which("ncu")):
         notify("warning: ncu is not on the PATH, so the trace has no counters. It comes with Nsight Compute.")
         return None
-    [run], trace = unstored.runs([export], options, profiles, lambda message: None), formats.parse(export)
+    [run], trace = file_analysis.runs([export], options, profiles, lambda message: None), formats.parse(export)
     assert isinstance(trace, Trace)
     if not (wanted := invocations(ordered(trace).trace, _rows_to_profile(run.rows))):
         notify("Every large kernel is near its floor, so ncu is not run.")

@@ -1,6 +1,5 @@
 """Applies remedies to an unmodified program one at a time, keeps those that make it faster, and repeats."""
 
-import math
 import statistics
 import time
 from collections import defaultdict
@@ -9,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from kperf.advice.remedies import catalog, for_trials
 from kperf.errors import KperfError
 from kperf.records.runs import Finding
 from kperf.runner.experiment import Result
@@ -17,10 +17,6 @@ from kperf.runner.sandbox.session import Sandbox
 from kperf.runner.try_ import numeric_error, trials
 from kperf.runner.try_.trials import Outcome
 from kperf.stats.difference import LEAST_RUNS, Rules, judge
-
-EXACT = ("debugging-off", "keep-allocator-cache", "store-activations", "loader-workers", "pin-memory")
-REMEDIES = (*EXACT, "allow-tf32", "autocast", "channels-last", "fuse-optimizer", "compile-optimizer", "compile")
-_ON_CPU = (*EXACT, "fuse-optimizer")  # these are tried when there is no GPU trace, and so no findings
 
 AS_WRITTEN = "as written"  # the name of the arm with no remedy
 
@@ -97,7 +93,9 @@ class Search:
     analysis_s: float = 0  # the longest time that analysing a trace has taken
 
     def run(self) -> None:
-        if self.plan.exact and (inexact := [remedy for remedy in self.plan.remedies if remedy not in EXACT]):
+        if self.plan.exact and (
+            inexact := [remedy for remedy in self.plan.remedies if catalog()[remedy].changes_numerics]
+        ):
             raise KperfError(f"--exact leaves out {inexact[0]}, which --remedy asks for")
         try:
             while self.kept not in self.captures and (not self.results or self._has_time(0)):
@@ -184,7 +182,7 @@ class Search:
 
     def _can_repeat(self, arms: Sequence[Remedies], pending: Sequence[str] = ()) -> bool:
         """Returns whether a repeat leaves enough time to try each pending remedy."""
-        pending_cost = sum(_COMPILE_COST if remedy == "compile" else 1 for remedy in pending)
+        pending_cost = sum(_COMPILE_COST if for_trials()[remedy].is_slow else 1 for remedy in pending)
         return self._has_time(self._process_s(self._least_run(arms)) + pending_cost * self._shortest_process_s())
 
     # Running the program
@@ -246,18 +244,22 @@ class Search:
 
     def _candidates(self, capture: Capture) -> list[str]:
         """Returns the remedies to try, in order."""
-        allowed = EXACT if self.plan.exact else REMEDIES
+        allowed = {
+            remedy: trial
+            for remedy, trial in for_trials().items()
+            if not (self.plan.exact and catalog()[remedy].changes_numerics)
+        }
         if not capture.facts.get("has_gpu"):
-            return [remedy for remedy in _ON_CPU if remedy in allowed and remedy in capture.facts.get("possible", ())]
-        findings = sorted(capture.findings, key=lambda finding: (finding.best_order or math.inf, finding.position))
-        suggested = dict.fromkeys(finding.remedy for finding in findings if finding.remedy in allowed)
+            possible = capture.facts.get("possible", ())
+            return [remedy for remedy, trial in allowed.items() if trial.on_cpu and remedy in possible]
+        suggested = dict.fromkeys(finding.remedy for finding in capture.findings if finding.remedy in allowed)
         # 16-bit convolutions are faster only once they are channels-last. The compiler should see the final model.
         last = ("autocast", "allow-tf32", "compile") if "channels-last" in suggested else ("compile",)
         return sorted(filter(None, suggested), key=lambda remedy: last.index(remedy) + 1 if remedy in last else 0)
 
     def _is_due(self, traced: Remedies, remedy: str) -> bool:
         """Returns whether the remedy is untried, or deserves a second attempt on top of what was kept since."""
-        is_replaced = remedy == "allow-tf32" and "autocast" in self.kept and not self.plan.remedies
+        is_replaced = _is_replaced(remedy, self.kept) and not self.plan.remedies
         if remedy in self.kept or is_replaced:
             return False
         earlier = [attempt for attempt in self.attempts if attempt.remedies == (remedy,)]
@@ -282,7 +284,7 @@ class Search:
         return likely_us > share * self.step_us(self.kept)
 
     def _try_together(self, traced: Remedies, masked: Sequence[str], pending: Sequence[str]) -> None:
-        together = tuple(remedy for remedy in masked if remedy != "allow-tf32" or "autocast" not in masked)
+        together = tuple(remedy for remedy in masked if not _is_replaced(remedy, masked))
         is_new = masked[-1] in together and len(together) > 1
         is_promising = is_new and self._is_predicted_to_save(traced, together, _RETRY_GAIN)
         if is_promising and self._remaining_s() > self._shortest_process_s():
@@ -334,6 +336,10 @@ class Search:
                 self.unconfirmed.append(attempt)
         confirmed = self.kept_attempts()
         self.kept = confirmed[-1].arm if confirmed else ()
+
+
+def _is_replaced(remedy: str, others: Sequence[str]) -> bool:
+    return any(remedy in catalog()[other].replaces for other in others)
 
 
 def name_of(arm: Remedies) -> str:

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from kperf.advice import remedies
 from kperf.advice.advisor import Advisor
-from kperf.analysis import findings, remedies
+from kperf.analysis import findings
 from kperf.parsing.toml_writing import toml_table
 from kperf.records import ReadOptions
 from kperf.records.runs import Finding, leading
@@ -15,7 +16,7 @@ from kperf.runner import experiment
 from kperf.runner.try_ import numeric_error
 from kperf.runner.try_.search import KEPT, NO_EFFECT, UNPROVEN, Attempt, Remedies, Search, name_of
 from kperf.wording import duration
-from kperf.workflows import unstored
+from kperf.workflows import file_analysis
 
 _LARGE_NUMERIC_ERROR = 0.1  # a relative change of the outputs or gradients that the user should check
 _PREDICTED_KEYS = ("predicted_low_us", "predicted_us", "predicted_high_us")
@@ -38,7 +39,7 @@ class Predictor:
         self.advisors: dict[Path, Advisor | None] = {}
 
     def advise(self, traces: Sequence[Path]) -> Sequence[Finding]:
-        [run] = unstored.runs(traces[:1], ReadOptions(), self.profiles, lambda message: None)
+        [run] = file_analysis.runs(traces[:1], ReadOptions(), self.profiles, lambda message: None)
         regime = leading(run.regimes)[0]
         self.advisors[traces[0]] = findings.advisor_of(regime, Catalog(self.profiles))
         return regime.findings

@@ -37,7 +37,7 @@ CREATE TABLE run (
 	commit_sha TEXT,
 	source_url TEXT,
 	subject TEXT,
-	committed_at DATETIME, read_by TEXT DEFAULT '1' NOT NULL, commit_depth INTEGER, figures_sha256 TEXT,
+	committed_at DATETIME, read_by TEXT DEFAULT '1' NOT NULL, commit_depth INTEGER, figures_sha256 TEXT, advised_by TEXT,
 	CONSTRAINT ck_run_named CHECK (name <> ''),
 	CONSTRAINT ck_run_sha256 CHECK (length(source_sha256) = 64),
 	CONSTRAINT uq_run_name_source_sha256 UNIQUE (name, source_sha256)
@@ -161,7 +161,7 @@ CREATE TABLE timeline (
 	steps BIGINT,
 	busy_us DOUBLE NOT NULL,
 	span_us DOUBLE,
-	other_us DOUBLE, host_us DOUBLE, p50_us DOUBLE, p99_us DOUBLE, requests DOUBLE, tokens_per_s DOUBLE, graph_pct DOUBLE, untraced_step_us DOUBLE, inferred BOOLEAN DEFAULT 0 NOT NULL, between_us DOUBLE, counted_bytes DOUBLE, clock_mhz DOUBLE, model_bytes DOUBLE, model_tokens DOUBLE, model_floor_us DOUBLE, peak_memory_bytes DOUBLE, stack TEXT, model_flops TEXT, model_note TEXT, model_roof TEXT, comm_us DOUBLE DEFAULT '0' NOT NULL, has_frames BOOLEAN DEFAULT 0 NOT NULL,
+	other_us DOUBLE, host_us DOUBLE, p50_us DOUBLE, p99_us DOUBLE, requests DOUBLE, tokens_per_s DOUBLE, graph_pct DOUBLE, untraced_step_us DOUBLE, inferred BOOLEAN DEFAULT 0 NOT NULL, between_us DOUBLE, counted_bytes DOUBLE, clock_mhz DOUBLE, model_bytes DOUBLE, model_tokens DOUBLE, model_floor_us DOUBLE, peak_memory_bytes DOUBLE, stack TEXT, model_flops TEXT, model_note TEXT, model_roof TEXT, comm_us DOUBLE DEFAULT '0' NOT NULL, has_frames BOOLEAN DEFAULT 0 NOT NULL, kept_steps BIGINT, kept_span_us DOUBLE, kept_busy_us DOUBLE, kept_other_us DOUBLE, kept_host_us DOUBLE,
 	CONSTRAINT pk_timeline PRIMARY KEY (run_id, position),
 	CONSTRAINT ck_timeline_amounts CHECK (steps > 0 AND busy_us >= 0 AND span_us >= 0 AND other_us >= 0),
 	CONSTRAINT fk_timeline_run_id FOREIGN KEY(run_id) REFERENCES run (id) ON DELETE CASCADE
@@ -231,7 +231,7 @@ CREATE TABLE finding (
 	gain_us DOUBLE NOT NULL,
 	gain_low_us DOUBLE NOT NULL,
 	gain_high_us DOUBLE NOT NULL,
-	gain_pct DOUBLE, remedy TEXT, target TEXT, measurement INTEGER, gain_left_us DOUBLE DEFAULT '0' NOT NULL, best_order INTEGER, pointless_after INTEGER, best_step_us DOUBLE,
+	gain_pct DOUBLE, remedy TEXT, target TEXT, measurement INTEGER, gain_left_us DOUBLE DEFAULT '0' NOT NULL, best_order INTEGER, pointless_after INTEGER, best_step_us DOUBLE, action TEXT, hidden_gain_us DOUBLE,
 	CONSTRAINT pk_finding PRIMARY KEY (run_id, position),
 	CONSTRAINT fk_finding_run_id FOREIGN KEY(run_id) REFERENCES run (id) ON DELETE CASCADE
 );
@@ -263,7 +263,7 @@ CREATE TABLE timeline_wait (
 	site TEXT NOT NULL,
 	site_kind TEXT NOT NULL,
 	total_us DOUBLE NOT NULL,
-	gap_us DOUBLE, in_outlier BOOLEAN DEFAULT 0 NOT NULL,
+	gap_us DOUBLE, in_outlier BOOLEAN DEFAULT 0 NOT NULL, kept_us DOUBLE,
 	CONSTRAINT pk_timeline_wait PRIMARY KEY (run_id, line, position),
 	CONSTRAINT fk_timeline_wait_run_id FOREIGN KEY(run_id, line) REFERENCES timeline (run_id, position) ON DELETE CASCADE
 );
@@ -364,8 +364,8 @@ CREATE TABLE "measurement_floor" (
 	flags TEXT NOT NULL,
 	recoverable_total_us DOUBLE,
 	CONSTRAINT pk_measurement_floor PRIMARY KEY (measurement_id),
-	CONSTRAINT ck_measurement_floor_reason CHECK (floor_us IS NOT NULL OR floor_note IS NOT NULL),
 	CONSTRAINT ck_measurement_floor_times CHECK (floor_us >= 0 AND recoverable_us >= 0),
+	CONSTRAINT ck_measurement_floor_reason CHECK (floor_us IS NOT NULL OR floor_note IS NOT NULL),
 	CONSTRAINT fk_measurement_floor_measurement_id FOREIGN KEY(measurement_id) REFERENCES measurement (id) ON DELETE CASCADE,
 	CONSTRAINT ck_measurement_floor_bound CHECK (roof IN ('memory', 'compute', 'link') AND bound IN ('memory', 'compute', 'link', 'latency'))
 );
@@ -390,12 +390,6 @@ CREATE VIEW experiment_cells AS
             c.repeats, c.agrees, c.reference, c.note
         FROM experiment_cell c JOIN experiment e ON e.id = c.experiment_id JOIN run r ON r.id = e.run_id
         WHERE r.is_current;
-CREATE VIEW ranks AS
-        SELECT t.job, k.rank, t.run, t.regime, t.step_us, k.compute_us, k.exposed_comm_us, k.wait_us, t.host_wait_us,
-            k.last_arrivals, t.step_us - t.busy_us - COALESCE(t.host_wait_us, 0) AS other_idle_us, k.total_wait_us,
-            k.unmatched_us, k.matched, k.is_straggler, k.sets_pace, t.steps, k.host, t.process, t.device, t.run_id,
-            t.line
-        FROM job_rank k JOIN all_regimes t ON t.run_id = k.run_id AND t.line = k.line;
 CREATE VIEW collectives AS
         SELECT j.name AS job, c.kind, c.bytes, c.group_size, c.calls, c.time_us, c.wait_us, c.algbw_gbs, c.busbw_gbs,
             c.floor_us, c.sol_pct, c.ceiling, c.machines, c.includes_waiting, c.total_us
@@ -475,14 +469,22 @@ CREATE VIEW plan_sections AS
         FROM "plan" p JOIN all_kernels k
             ON (p.hardware IS NULL OR p.hardware = k.hardware) AND (p.model IS NULL OR p.model = k.model);
 CREATE VIEW plan_kernels AS SELECT s.plan, s.section, k.* FROM plan_sections s JOIN kernels k ON k.id = s.id;
+CREATE VIEW steps AS
+        SELECT t.run, t.process, t.device, t.regime, s.number, s.step_us, s.busy_us, s.requests, s.tokens,
+            s.start_us, s.between_us, s.is_outlier, s.stall_us
+        FROM timeline_step s JOIN all_regimes t ON t.run_id = s.run_id AND t.line = s.line
+        WHERE t.is_current;
 CREATE VIEW all_regimes AS
-        SELECT r.name AS run, t.process, t.device, t.regime, t.steps, t.span_us / COALESCE(t.steps, 1) AS step_us,
-            t.busy_us / COALESCE(t.steps, 1) AS busy_us, 100 * (1 - t.busy_us / NULLIF(t.span_us, 0)) AS idle_pct,
-            t.other_us / COALESCE(t.steps, 1) AS other_us, t.host_us / COALESCE(t.steps, 1) AS host_wait_us,
+        SELECT r.name AS run, t.process, t.device, t.regime, t.steps, t.kept_span_us / t.kept_steps AS step_us,
+            t.kept_busy_us / t.kept_steps AS busy_us,
+            100 * (1 - t.kept_busy_us / NULLIF(t.kept_span_us, 0)) AS idle_pct,
+            t.kept_other_us / t.kept_steps AS other_us, t.kept_host_us / t.kept_steps AS host_wait_us,
             t.untraced_step_us, t.p50_us, t.p99_us, t.requests, t.tokens_per_s, t.inferred, t.graph_pct,
             t.span_us AS wall_us, t.run_id, t.position AS line, r.is_current, j.name AS job, k.rank, k.sets_pace,
             t.between_us, t.stack, t.counted_bytes, t.clock_mhz, t.model_bytes, t.model_floor_us, t.model_roof,
-            1000000 * t.model_tokens / t.model_floor_us AS model_tokens_per_s, t.peak_memory_bytes
+            1000000 * t.model_tokens / t.model_floor_us AS model_tokens_per_s, t.peak_memory_bytes,
+            CASE WHEN t.steps IS NOT NULL THEN t.kept_steps END AS steady_steps,
+            t.span_us / COALESCE(t.steps, 1) AS step_with_outliers_us
         FROM timeline t JOIN run r ON r.id = t.run_id
         LEFT JOIN job_rank k ON k.run_id = t.run_id AND k.line = t.position
         LEFT JOIN job_run x ON x.run_id = t.run_id
@@ -490,23 +492,30 @@ CREATE VIEW all_regimes AS
 CREATE VIEW regimes AS
         SELECT run, process, device, regime, steps, step_us, busy_us, idle_pct, other_us, host_wait_us,
             untraced_step_us, p50_us, p99_us, requests, tokens_per_s, inferred, between_us, stack, counted_bytes,
-            clock_mhz, model_bytes, model_floor_us, model_roof, model_tokens_per_s, peak_memory_bytes
+            clock_mhz, model_bytes, model_floor_us, model_roof, model_tokens_per_s, peak_memory_bytes,
+            steady_steps, step_with_outliers_us
         FROM all_regimes WHERE is_current AND steps IS NOT NULL;
-CREATE VIEW steps AS
-        SELECT t.run, t.process, t.device, t.regime, s.number, s.step_us, s.busy_us, s.requests, s.tokens,
-            s.start_us, s.between_us, s.is_outlier, s.stall_us
-        FROM timeline_step s JOIN all_regimes t ON t.run_id = s.run_id AND t.line = s.line
-        WHERE t.is_current;
 CREATE VIEW waits AS
-        SELECT t.run, t.process, t.device, t.regime, w.cause, w.site, w.total_us / t.steps AS wait_us, w.site_kind,
-            w.gap_us, w.in_outlier
+        SELECT t.run, t.process, t.device, t.regime, w.cause, w.site,
+            CASE WHEN w.in_outlier THEN w.total_us / t.steps ELSE w.kept_us / t.steady_steps END AS wait_us,
+            w.site_kind, w.gap_us, w.in_outlier
         FROM timeline_wait w JOIN all_regimes t ON t.run_id = w.run_id AND t.line = w.line
         WHERE t.is_current AND t.steps IS NOT NULL;
+CREATE VIEW ranks AS
+        SELECT t.job, k.rank, t.run, t.regime, t.step_with_outliers_us AS step_us, k.compute_us, k.exposed_comm_us,
+            k.wait_us, l.host_us / COALESCE(l.steps, 1) AS host_wait_us, k.last_arrivals,
+            t.step_with_outliers_us - l.busy_us / COALESCE(l.steps, 1) - COALESCE(l.host_us / COALESCE(l.steps, 1), 0)
+                AS other_idle_us,
+            k.total_wait_us, k.unmatched_us, k.matched, k.is_straggler, k.sets_pace, t.steps, k.host, t.process,
+            t.device, t.run_id, t.line, t.step_us AS steady_step_us
+        FROM job_rank k JOIN all_regimes t ON t.run_id = k.run_id AND t.line = k.line
+        JOIN timeline l ON l.run_id = k.run_id AND l.position = k.line;
 CREATE VIEW findings AS
         SELECT r.name AS run, f.process, f.device, f.regime, f.place AS position, f.kind, f.title, f.change, f.evidence,
             f.site, f.gain_us, f.gain_low_us, f.gain_high_us, f.caveat, f.gain_pct, f.run_id, f.remedy, f.target,
-            f.gain_left_us, m.id AS measurement_id, f.best_order, f.best_step_us, f.pointless_after
+            f.gain_left_us, m.id AS measurement_id, f.best_order, f.best_step_us, f.pointless_after, f.action,
+            f.hidden_gain_us
         FROM finding f JOIN run r ON r.id = f.run_id
         LEFT JOIN measurement m ON m.run_id = f.run_id AND m.position = f.measurement
         WHERE r.is_current;
-INSERT INTO alembic_version VALUES ('kperf_0003');
+INSERT INTO alembic_version VALUES ('kperf_0004');

@@ -1,0 +1,73 @@
+"""A change that the user can make to a regime, and what it saves."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from kperf.advice import ranking, remedies
+from kperf.advice.proposal import Proposal
+from kperf.records import SCENARIOS, Estimate
+from kperf.records.runs import Regime, Row
+from kperf.replay.edits import Edit, together
+from kperf.roofline.hardware import is_amd
+
+Edits = Sequence[Edit]  # one for each sample step
+
+
+@dataclass(frozen=True)
+class Change:
+    """One remedy on one target, in all the sample steps that show it."""
+
+    remedy: str
+    target: str  # JSON
+    site: str
+    figures: Mapping[str, Any]
+    row: Row | None
+    proposals: Sequence[Proposal | None] = ()  # by sample step
+
+    @property
+    def definition(self) -> remedies.Remedy:
+        return remedies.definition(self.remedy, self.figures)
+
+    @cached_property
+    def edits(self) -> list[Edits]:
+        """The edits of each scenario."""
+        return [
+            [proposal.edit(scenario) if proposal else Edit() for proposal in self.proposals] for scenario in SCENARIOS
+        ]
+
+    def utmost(self) -> Edits:
+        """Returns edits that remove all the time that the change touches."""
+        by_sample = zip(self.proposals, zip(*self.edits, strict=True), strict=True)
+        return [(proposal and proposal.utmost) or together(edits).utmost() for proposal, edits in by_sample]
+
+
+class Gain(NamedTuple):
+    """What a change saves alone: per step, or over all recorded calls where there are no steps."""
+
+    change: Change
+    saved_us: Estimate
+    pct: float | None  # of the step, or of the GPU's busy time
+    hidden_us: float | None = None  # what it would save if the host kept up, where that is much more
+
+
+def in_order(
+    gains: Sequence[Gain], joint_gain_us: Callable[[Sequence[Gain]], float]
+) -> list[tuple[Gain, ranking.Place]]:
+    """Returns the gains in the order in which to apply their changes."""
+    candidates = [ranking.Candidate(gain.change.definition, gain.saved_us.likely) for gain in gains]
+    places = ranking.order(candidates, lambda indices: joint_gain_us([gains[index] for index in sorted(indices)]))
+    return [(gains[place.candidate], place) for place in places]
+
+
+def stack_of(regime: Regime) -> str:
+    """Records do not say what made them, and most come from hand-written kernels."""
+    named = None if regime.line is None else regime.run.timelines[regime.line].stack
+    return named or ("hip" if is_amd(regime.hardware or "") else "cuda")
+
+
+def common_figures(regime: Regime) -> dict[str, Any]:
+    """Returns the figures that every remedy's text may use."""
+    stack = stack_of(regime)
+    return {"stack": stack, "is_amd": stack == "hip" or is_amd(regime.hardware or ""), "share": 1.0}

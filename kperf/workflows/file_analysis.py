@@ -1,0 +1,103 @@
+"""Analyses files as an ingest does, and stores nothing. It loads none of the database's libraries."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from itertools import count
+from pathlib import Path
+
+from kperf.analysis.assessment import REGIMES_SHOWN, Advice, assess, in_listing_order
+from kperf.analysis.runs import analyse, floor_warnings
+from kperf.errors import KperfError
+from kperf.name_matching import choose
+from kperf.records import ReadOptions, names
+from kperf.records.runs import Regime, Run, leading
+from kperf.roofline.hardware import Catalog, Profile
+from kperf.workflows import inputs, reading
+
+
+def runs(
+    paths: Iterable[Path], options: ReadOptions, profiles: Sequence[Profile], notify: Callable[[str], None]
+) -> list[Run]:
+    """Returns a run for each file, and stops at a bad one. `notify` hears of progress and warnings."""
+    inputs.check_options(options)
+    files = inputs.expand(paths)
+    options = replace(
+        options,
+        shapes_from=tuple(inputs.expand(options.shapes_from)),
+        counters_from=tuple(inputs.expand(options.counters_from)),
+        hardware=options.hardware and Catalog(profiles).require(options.hardware).name,
+    )
+    for path in (*files, *options.shapes_from, *options.counters_from):
+        inputs.check_file(path)
+    by_id: dict[int, Run] = {}
+    readings = reading.read_all(dict.fromkeys(files, options), None)
+    for number, (path, is_named) in enumerate(files.items(), 1):
+        notify(inputs.progress_line(path, number, len(files)))
+        if isinstance(result := next(readings), KperfError):
+            if not inputs.is_skipped(result, is_named):
+                raise result
+            notify(f"Skipped {result}")
+            continue
+        name = _free_name(names.stem(path.name), {run.name for run in by_id.values()})
+        analysis = analyse(result, options, Run(len(by_id) + 1, name, result.format, str(path.resolve())), profiles)
+        profiles = [*profiles, *analysis.reported_profiles]
+        by_id[analysis.run.id] = analysis.run
+        for warning in (*analysis.reading.warnings, *floor_warnings(analysis.run)):
+            notify(f"warning: {path.name}: {warning}")
+    if not by_id:
+        raise KperfError(inputs.NOTHING_READ)
+    if any(run.communicates for run in by_id.values()):
+        _form_jobs(by_id, Catalog(profiles))
+    return list(by_id.values())
+
+
+def _free_name(stem: str, taken: set[str]) -> str:
+    numbered = (f"{stem}-{number}" if number > 1 else stem for number in count(1))
+    return next(name for name in numbered if name not in taken)
+
+
+def _form_jobs(by_id: dict[int, Run], catalog: Catalog) -> None:
+    from kperf.analysis import findings, job_analysis
+    from kperf.jobs import grouping
+
+    for candidate in job_analysis.grouped(list(by_id.values())):
+        members = [by_id[run_id] for run_id in candidate.run_ids]
+        job = job_analysis.Job(members, by_id.__getitem__)
+        name = grouping.name_for([run.name for run in members], [run.path for run in members])
+        pace = job.advised(catalog)
+        for run in members:
+            run = replace(pace if pace and pace.id == run.id else run, job=name, ranks=job.steps)
+            is_waiting = run.id in findings.waiting_runs(job.steps)
+            by_id[run.id] = findings.with_findings(run, catalog) if is_waiting else run
+
+
+def advice(
+    analysed: list[Run],
+    run: str | None = None,
+    job: str | None = None,
+    regime: str | None = None,
+    most_shown: int | None = REGIMES_SHOWN,
+) -> Advice:
+    """Returns the advice on the regimes that these names or globs select."""
+    regimes = _selected_regimes(analysed, run, job, regime)
+    shown = leading(regimes)
+    findings = (part.finding_columns(finding) for part in regimes for finding in part.findings)
+    assessments = [assess(part) for part in shown[:most_shown]]
+    return Advice(assessments, in_listing_order(findings), not_shown=len(shown) - len(assessments))
+
+
+def _selected_regimes(runs: list[Run], run: str | None, job: str | None, regime: str | None) -> list[Regime]:
+    """Returns the regimes that these names or globs select, the last file's first. A job's pace stands for it."""
+    job_names = {candidate.job for candidate in runs if candidate.job}
+    if run is not None:
+        wanted = choose("run", run, {candidate.name for candidate in runs} | job_names)
+        runs = [candidate for candidate in runs if candidate.name in wanted or candidate.job in wanted]
+    if job is not None:
+        wanted = choose("job", job, job_names)
+        runs = [candidate for candidate in runs if candidate.job in wanted]
+    regimes = [part for candidate in reversed(runs) for part in candidate.regimes]
+    if regime is not None:
+        wanted = choose("regime", regime, {part.name for part in regimes})
+        regimes = [part for part in regimes if part.name in wanted]
+    paces = {(part.run.id, part.place[:2]): part.run.job for part in regimes if part.rank and part.rank.sets_pace}
+    return [part for part in regimes if part.run.job not in paces.values() or (part.run.id, part.place[:2]) in paces]
