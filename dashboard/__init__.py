@@ -1,1 +1,1 @@
-"""The Dash app and the report: pages and figures over `kperf.queries`."""
+"""The Dash app and the HTML report, whose pages and figures show the results of `kperf.queries`."""

@@ -1,4 +1,4 @@
-"""Addresses. Every page lies directly below one root, which a proxy may have moved under any prefix."""
+"""Builds and parses URLs. Every page lies directly below one root, to which a proxy may add any prefix."""
 
 import re
 from collections.abc import Callable, Iterable
@@ -9,7 +9,7 @@ from flask import Response, g, has_app_context, redirect, request
 
 Params = dict[str, str]
 Wsgi = Callable[[dict[str, Any], Any], Iterable[bytes]]
-_FOLDERS = ("/assets/", "/download/", "/_dash-", "/_favicon")
+_NON_PAGE_PREFIXES = ("/assets/", "/download/", "/_dash-", "/_favicon")
 
 
 def parse(search: str | None) -> Params:
@@ -17,7 +17,7 @@ def parse(search: str | None) -> Params:
 
 
 def visit(pathname: str) -> str:
-    """Notes the root as the browser sees it, for the links of this request. Returns the page's own path."""
+    """Stores the root as the browser sees it, for this request's links, and returns the page's path below it."""
     root, _, page = pathname.rpartition("/")
     g.root = root if re.fullmatch(r"(/[^/\\]+)*", root) else ""
     return f"/{page}"
@@ -30,15 +30,15 @@ def url(path: str, /, **params: Any) -> str:
 
 
 def relative(index: str) -> str:
-    """Dash's start page, made to ask for everything beside its own address."""
+    """Returns Dash's index page with relative URLs, so that it works under any prefix."""
     index = re.sub(r'(src|href)="/(?=assets/|_dash-)', r'\1="./', index)
     return re.sub(r'("requests_pathname_prefix":\s*)"[^"]*"', r'\1"./"', index)
 
 
-def keep_flat() -> Any:
-    """Answers the paths below which the start page could not find its scripts."""
+def reject_nested_paths() -> Any:
+    """Redirects or rejects nested paths, from which the index page's relative URLs would not work."""
     path = request.path
-    if path.startswith(_FOLDERS) or path.count("/") == 1:
+    if path.startswith(_NON_PAGE_PREFIXES) or path.count("/") == 1:
         return None
     if page := re.fullmatch(r"/([\w-]+)/", path):
         return redirect(f"../{page[1]}?{urlencode(request.args)}".removesuffix("?"))
@@ -47,7 +47,7 @@ def keep_flat() -> Any:
 
 
 def without_prefix(application: Wsgi, prefix: str) -> Wsgi:
-    """For a proxy that leaves its prefix in the path. One that strips it needs nothing."""
+    """Wraps the application to remove a prefix that the proxy leaves in the path."""
     root = "/" + prefix.strip("/")
 
     def stripped(environ: dict[str, Any], start_response: Any) -> Iterable[bytes]:

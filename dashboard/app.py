@@ -44,9 +44,9 @@ _PAGES = {
     "/sql": ("SQL", sql.layout),
     "/measurement": ("", measurement.layout),
 }
-_SCOPED = ("/overview", "/timeline", "/", "/roofline", "/what-if")
-_POLICY = "default-src 'self' data: blob: 'unsafe-inline' 'unsafe-eval'; frame-ancestors 'self'"
-_LOST = "The server did not answer, so this page could not be drawn. Is `kperf serve` still running?"
+_PAGES_WITH_SCOPE = ("/overview", "/timeline", "/", "/roofline", "/what-if")
+_CONTENT_SECURITY_POLICY = "default-src 'self' data: blob: 'unsafe-inline' 'unsafe-eval'; frame-ancestors 'self'"
+_NO_ANSWER = "The server did not answer, so this page could not be loaded. Is `kperf serve` still running?"
 
 
 class _App(Dash):
@@ -59,7 +59,7 @@ class _App(Dash):
 
 
 def create_app(store: Store, prefix: str = "") -> Dash:
-    """`create_app(store).server` is a WSGI application. The store can no longer write.
+    """Returns the app, whose `server` is a WSGI application. It makes the store read-only.
 
     It works under any path. `prefix` is needed only for a proxy that leaves that path in its requests.
     """
@@ -68,16 +68,16 @@ def create_app(store: Store, prefix: str = "") -> Dash:
     app = _App(__name__, assets_folder=assets, title="kperf", update_title="", suppress_callback_exceptions=True)
     app.layout = _shell(Path(store.name).name if store.path else store.name)
     downloads.register(app.server, store)
-    app.server.before_request(address.keep_flat)
-    app.server.after_request(_stay_local)
+    app.server.before_request(address.reject_nested_paths)
+    app.server.after_request(_add_security_headers)
     app.server.after_request(_cache_assets)
     app.server.wsgi_app = address.without_prefix(app.server.wsgi_app, prefix)
-    _on_the_server(app, store)
-    _in_the_browser(app)
+    _add_server_callbacks(app, store)
+    _add_browser_callbacks(app)
     return app
 
 
-def _on_the_server(app: Dash, store: Store) -> None:
+def _add_server_callbacks(app: Dash, store: Store) -> None:
     @app.callback(
         Output("page", "children"),
         Output("nav", "children"),
@@ -116,12 +116,12 @@ def _on_the_server(app: Dash, store: Store) -> None:
         return _guarded(store, lambda db: overview.replayed_of(db, params, ticked))
 
 
-def _in_the_browser(app: Dash) -> None:
-    def call(function: str, *dependencies: Any, at_once: bool = False) -> None:
+def _add_browser_callbacks(app: Dash) -> None:
+    def call(function: str, *dependencies: Any, on_load: bool = False) -> None:
         register: Any = app.clientside_callback
-        register(ClientsideFunction("kperf", function), *dependencies, prevent_initial_call=not at_once)
+        register(ClientsideFunction("kperf", function), *dependencies, prevent_initial_call=not on_load)
 
-    call("start", Output("visit", "data"), Input("page", "id"), at_once=True)
+    call("start", Output("visit", "data"), Input("page", "id"), on_load=True)
     call("pin", Input("pinned", "data"))
     call("pick", Input({"param": ALL, "was": ALL, "resets": ALL, "keeps": ALL}, "value"))
     grids = {"grid": ALL}, "dashGridOptions"
@@ -129,16 +129,16 @@ def _in_the_browser(app: Dash) -> None:
     call("open", Input({"plot": ALL}, "clickData"))
     call("whatIf", Input({"grid": "what-if"}, "selectedRows"), Input("target", "value"), Input("followed", "value"))
     call("tick", Input("ticked", "value"))
-    call("timeline", Output("timeline-tip", "hidden"), Input("timeline-data", "data"), at_once=True)
+    call("timeline", Output("timeline-tip", "hidden"), Input("timeline-data", "data"), on_load=True)
 
 
-def _stay_local(response: Response) -> Response:
-    response.headers.update({"Content-Security-Policy": _POLICY, "X-Content-Type-Options": "nosniff"})
+def _add_security_headers(response: Response) -> Response:
+    response.headers.update({"Content-Security-Policy": _CONTENT_SECURITY_POLICY, "X-Content-Type-Options": "nosniff"})
     return response
 
 
 def _cache_assets(response: Response) -> Response:
-    """Dash puts an asset's time of change into its address, so the browser need not ask again."""
+    """Lets the browser cache assets for a year, which is safe because Dash puts their modification time in the URL."""
     if request.path.startswith("/assets/") and "m" in request.args and response.status_code == 200:
         response.headers["Cache-Control"] = "max-age=31536000"
     return response
@@ -157,7 +157,7 @@ def _shell(database: str) -> Any:
         ]
     )
     lost = html.Div(
-        [*ui.prose(_LOST), html.Button("Try again", id="retry", className="button")], id="lost", role="alert"
+        [*ui.prose(_NO_ANSWER), html.Button("Try again", id="retry", className="button")], id="lost", role="alert"
     )
     theme: Any = {"primaryColor": "blue", "fontFamily": "var(--font)", "defaultRadius": "md"}
     theme |= {"components": {"Checkbox": {"defaultProps": {"radius": "sm"}}}}
@@ -175,10 +175,10 @@ def _shell(database: str) -> Any:
 
 
 def _navigation(current: str, scope: Mapping[str, str]) -> list[Any]:
-    """The browser adds what was last chosen about a step: see assets/navigation.js."""
+    """Returns the menu's links. The browser adds the last chosen run and regime: see assets/navigation.js."""
 
     def params(path: str) -> Mapping[str, str]:
-        return scope if path in _SCOPED else {}
+        return scope if path in _PAGES_WITH_SCOPE else {}
 
     return [
         dcc.Link(title, href=ui.url(path, **params(path)), className="current" if path == current else "")
@@ -190,15 +190,18 @@ def _navigation(current: str, scope: Mapping[str, str]) -> list[Any]:
 def _page(store: Store, path: str, params: ui.Params) -> ui.Page:
     if path not in _PAGES:
         return ui.Page(ui.notice("There is no such page.", "bad"))
-    found = _guarded(store, lambda connection: _PAGES[path][1](connection, params), path)
-    return found if isinstance(found, ui.Page) else ui.Page(found)
+    _, layout = _PAGES[path]
+    result = _guarded(store, lambda connection: layout(connection, params), path)
+    return result if isinstance(result, ui.Page) else ui.Page(result)
 
 
 def _guarded(store: Store, build: Callable[[Connection], Any], path: str = "/") -> Any:
+    """Returns what `build` makes from the database, or a notice if that fails."""
     try:
         with store.reading() as connection:
             return build(connection)
     except NoDatabase:
         return ui.nothing_ingested()
     except KperfError as error:
-        return [ui.notice(str(error), "bad"), ui.link("Start again", path if _PAGES[path][0] else "/")]
+        menu_title, _ = _PAGES[path]
+        return [ui.notice(str(error), "bad"), ui.link("Start again", path if menu_title else "/")]

@@ -1,4 +1,4 @@
-"""Cards about a change: a comparison's rows, and the steps of a history."""
+"""Cards that show a change: a comparison's rows, and the change points of a history."""
 
 from typing import Any
 
@@ -17,20 +17,29 @@ def verdict(name: str, text: str, link: Any = None) -> Any:
 
 
 def steps_of_a_history(points: list[Record]) -> list[Any]:
-    steps = [point for point in points if point["step"]]
-    if not steps:
+    """Returns a notice for each change point, with a link to its comparison, or one that says that there is none."""
+    change_points = [point for point in points if point["step"]]
+    if not change_points:
         return [ui.notice(text) for text in changes.stepped(points)]
-    links = [ui.link("Compare across this step", "/compare", base=p["sides"][0], new=p["sides"][1]) for p in steps]
-    return list(map(verdict, (point["step"] for point in steps), changes.stepped(points), links))
+    notices = []
+    for point, text in zip(change_points, changes.stepped(points), strict=True):
+        base, new = point["sides"]
+        notices.append(
+            verdict(point["step"], text, ui.link("Compare across this change", "/compare", base=base, new=new))
+        )
+    return notices
 
 
-def judged(table: pd.DataFrame, least_pct: float, params: ui.Params, method: str | None) -> list[Any]:
-    """A comparison's rows, drawn and listed. Without a method it is a saved one, whose measurements may be gone."""
-    rows = records(table) if method else [row | {"id": None} for row in records(table)]
-    figure, left_out = intervals.figure(rows, least_pct)
-    note = " ".join(filter(None, (method, f"The table also has {count(left_out, 'smaller row')}." if left_out else "")))
+def comparison_rows(table: pd.DataFrame, min_change_pct: float, params: ui.Params, method: str | None) -> list[Any]:
+    """Returns a plot and a table of a comparison's rows. A saved comparison has no `method`."""
+    is_saved = not method  # then its measurements may be gone, so its rows get no links
+    rows = [row | {"id": None} for row in records(table)] if is_saved else records(table)
+    figure, omitted = intervals.figure(rows, min_change_pct)
+    omitted_note = f"The table also has {count(omitted, 'smaller row')}." if omitted else None
     plot = ui.plot("intervals", figure) if figure["data"] else ui.hint("No measurement is on both sides.")
-    listed = grid(
-        "changes", rows, changes.comparison_columns(table), params, ("label", to_measurement) if method else None
-    )
-    return [ui.card(changes.tally(table), plot, note=note), ui.card("Measurements, by effect on the step", listed)]
+    link = None if is_saved else ("label", to_measurement)
+    rows_grid = grid("changes", rows, changes.comparison_columns(table), params, link)
+    return [
+        ui.card(changes.tally(table), plot, note=" ".join(filter(None, (method, omitted_note)))),
+        ui.card("Measurements, by effect on the step", rows_grid),
+    ]

@@ -1,4 +1,4 @@
-"""Downloads: the unrounded rows behind a page, searched and sorted as on screen, and the timeline for Perfetto."""
+"""Serves downloads: a page's unrounded rows, filtered and sorted as on screen, and the timeline for Perfetto."""
 
 from collections.abc import Iterable
 
@@ -21,20 +21,22 @@ def _csv(names: Iterable[str], rows: list[Record]) -> str:
 
 
 def _kernels(connection: Connection, params: ui.Params) -> str:
-    if not (found := scope.resolve(connection, params)):
+    if not (selected := scope.resolve(connection, params)):
         return _csv([], [])
-    sections = kernels.tables(found, params)
+    sections = kernels.tables(selected, params)
     shown = [
         row
         for name, rows, columns in sections
         for row in grid_filters.as_shown(name or "kernels", rows, columns, params)
     ]
-    return _csv(found.selection.rows.columns, shown)
+    return _csv(selected.selection.rows.columns, shown)
 
 
 def _implementations(connection: Connection, params: ui.Params) -> str:
-    wide, others = implementations.widened(implementations.workloads(connection, params.get("run"), params.get("op")))
-    return _csv(wide.columns, grid_filters.as_shown("workloads", records(wide), workload_columns(others), params))
+    wide, alternatives = implementations.widened(
+        implementations.workloads(connection, params.get("run"), params.get("op"))
+    )
+    return _csv(wide.columns, grid_filters.as_shown("workloads", records(wide), workload_columns(alternatives), params))
 
 
 def _query(connection: Connection, params: ui.Params) -> str:
@@ -43,9 +45,9 @@ def _query(connection: Connection, params: ui.Params) -> str:
 
 
 def _timeline(connection: Connection, params: ui.Params) -> str:
-    if not (found := scope.resolve(connection, params)):
+    if not (selected := scope.resolve(connection, params)):
         raise KperfError("there are no measurements")
-    return perfetto.as_json(timeline.picture_of(connection, found, params))
+    return perfetto.as_json(timeline.picture_of(connection, selected, params))
 
 
 _FILES = {
@@ -66,5 +68,5 @@ def register(server: Flask, store: Store) -> None:
                 text = _FILES[name](connection, request.args.to_dict())
         except KperfError as error:
             return Response(str(error), 400, mimetype="text/plain")
-        kind = "text/csv" if name.endswith(".csv") else "application/json"
-        return Response(text, mimetype=kind, headers={"Content-Disposition": f'attachment; filename="{name}"'})
+        mimetype = "text/csv" if name.endswith(".csv") else "application/json"
+        return Response(text, mimetype=mimetype, headers={"Content-Disposition": f'attachment; filename="{name}"'})

@@ -1,4 +1,4 @@
-"""What a table shows after a search and a sort: the one rule for its rows, its count and its download."""
+"""Applies a grid's search and sort order on the server, so that its rows, its count and its download agree."""
 
 import os
 import re
@@ -10,44 +10,49 @@ from kperf.present.columns import cell, column
 from kperf.queries.frames import Record
 from kperf.records.names import natural
 
+_MIN_HIDDEN_PREFIX = 12  # characters; hiding a shorter prefix would gain too little room
 
-def haystack(texts: Iterable[str | None]) -> str:
+
+def search_text(texts: Iterable[str | None]) -> str:
     return "\n".join(filter(None, texts)).upper()
 
 
-def is_found(text: str, params: Params) -> bool:
-    """As AG Grid's quick filter has it: every word, anywhere, in any letter case."""
-    return all(word in text for word in params.get("q", "").upper().split())
+def _matches_search(row: Record, columns: Sequence[str], search: str) -> bool:
+    """Matches as AG Grid's quick filter does: every word must occur somewhere, in any letter case."""
+    # The tooltip holds what is too long for a cell, such as full kernel names and hashes.
+    text = search_text([*(cell(name, row[name]) for name in columns), row.get("tip")])
+    return all(word in text for word in search.upper().split())
 
 
 def as_shown(name: str, rows: Sequence[Record], columns: Sequence[str], params: Params) -> list[Record]:
-    """A row's `tip` is searched too. It holds what is too long for a cell, such as full names and hashes."""
-    found = list(rows)
-    if params.get("q"):
-        found = [
-            row for row in found if is_found(haystack([*(cell(c, row[c]) for c in columns), row.get("tip")]), params)
-        ]
+    """Returns the rows that the grid `name` shows, in its order."""
+    search = params.get("q")
+    shown = [row for row in rows if _matches_search(row, columns, search)] if search else list(rows)
     key, _, direction = params.get(f"sort-{name}", "").rpartition(":")
     if key not in columns:
-        return found
-    pairs = list(zip(order(key, found, [cell(key, row[key]) for row in found]), found, strict=True))
-    pairs.sort(key=lambda pair: (pair[0] is not None, pair[0] or 0), reverse=direction == "desc")
+        return shown
+    values = sort_values(key, shown, [cell(key, row[key]) for row in shown])
+    pairs = list(zip(values, shown, strict=True))
+    pairs.sort(key=lambda pair: (False, 0) if pair[0] is None else (True, pair[0]), reverse=direction == "desc")
     return [row for _, row in pairs]
 
 
-def order(name: str, rows: Sequence[Record], cells: Sequence[str]) -> list[float | None]:
-    """The numbers that a column sorts by. In a text, `9` comes before `10`."""
+def sort_values(name: str, rows: Sequence[Record], cells: Sequence[str]) -> list[float | None]:
+    """Returns the numbers by which a column sorts. Texts sort naturally, so that `9` comes before `10`."""
     if column(name).numeric:
         return [row[name] for row in rows]
-    places = {text: place for place, text in enumerate(sorted(set(cells), key=natural))}
-    return [places[text] for text in cells]
+    positions = {text: position for position, text in enumerate(sorted(set(cells), key=natural))}
+    return [positions[text] for text in cells]
 
 
-def agreeing(texts: Sequence[str]) -> list[int]:
-    """For each text, how much of its start it shares with another one, in whole words. A cut may hide that part."""
-    ordered, shared = sorted(set(texts)), dict.fromkeys(texts, 0)
-    for before, after in pairwise(ordered):
-        common = re.sub(r"[^\W_]*$", "", os.path.commonprefix([before, after]))  # noqa: RUF071
+def common_prefix_lengths(texts: Sequence[str]) -> list[int]:
+    """Returns the length of the whole words that each text starts with in common with another.
+
+    A cell may hide those.
+    """
+    lengths = dict.fromkeys(texts, 0)
+    for before, after in pairwise(sorted(set(texts))):
+        prefix = re.sub(r"[^\W_]*$", "", os.path.commonprefix([before, after]))  # noqa: RUF071
         for text in (before, after):
-            shared[text] = max(shared[text], len(common))
-    return [shared[text] if 12 <= shared[text] < len(text) else 0 for text in texts]
+            lengths[text] = max(lengths[text], len(prefix))
+    return [lengths[text] if _MIN_HIDDEN_PREFIX <= lengths[text] < len(text) else 0 for text in texts]

@@ -15,6 +15,8 @@ from kperf.db.store import Store
 from kperf.errors import KperfError, NoDatabase
 
 _LOOPBACK = ["127.0.0.1", "localhost", "[::1]"]
+_THREADS = 8
+_ANY_FREE_PORT = 0
 
 
 def serve(
@@ -27,7 +29,7 @@ def serve(
     prefix: str = "",
     or_any_port: bool = False,
 ) -> None:
-    """`open_browser` starts at the overview. With `or_any_port`, a port that is taken gives way to a free one."""
+    """Serves until interrupted. `open_browser` opens the overview, and `or_any_port` falls back to a free port."""
     with contextlib.suppress(NoDatabase), store.reading():
         pass  # refuses a foreign database, and migrates an older one, before the server loses the right to write
     address = f"[{host}]" if ":" in host else host
@@ -35,12 +37,12 @@ def serve(
     if address in _LOOPBACK or allowed:
         # Otherwise any web page could read the database by pointing its own name at this machine.
         app.server.config["TRUSTED_HOSTS"] = [*_LOOPBACK, address, *allowed]
-    for wanted in (port, 0):
+    for tried_port in (port, _ANY_FREE_PORT):
         try:
-            server = create_server(app.server, host=host, port=wanted, threads=8)
+            server = create_server(app.server, host=host, port=tried_port, threads=_THREADS)
             break
         except (OSError, ValueError) as error:
-            if not (or_any_port and wanted):
+            if not or_any_port or tried_port == _ANY_FREE_PORT:
                 raise KperfError(
                     f"cannot listen on {address}:{port} ({error}); choose another --port or --host"
                 ) from error
@@ -48,7 +50,9 @@ def serve(
     url = f"http://{address}:{getattr(server, 'effective_port', port)}/{prefix.strip('/')}".rstrip("/")
     start = f"; start at {url}/overview" if open_browser else ""
     if address not in _LOOPBACK:
-        notify("warning: whoever can reach this address can read the database; docs/runs.md shows how to add a login.")
+        notify(
+            "warning: anyone who can reach this address can read the database; docs/runs.md shows how to add a login."
+        )
     notify(f"The dashboard of {store.name} is at {url}/ (Ctrl-C stops it){start}")  # scripts read the first address
     if open_browser and sys.stderr.isatty() and (sys.platform != "linux" or os.environ.get("DISPLAY")):
         webbrowser.open(f"{url}/overview")

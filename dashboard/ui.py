@@ -1,4 +1,4 @@
-"""The small parts that pages are made of. Users' text always enters as a child or a prop, never as markup."""
+"""The components that pages are built from. Users' text always enters as a child or a prop, never as markup."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -13,11 +13,17 @@ from kperf.dashboard.figures.style import CONFIG, Figure
 from kperf.errors import KperfError
 
 DROPDOWN: Any = {"width": "max-content", "position": "bottom-start", "keepMounted": False}
+MAX_OPTIONS = 200  # that a drop-down lists at once; typing finds the others
+_PICKER_PADDING_PX = 56
+_PICKER_LETTER_PX = 7.4
+_CLEAR_BUTTON_PX = 24
+_MAX_PICKER_PX = 1200
+_MAX_DIGITS = 17  # a longer number could overflow the database's integers
 
 
 class Page(NamedTuple):
     content: Any
-    pinned: Mapping[str, str] = {}  # the defaults that it chose. They go into the address, so that it keeps its view
+    pinned: Mapping[str, str] = {}  # the defaults that it chose, which go into the URL so that a link keeps its view
     scope: Mapping[str, str] = {}  # the run and regime that the menu's pages about a step should open
 
 
@@ -26,7 +32,7 @@ def link(text: str, path: str, /, **params: Any) -> Any:
 
 
 def number(params: Params, key: str, default: float) -> float:
-    """A percentage, as people type it: `5`, ` 5 %` or `2,5`."""
+    """Parses a percentage as people type it: `5`, ` 5 %` or `2,5`."""
     typed = params.get(key, "").strip().removesuffix("%").strip().replace(",", ".")
     try:
         value = float(typed or default)
@@ -38,11 +44,11 @@ def number(params: Params, key: str, default: float) -> float:
 
 
 def whole_numbers(params: Params, key: str) -> list[int]:
-    return [int(part) for part in params.get(key, "").split(",") if part.isdecimal() and len(part) < 18]
+    return [int(part) for part in params.get(key, "").split(",") if part.isdecimal() and len(part) <= _MAX_DIGITS]
 
 
 def prose(text: str) -> list[Any]:
-    """What stands between backticks is a command."""
+    """Returns the text with the parts between backticks set as code."""
     return [html.Code(part) if index % 2 else part for index, part in enumerate(text.split("`"))]
 
 
@@ -65,7 +71,7 @@ def notice(text: str, kind: str = "info", link: Any = None) -> Any:
 
 
 def stats(*items: tuple[str, str, str]) -> Any:
-    """Large figures: a title, the figure, and a line below it."""
+    """Returns a row of large figures. Each item is a title, a figure, and a line to go below it."""
     cells = [html.Div([html.Span(title), html.Strong(value), html.Small(below)]) for title, value, below in items]
     return html.Div(cells, className="stats")
 
@@ -89,23 +95,24 @@ def picker(
     titles: Mapping[str, str] | None = None,
     keeps: Iterable[str] = (),
 ) -> Any:
-    """Choosing sets `name` in the URL, and drops the keys in `resets` unless the choice is among `keeps`.
+    """Returns a drop-down that sets `name` in the URL, and drops the keys in `resets` unless the choice is in `keeps`.
 
-    With a word for `unset`, it can be cleared.
+    If `unset` is given, the picker can be cleared, and then shows that word.
     """
-    kept = " ".join(f"x{each.encode().hex()}" for each in keeps)
     options = list(dict.fromkeys(options))
+    shown = titles.get(value, value) if titles and value else value or ""
+    # The picker grows to show the whole value, because names may differ only at their ends.
+    fitting_px = _PICKER_PADDING_PX + (_CLEAR_BUTTON_PX if unset else 0) + round(_PICKER_LETTER_PX * len(shown))
+    encoded_keeps = " ".join(f"x{choice.encode().hex()}" for choice in keeps)
     return dmc.Select(
-        id={"param": name, "was": (value or "").encode().hex(), "resets": resets, "keeps": kept},
+        id={"param": name, "was": (value or "").encode().hex(), "resets": resets, "keeps": encoded_keeps},
         label=label,
         value=value,
-        data=[{"value": each, "label": titles[each]} for each in options] if titles else options,
+        data=[{"value": option, "label": titles[option]} for option in options] if titles else options,
         searchable=True,
-        limit=200,
+        limit=MAX_OPTIONS,
         allowDeselect=False,
-        w=max(
-            width, min(56 + 24 * bool(unset) + round(7.4 * len((titles or {}).get(value or "", value or ""))), 1200)
-        ),  # names may differ only at their ends
+        w=max(width, min(fitting_px, _MAX_PICKER_PX)),
         maw="100%",
         comboboxProps=DROPDOWN,
         clearable=bool(unset),
@@ -114,7 +121,7 @@ def picker(
 
 
 def form(path: str, *fields: Any, button: str, kind: str = "controls") -> Any:
-    """Submitting puts the fields into the URL."""
+    """Returns a form that puts its fields into the URL when it is submitted."""
     return html.Form(
         [*fields, html.Button(button, type="submit", className="primary")], action=url(path), className=kind
     )
@@ -131,18 +138,22 @@ def search(params: Params, placeholder: str = "Search") -> Any:
 
 
 def download(file: str, shown: Params, text: str = "Download CSV", /, **params: Any) -> Any:
-    """The rows come searched and sorted as they are `shown`. The browser keeps that part of the link up to date."""
+    """Returns a link to the rows with the search and sort order in `shown`, which the browser keeps up to date."""
     view = {key: value for key, value in shown.items() if key == "q" or key.startswith("sort-")}
     return html.A(text, href=url(f"/download/{file}", **params, **view), download=file, className="button download")
 
 
 def bar(value: float, most: float, kind: str = "", start: float = 0) -> Any:
-    width, left = (f"{100 * abs(each) / most if most else 0:.2f}%" for each in (value, start))
-    return html.Div(className=f"length {kind}", style={"width": width, "left": left})
+    """Returns a horizontal bar, on a scale whose full width is `most`."""
+
+    def css_length(amount: float) -> str:
+        return f"{100 * abs(amount) / most if most else 0:.2f}%"
+
+    return html.Div(className=f"length {kind}", style={"width": css_length(value), "left": css_length(start)})
 
 
 def meters(rows: Iterable[tuple[Any, list[Any], str]]) -> Any:
-    """For each row: its name, the bars that lie over each other, and its figures."""
+    """Returns a bar chart. Each row is a name, the bars to draw over each other, and a text with its figures."""
     cells = [
         part
         for name, bars, figures in rows

@@ -65,7 +65,7 @@ def test_history_leads_to_a_run_its_siblings_and_a_comparison(page):
     page.get_by_role("link", name="slow-1").click()
     expect(page.locator(".title a")).to_have_text("slow-1")
     expect(page.locator(".key a")).to_have_text(["slow-2", "slow-3", "slow-4"])
-    page.get_by_text("Compare across this step").click()
+    page.get_by_text("Compare across this change").click()
     says(page, "1 slower")
 
 
@@ -153,11 +153,11 @@ def test_compare_draws_the_slower_row_keeps_its_sides_and_takes_what_people_type
     ticks = own.locator(".ytick")
     expect(ticks.first).to_contain_text("mm M=59")
     assert len(set(ticks.all_text_contents())) == ticks.count()
-    own.get_by_label("Least change").fill("25%")
+    own.get_by_label("Minimum change").fill("25%")
     own.get_by_label("Base runs").fill("one-* ")
     own.keyboard.press("Enter")
     says(own, "60 same")
-    own.get_by_label("Least change").fill("five")
+    own.get_by_label("Minimum change").fill("five")
     own.keyboard.press("Enter")
     says(own, "'five' is not a percentage")
     own.open("/compare?base=one-[01]&new=two-*&paired=1")
@@ -196,7 +196,7 @@ def test_points_are_sized_by_own_time(page):
 
 def test_names_are_cut_where_they_agree():
     names = ["prefill of a long prompt, M=128", "prefill of a long prompt, M=1024", "decode"]
-    assert [name[at:] for name, at in zip(names, grid_filters.agreeing(names), strict=True)] == [
+    assert [name[at:] for name, at in zip(names, grid_filters.common_prefix_lengths(names), strict=True)] == [
         "128",
         "1024",
         "decode",

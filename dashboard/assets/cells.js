@@ -8,14 +8,14 @@
     plan: ["●", "quiet"], outside: ["◆", "bad"],
   };
 
-  // Where a name must be cut, its start goes first, as far as it agrees with another name.
+  // When a name is too long, the prefix that it shares with another name is hidden first.
   const cut = (text, at) =>
     at ? make("span", { className: "cut" }, make("span", null, text.slice(0, at)), make("span", null, text.slice(at))) : text;
 
-  // A word that only the hidden text holds is shown with its surroundings.
+  // A search word that occurs only in the tooltip is shown with its context.
   const hiddenMatch = (data, api) => {
     const shown = [...data.t, data.below].join("\n").toUpperCase();
-    const word = (api.getGridOption("quickFilterText") || "").toUpperCase().split(" ").find((each) => !shown.includes(each));
+    const word = (api.getGridOption("quickFilterText") || "").toUpperCase().split(" ").find((term) => !shown.includes(term));
     const at = word && data.tip ? data.tip.toUpperCase().indexOf(word) : -1;
     if (at < 0) return null;
     const end = at + word.length;

@@ -1,4 +1,4 @@
-// Keeps the URL and the controls in step. A new view is pushed; a refinement of one replaces its address.
+// Keeps the URL and the controls in sync. A new view adds a history entry, and a refinement replaces the current one.
 (() => {
   const address = (changes, path = location.pathname, search = location.search) => {
     const params = new URLSearchParams(search);
@@ -8,15 +8,16 @@
   const pageName = () => location.pathname.split("/").pop();
   const current = () => Object.fromEntries(new URLSearchParams(location.search));
 
-  // The tab keeps the last choices about a step, so that they outlast a visit to another page.
+  // The tab remembers the last chosen run, rank and regime, so that they survive a visit to another page.
   const isAboutAStep = () => /^(overview|timeline|roofline|what-if|)$/.test(pageName());
   const kept = () => JSON.parse(sessionStorage.getItem("choices") ?? "{}");
   const keep = (choices) => sessionStorage.setItem("choices", JSON.stringify(choices));
   const isKept = (scope) => ["run", "version", "rank", "regime"].every((key) => scope[key] === kept()[key]);
   const withKept = () => {
-    const [own, last] = [current(), kept()];
-    if (isAboutAStep() && (!own.run || isKept(own))) return { ...last, ...own };
-    return pageName() === "ranks" && !own.job && /^\d+$/.test(last.rank) ? { job: last.run } : {};
+    const requested = current();
+    const last = kept();
+    if (isAboutAStep() && (!requested.run || isKept(requested))) return { ...last, ...requested };
+    return pageName() === "ranks" && !requested.job && /^\d+$/.test(last.rank) ? { job: last.run } : {};
   };
 
   const remember = (changes) => {
@@ -25,7 +26,7 @@
     for (const link of document.querySelectorAll("a.download")) link.href = address(changes, link.pathname, link.search);
   };
 
-  // Every visit draws its page anew, also one to the same address: the database may have changed.
+  // Every visit renders its page again, even at the same URL, because the database may have changed.
   let visits = 0;
   const visit = () => ({ path: location.pathname, search: location.search, number: ++visits });
   const show = () => dash_clientside.set_props("visit", { data: visit() });
@@ -57,8 +58,9 @@
   window.dash_clientside = Object.assign(window.dash_clientside || {}, {
     kperf: {
       start() {
-        // Their scripts are large, and load only once such a component is there. So let that overlap the server's work.
-        const page = pageName(), unseen = [];
+        // The scripts for plots and grids are large and load on first use. A hidden component starts that while the server works.
+        const page = pageName();
+        const unseen = [];
         if (/^(roofline|ranks|compare|history|implementations|experiments|measurement)$/.test(page))
           unseen.push({ namespace: "dash_core_components", type: "Graph", props: {} });
         else if (/^(what-if|runs|sql|)$/.test(page)) unseen.push({ namespace: "dash_ag_grid", type: "AgGrid", props: {} });

@@ -1,6 +1,7 @@
-// Draws a sample step on a canvas. Slices that share a pixel are drawn once, so the cost follows the width.
+// Draws a sample step on a canvas. Slices that share a pixel are drawn once, so the cost depends on the width.
 (() => {
-  const ROW = 20, CURVE = 46, AXIS = 24, HEAD = 22, LEAST_US = 0.5;
+  const ROW = 20, CURVE = 46, AXIS = 24, HEAD = 22; // heights in pixels
+  const MIN_SPAN_US = 0.5; // the span of the closest zoom
 
   const duration = (us) => (Math.abs(us) >= 1e3 ? `${+(us / 1e3).toFixed(3)} ms` : `${+us.toFixed(3)} µs`);
   const amount = ({ unit }, value) => `${value.toLocaleString("en", { maximumFractionDigits: value < 100 ? 1 : 0 })} ${unit}`;
@@ -14,7 +15,7 @@
   };
 
   function attach(canvas, data) {
-    const pen = canvas.getContext("2d"), tip = document.getElementById("timeline-tip");
+    const context = canvas.getContext("2d"), tip = document.getElementById("timeline-tip");
     const [first, last] = data.extent;
     const saved = (new URLSearchParams(location.search).get("zoom") || "").split(",").map(Number);
     let [from, to] = saved.length === 2 && saved[0] < saved[1] ? saved : data.extent;
@@ -30,13 +31,13 @@
 
     function drawAxis(soft, line) {
       const rough = 110 / scale(), power = 10 ** Math.floor(Math.log10(rough));
-      const step = [1, 2, 5, 10].find((each) => each * power >= rough) * power;
+      const step = [1, 2, 5, 10].find((factor) => factor * power >= rough) * power;
       for (let moment = Math.ceil(from / step) * step; moment < to; moment += step) {
         const x = gutter() + (moment - from) * scale();
-        pen.fillStyle = line;
-        pen.fillRect(x, AXIS - 4, 1, height);
-        pen.fillStyle = soft;
-        if (x + 50 < canvas.clientWidth) pen.fillText(duration(moment), x + 3, AXIS / 2);
+        context.fillStyle = line;
+        context.fillRect(x, AXIS - 4, 1, height);
+        context.fillStyle = soft;
+        if (x + 50 < canvas.clientWidth) context.fillText(duration(moment), x + 3, AXIS / 2);
       }
     }
 
@@ -51,31 +52,31 @@
         const width = Math.max(end - x - (end - x > 4 ? 1 : 0), 1);
         drawn = x + width;
         if (look.marked) drawnMarked = drawn;
-        pen.globalAlpha = data.dims && !look.marked && !look.keeps ? 0.25 : 1;
-        pen.fillStyle = look.colour;
-        pen.fillRect(x, track.top + 1, width, ROW - 2);
+        context.globalAlpha = data.dims && !look.marked && !look.keeps ? 0.25 : 1;
+        context.fillStyle = look.colour;
+        context.fillRect(x, track.top + 1, width, ROW - 2);
         if (width > 28) {
-          pen.fillStyle = look.ink;
-          pen.fillText((look.caption ?? look.name).slice(0, (width - 6) / 6.4), x + 3, track.top + ROW / 2 + 1, width - 6);
+          context.fillStyle = look.ink;
+          context.fillText((look.caption ?? look.name).slice(0, (width - 6) / 6.4), x + 3, track.top + ROW / 2 + 1, width - 6);
         }
       }
-      pen.globalAlpha = 1;
+      context.globalAlpha = 1;
     }
 
     // Values that share a pixel are drawn over each other, so the highest shows.
     function drawCurve(track, soft, line) {
       const left = gutter(), perUs = scale(), bottom = track.top + CURVE - 2;
-      pen.fillStyle = line;
-      pen.fillRect(left, track.top + 4, canvas.clientWidth, 1);
-      pen.fillRect(left, bottom, canvas.clientWidth, 1);
-      pen.fillStyle = track.colour;
+      context.fillStyle = line;
+      context.fillRect(left, track.top + 4, canvas.clientWidth, 1);
+      context.fillRect(left, bottom, canvas.clientWidth, 1);
+      context.fillStyle = track.colour;
       for (let i = firstEndingAfter(track, from); i < track.start.length && track.start[i] < to; i++) {
         const x = Math.floor(Math.max(left + (track.start[i] - from) * perUs, left));
         const end = Math.min(left + (track.start[i] + track.time[i] - from) * perUs, canvas.clientWidth);
-        pen.fillRect(x, bottom, Math.max(Math.ceil(end - x), 1), (-(CURVE - 6) * track.value[i]) / track.most);
+        context.fillRect(x, bottom, Math.max(Math.ceil(end - x), 1), (-(CURVE - 6) * track.value[i]) / track.most);
       }
-      pen.fillStyle = soft;
-      pen.fillText(`0–${amount(track, track.most)}`, 0, track.top + ROW + 6, left - 6);
+      context.fillStyle = soft;
+      context.fillText(`0–${amount(track, track.most)}`, 0, track.top + ROW + 6, left - 6);
     }
 
     function draw() {
@@ -83,20 +84,20 @@
       const ratio = devicePixelRatio, style = getComputedStyle(canvas);
       canvas.style.height = `${height + 4}px`;
       [canvas.width, canvas.height] = [canvas.clientWidth * ratio, (height + 4) * ratio];
-      pen.scale(ratio, ratio);
-      pen.textBaseline = "middle";
-      pen.font = `11px ${style.fontFamily}`;
+      context.scale(ratio, ratio);
+      context.textBaseline = "middle";
+      context.font = `11px ${style.fontFamily}`;
       drawAxis(style.color, style.borderTopColor);
       data.tracks.forEach((track, index) => {
         track.value ? drawCurve(track, style.color, style.borderTopColor) : drawTrack(track);
-        pen.fillStyle = style.color;
+        context.fillStyle = style.color;
         const end = gutter() + (data.ends[track.section] - from) * scale();
-        if (end > gutter()) pen.fillRect(end - 1, track.top, 2, ROW);
-        if (track.opens || track.name !== data.tracks[index - 1].name) pen.fillText(track.name, 0, track.top + ROW / 2, gutter() - 6);
+        if (end > gutter()) context.fillRect(end - 1, track.top, 2, ROW);
+        if (track.opens || track.name !== data.tracks[index - 1].name) context.fillText(track.name, 0, track.top + ROW / 2, gutter() - 6);
         if (track.opens) {
-          pen.font = `650 12px ${style.fontFamily}`;
-          pen.fillText(data.sections[track.section], 0, track.top - HEAD / 2 + 2);
-          pen.font = `11px ${style.fontFamily}`;
+          context.font = `650 12px ${style.fontFamily}`;
+          context.fillText(data.sections[track.section], 0, track.top - HEAD / 2 + 2);
+          context.font = `11px ${style.fontFamily}`;
         }
       });
       canvas.dataset.shown = `${from},${to}`;
@@ -108,7 +109,7 @@
     }
 
     function view(start, span) {
-      span = Math.min(Math.max(span, LEAST_US), last - first);
+      span = Math.min(Math.max(span, MIN_SPAN_US), last - first);
       from = Math.min(Math.max(start, first), last - span);
       to = from + span;
       redraw();
@@ -118,7 +119,7 @@
     }
 
     function zoom(factor, about = (from + to) / 2) {
-      const span = Math.max((to - from) * factor, LEAST_US);
+      const span = Math.max((to - from) * factor, MIN_SPAN_US);
       view(about - ((about - from) * span) / (to - from), span);
     }
 
@@ -134,11 +135,11 @@
     }
 
     function hover(event) {
-      const found = drag?.moved ? null : sliceAt(event);
-      canvas.style.cursor = found?.id ? "pointer" : "grab";
-      tip.hidden = !found;
-      if (!found) return;
-      tip.textContent = [found.name, `${duration(found.time)}, from ${duration(found.start)}`, ...found.lines].join("\n");
+      const slice = drag?.moved ? null : sliceAt(event);
+      canvas.style.cursor = slice?.id ? "pointer" : "grab";
+      tip.hidden = !slice;
+      if (!slice) return;
+      tip.textContent = [slice.name, `${duration(slice.time)}, from ${duration(slice.start)}`, ...slice.lines].join("\n");
       tip.style.left = `${Math.max(Math.min(event.offsetX + 14, canvas.clientWidth - tip.offsetWidth), 0)}px`;
       tip.style.top = `${event.offsetY + 16}px`;
     }

@@ -1,4 +1,4 @@
-"""An experiment's screen: each process's change against the reference, and their geometric mean."""
+"""Plots one table of an experiment: each process's change against the reference, and their geometric mean."""
 
 from itertools import cycle
 from typing import Any
@@ -9,37 +9,38 @@ from kperf.wording import duration
 
 
 def figure(cells: list[Record], processes: list[Record]) -> style.Figure:
-    """Where the processes are not paired, or not recorded, the times themselves are drawn."""
-    settings = {params: place for place, params in enumerate(dict.fromkeys(cell["params"] for cell in cells))}
+    """Returns the figure. If the processes are not paired, or not recorded, it shows the times themselves."""
+    settings = {params: position for position, params in enumerate(dict.fromkeys(cell["params"] for cell in cells))}
     arms = list(dict.fromkeys(row["arm"] for row in processes or cells))
     traces: list[dict[str, Any]] = []
     for index, (arm, (colour, symbol)) in enumerate(zip(arms, cycle(style.SERIES), strict=False)):
-        own = [cell for cell in cells if cell["arm"] == arm]
+        arm_cells = [cell for cell in cells if cell["arm"] == arm]
         if processes:
-            dots = [(p["params"], p["change_pct"], _hover(p)) for p in processes if p["arm"] == arm]
+            dots = [(row["params"], row["change_pct"], _hover(row)) for row in processes if row["arm"] == arm]
         else:
             dots = [
-                (c["params"], t, style.lines(arm, duration(t))) for c in own for t in c["times"] or [c["median_us"]]
+                (cell["params"], time_us, style.lines(arm, duration(time_us)))
+                for cell in arm_cells
+                for time_us in cell["times"] or [cell["median_us"]]
             ]
-        shift = 0.5 * ((index + 0.5) / len(arms) - 0.5)
-        shared = {"type": "scatter", "mode": "markers", "legendgroup": str(index)}
-        traces += [
-            shared | style.POINTS | {
-                "name": style.text(arm),
-                "x": [settings[params] + shift for params, _, _ in dots],
-                "y": [value for _, value, _ in dots],
-                "hovertext": [hover for _, _, hover in dots],
-                "marker": {"color": colour, "symbol": symbol, "size": 8, "opacity": 0.7},
-            },
-            shared | {
-                "x": [settings[cell["params"]] + shift for cell in own],
-                "y": [cell["geomean_change_pct" if processes else "median_us"] for cell in own],
-                "marker": {"symbol": "line-ew", "size": 26, "line": {"color": colour, "width": 2}},
-                "showlegend": False,
-                "hoverinfo": "skip",
-            },
-        ]  # fmt: skip
-    caption = "a mark per process; a dash for their " + ("geometric mean" if processes else "median")
+        offset = 0.5 * ((index + 0.5) / len(arms) - 0.5)  # spreads the arms over half the distance between settings
+        common: dict[str, Any] = {"type": "scatter", "mode": "markers", "legendgroup": str(index)}
+        process_markers = {
+            "name": style.text(arm),
+            "x": [settings[params] + offset for params, _, _ in dots],
+            "y": [value for _, value, _ in dots],
+            "hovertext": [hover for _, _, hover in dots],
+            "marker": {"color": colour, "symbol": symbol, "size": 8, "opacity": 0.7},
+        }
+        mean_markers = {
+            "x": [settings[cell["params"]] + offset for cell in arm_cells],
+            "y": [cell["geomean_change_pct" if processes else "median_us"] for cell in arm_cells],
+            "marker": {"symbol": "line-ew", "size": 26, "line": {"color": colour, "width": 2}},
+            "showlegend": False,
+            "hoverinfo": "skip",
+        }
+        traces += [common | style.POINTS | process_markers, common | mean_markers]
+    caption = "each point is a process, and the dash is their " + ("geometric mean" if processes else "median")
     return style.figure(
         traces,
         380,

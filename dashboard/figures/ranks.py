@@ -1,4 +1,4 @@
-"""A job: each rank's step, who arrives last, and bus bandwidth by size."""
+"""Plots a job: each rank's step, which rank arrives last, and bus bandwidth by message size."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -14,47 +14,52 @@ _PARTS = {
     "host_wait_us": ("waiting for its host", "#e9c84a"),
     "other_idle_us": ("other idle", style.GREY),
 }
-_MANY = 48  # ranks, past which bars touch
-_NAMED = 4  # stragglers
+_MAX_SPACED_BARS = 48  # with more ranks, the bars touch
+_MAX_LABELLED_RANKS = 24  # with more ranks, not every one gets a tick
+_MAX_NAMED_STRAGGLERS = 4
 Link = Callable[[Record], str]
 
 
 def _bars(ranks: Sequence[Record], values: list[float], hover: list[str], link: Link, **more: Any) -> dict[str, Any]:
-    numbers, links = [row["rank"] for row in ranks], [link(row) for row in ranks]
+    numbers = [row["rank"] for row in ranks]
+    links = [link(row) for row in ranks]
     return {"type": "bar", "x": numbers, "y": values, "hovertext": hover, "customdata": links, **style.HOVER, **more}
 
 
 def _layout(ranks: Sequence[Record], heights: Sequence[float]) -> dict[str, Any]:
-    """A straggler is named, since one bar among hundreds is easily missed."""
-    late = [(row, height) for row, height in zip(ranks, heights, strict=True) if row["is_straggler"]][:_NAMED]
+    """Returns the common layout. It labels the stragglers, because one bar among hundreds is easily missed."""
+    stragglers = [(row, height) for row, height in zip(ranks, heights, strict=True) if row["is_straggler"]][
+        :_MAX_NAMED_STRAGGLERS
+    ]
     arrow = {"ax": 0, "ay": -18, "arrowhead": 2, "arrowcolor": style.ORANGE}
     return {
-        "xaxis": style.axis("rank", showgrid=False, dtick=1 if ranks[-1]["rank"] < 24 else None),
-        "bargap": 0 if len(ranks) > _MANY else 0.25,
-        "annotations": [{"x": row["rank"], "y": y, "text": f"rank {row['rank']}", **arrow} for row, y in late],
+        "xaxis": style.axis("rank", showgrid=False, dtick=1 if ranks[-1]["rank"] < _MAX_LABELLED_RANKS else None),
+        "bargap": 0 if len(ranks) > _MAX_SPACED_BARS else 0.25,
+        "annotations": [{"x": row["rank"], "y": y, "text": f"rank {row['rank']}", **arrow} for row, y in stragglers],
     }
 
 
-def split(ranks: Sequence[Record], link: Link) -> style.Figure:
-    traces = [
-        _bars(
-            ranks,
-            [(row[part] or 0) / 1e3 for row in ranks],
-            [style.lines(f"rank {row['rank']}", row["host"], f"{name}: {duration(row[part] or 0)}") for row in ranks],
-            link,
-            name=name,
-            marker={"color": colour, "line": {"width": 0}},
-        )
-        for part, (name, colour) in _PARTS.items()
+def _part_bars(ranks: Sequence[Record], part: str, link: Link) -> dict[str, Any]:
+    name, colour = _PARTS[part]
+    times_us = [0 if row[part] is None else row[part] for row in ranks]
+    hover = [
+        style.lines(f"rank {row['rank']}", row["host"], f"{name}: {duration(time_us)}")
+        for row, time_us in zip(ranks, times_us, strict=True)
     ]
+    times_ms = [time_us / 1e3 for time_us in times_us]
+    return _bars(ranks, times_ms, hover, link, name=name, marker={"color": colour, "line": {"width": 0}})
+
+
+def split(ranks: Sequence[Record], link: Link) -> style.Figure:
+    traces = [_part_bars(ranks, part, link) for part in _PARTS]
     heights = [row["step_us"] / 1e3 for row in ranks]
-    yaxis = style.axis("ms a step", range=[0, 1.15 * max(heights)])
+    yaxis = style.axis("ms per step", range=[0, 1.15 * max(heights)])
     return style.figure(traces, 340, barmode="stack", yaxis=yaxis, **_layout(ranks, heights))
 
 
 def last_arrivals(ranks: Sequence[Record], link: Link) -> style.Figure:
     shares = [100 * row["last_arrivals"] / max(row["matched"], 1) for row in ranks]
-    hover = [f"rank {row['rank']} is last in {row['last_arrivals']:,} of {row['matched']:,}" for row in ranks]
+    hover = [f"rank {row['rank']} arrives last in {row['last_arrivals']:,} of {row['matched']:,}" for row in ranks]
     colours = [style.ORANGE if row["is_straggler"] else style.BLUE for row in ranks]
     marker = {"color": colours, "line": {"color": colours, "width": [1 if share else 0 for share in shares]}}
     yaxis = style.axis("% of its collectives", range=[0, 1.2 * max(*shares, 1)])
@@ -64,12 +69,19 @@ def last_arrivals(ranks: Sequence[Record], link: Link) -> style.Figure:
 def bandwidth(rows: Sequence[Record], curves: Mapping[tuple[str, int], list[tuple[int, float]]]) -> style.Figure:
     traces: list[dict[str, Any]] = []
     for number, key in enumerate(dict.fromkeys((row["kind"], row["group_size"]) for row in rows)):
-        own = [row for row in rows if (row["kind"], row["group_size"]) == key]
-        (colour, symbol), name = style.SERIES[number % len(style.SERIES)], f"{key[0]}, {count(key[1] or 0, 'rank')}"
-        symbol = symbol if number < len(style.SERIES) else f"{symbol}-open"
-        x, y = [row["bytes"] for row in own], [row["busbw_gbs"] for row in own]
-        marker = {"color": colour, "symbol": symbol, "size": 10}
-        points = {"x": x, "y": y, "marker": marker, "hovertext": [_hover(row) for row in own], **style.POINTS}
+        kind, group_size = key
+        group = [row for row in rows if (row["kind"], row["group_size"]) == key]
+        name = f"{kind}, {count(group_size or 0, 'rank')}"
+        colour, symbol = style.SERIES[number % len(style.SERIES)]
+        if number >= len(style.SERIES):
+            symbol += "-open"
+        points = {
+            "x": [row["bytes"] for row in group],
+            "y": [row["busbw_gbs"] for row in group],
+            "marker": {"color": colour, "symbol": symbol, "size": 10},
+            "hovertext": [_hover(row) for row in group],
+            **style.POINTS,
+        }
         traces.append({"type": "scatter", "mode": "markers", "name": name, "legendgroup": name, **points})
         if curve := curves.get(key):
             x, y = map(list, zip(*curve, strict=True))

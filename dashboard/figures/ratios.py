@@ -1,55 +1,58 @@
-"""A subject's ratio to the best alternative: a mark per workload, by op."""
+"""Plots the subject's speed relative to its best alternative, with a point for each workload, by op."""
 
 from kperf.dashboard.figures import style
 from kperf.queries.frames import Record
 
-_POWERS = range(-10, 11)
-_LONGEST = 24  # letters of an op's name
-_BANDS = {"ahead": "faster", "level": "same", "behind": "slower", "not rated": "unknown"}
+_TICK_EXPONENTS = range(-10, 11)  # of two
+_MAX_OP_LENGTH = 24
+# The colour and symbol of each band. A higher ratio is better, so the triangles are the reverse of the verdicts'.
+_BANDS = {
+    "ahead": (style.GREEN, "triangle-up"),
+    "level": style.VERDICTS["same"],
+    "behind": (style.ORANGE, "triangle-down"),
+    "not rated": style.VERDICTS["unknown"],
+}
+
+
+def _hover(row: Record) -> str:
+    return style.lines(row["op"], f"{row['workload']} {row['dtype']}", f"{row['ratio']:.2f} × {row['best_other']}")
 
 
 def figure(rows: list[Record]) -> style.Figure:
-    ops = {op: place for place, op in enumerate(dict.fromkeys(row["op"] for row in rows))}
+    ops = {op: position for position, op in enumerate(dict.fromkeys(row["op"] for row in rows))}
     traces = []
-    for band, like in _BANDS.items():
-        colour, symbol = (
-            style.VERDICTS[like][0],
-            {"ahead": "triangle-up", "behind": "triangle-down"}.get(band, style.VERDICTS[like][1]),
-        )
-        if own := [row for row in rows if row["ratio_band"] == band and row["ratio"]]:
+    for band, (colour, symbol) in _BANDS.items():
+        if band_rows := [row for row in rows if row["ratio_band"] == band and row["ratio"]]:
             traces.append(
                 {
                     "type": "scatter",
                     "mode": "markers",
                     "name": band,
-                    "x": [ops[row["op"]] for row in own],
-                    "y": [row["ratio"] for row in own],
+                    "x": [ops[row["op"]] for row in band_rows],
+                    "y": [row["ratio"] for row in band_rows],
                     "marker": {"color": colour, "symbol": symbol, "size": 9, "opacity": 0.75},
-                    "customdata": [row["id"] for row in own],
-                    "hovertext": [
-                        style.lines(r["op"], f"{r['workload']} {r['dtype']}", f"{r['ratio']:.2f} × {r['best_other']}")
-                        for r in own
-                    ],
+                    "customdata": [row["id"] for row in band_rows],
+                    "hovertext": [_hover(row) for row in band_rows],
                     **style.HOVER,
                 }
             )
-    below_px = 36 + 5 * min(max(map(len, ops)), _LONGEST)
+    bottom_margin_px = 36 + 5 * min(max(map(len, ops)), _MAX_OP_LENGTH)
     return style.figure(
         traces,
-        250 + below_px,
+        250 + bottom_margin_px,
         xaxis=style.axis(
             tickvals=list(ops.values()),
-            ticktext=[style.text(op, _LONGEST) for op in ops],
+            ticktext=[style.text(op, _MAX_OP_LENGTH) for op in ops],
             range=[-0.6, len(ops) - 0.4],
             tickangle=-30,
         ),
         yaxis=style.axis(
-            "times as fast",
+            "speed-up over the best alternative",
             type="log",
-            tickvals=[2.0**n for n in _POWERS],
-            ticktext=[f"1/{2**-n}" if n < 0 else str(2**n) for n in _POWERS],
+            tickvals=[2.0**n for n in _TICK_EXPONENTS],
+            ticktext=[f"1/{2**-n}" if n < 0 else str(2**n) for n in _TICK_EXPONENTS],
         ),
         shapes=[style.rule("y", 1)],
         showlegend=True,
-        margin=style.MARGIN | {"b": below_px},
+        margin=style.MARGIN | {"b": bottom_margin_px},
     )

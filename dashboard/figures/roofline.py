@@ -1,8 +1,8 @@
-"""The roofline, and time against bytes."""
+"""Plots the roofline, and time against bytes."""
 
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 
@@ -14,24 +14,29 @@ from kperf.wording import count, duration, percent, short_shape
 
 Point = Callable[[Record], tuple[float, float]]
 _SECTIONS = {"plan": "in the plan", "outside": "outside the plan", None: "measurements"}
-_NEGLIGIBLE_PCT = 0.5
-_NAMED = 10
+_HOLLOW_NOTE = "A hollow point mostly waits for other kernels."
+_NEGLIGIBLE_PCT = 0.5  # of the GPU time
+_MAX_LABELLED_POINTS = 10
+_MAX_LABEL_LENGTH = 24
+_AXIS_MARGIN = 3  # an axis starts this factor below its lowest value
+_ROOF_LABEL_ROOM = 60  # the intensity axis extends this factor to the right, for the roofs' labels
 _LINE_SHARE = 0.037  # of the roofline's height, which a line of text takes
 _LOG = {"type": "log", "dtick": 1, "exponentformat": "SI"}
 
 
 def _is_drawn(table: pd.DataFrame) -> "pd.Series[bool]":
-    """The roofs are those of DRAM and the cores, not of a link."""
+    """Returns which rows can be drawn. The plots have roofs for DRAM and compute, but none for a link."""
     return table["floor_us"].notna() & (table["roof"] != "link") & ~table["leftover"].astype(bool)
 
 
 def _own_pct(table: pd.DataFrame) -> "pd.Series[float]":
-    """A record may state only the share of its traced time, which includes waiting."""
-    own = (table["own_us"] / table["time_us"]).fillna(1)
-    return table["share_pct"].fillna(table["traced_share_pct"] * own).fillna(0)
+    """Returns each row's share of the GPU time. A record may state only its traced share, which includes waiting."""
+    own_ratio = (table["own_us"] / table["time_us"]).fillna(1)
+    return table["share_pct"].fillna(table["traced_share_pct"] * own_ratio).fillna(0)
 
 
 def left_out(table: pd.DataFrame) -> str | None:
+    """Returns a sentence about the rows that cannot be drawn, if there are any."""
     missing = table[~_is_drawn(table) & (table["weight_us"] > 0)]
     if missing.empty:
         return None
@@ -42,28 +47,22 @@ def left_out(table: pd.DataFrame) -> str | None:
 
 
 def plots(table: pd.DataFrame, profiles: list[Profile]) -> Iterator[tuple[str, style.Figure, str]]:
-    """A title, a figure and a caption for each plot that has points."""
+    """Yields a title, a figure and a caption for each plot that has points."""
     for profile in profiles:
-        own = table.assign(own_pct=_own_pct(table))[(table["hardware"] == profile.name) & _is_drawn(table)]
-        rows = [row for row in records(own.assign(bytes=own["bytes"].fillna(own["counted_bytes"]))) if row["bytes"]]
-        if computing := [row for row in rows if row["flops"]]:
-            others = len(rows) - len(computing)
-            left_out = f" Rows without FLOPs ({others}) are in the next plot." if others else ""
-            least = _lowest_tflops(computing)
-            if any(row["tflops"] < least / 3 for row in computing):
-                left_out += " Some rows that take next to no time may lie below the axis; a double click shows them."
-            yield (
-                f"Roofline of {profile.name}",
-                _roofline(computing, profile),
-                f"A point's area grows with its own time. A hollow one mostly waits for other kernels.{left_out}",
-            )
+        drawn = table.assign(own_pct=_own_pct(table))[(table["hardware"] == profile.name) & _is_drawn(table)]
+        drawn = drawn.assign(bytes=drawn["bytes"].fillna(drawn["counted_bytes"]))
+        rows = [row for row in records(drawn) if row["bytes"]]
+        if with_flops := [row for row in rows if row["flops"]]:
+            caption = f"A point's area grows with its own time. {_HOLLOW_NOTE}"
+            if without_flops := len(rows) - len(with_flops):
+                caption += f" Rows without FLOPs ({without_flops}) are in the next plot."
+            axis_tflops = _lowest_tflops(with_flops) / _AXIS_MARGIN
+            if any(row["tflops"] < axis_tflops for row in with_flops):
+                caption += " Some rows with negligible time may lie below the axis; a double click shows them."
+            yield f"Roofline of {profile.name}", _roofline(with_flops, profile), caption
         if rows:
-            yield (
-                f"Time against bytes on {profile.name}",
-                _time_against_bytes(rows, profile),
-                "Tuning could win the height above the line, unless a row is compute-bound. "
-                "A hollow point mostly waits for other kernels.",
-            )
+            caption = f"Tuning could save the height above the line, unless a row is compute-bound. {_HOLLOW_NOTE}"
+            yield f"Time against bytes on {profile.name}", _time_against_bytes(rows, profile), caption
 
 
 def _size(row: Record) -> float:
@@ -71,21 +70,28 @@ def _size(row: Record) -> float:
 
 
 def _points(rows: list[Record], point: Point) -> list[dict[str, Any]]:
-    """Among markers that overlap, Plotly takes the smallest. An unseen line takes the nearest one instead."""
+    """Returns the markers, and an invisible line that takes their hovers and clicks.
+
+    Among overlapping markers Plotly picks the smallest, but on a line it picks the nearest point.
+    """
     traces: list[dict[str, Any]] = []
     for (section, name), (colour, symbol) in zip(_SECTIONS.items(), [*style.SERIES[:2], style.SERIES[0]], strict=True):
-        if own := [row for row in rows if row["section"] == section]:
+        if section_rows := [row for row in rows if row["section"] == section]:
             marker = {
                 "color": colour,
-                "symbol": [f"{symbol}-open" if "overlapped" in row["flags"] else symbol for row in own],
-                "size": list(map(_size, own)),
+                "symbol": [f"{symbol}-open" if "overlapped" in row["flags"] else symbol for row in section_rows],
+                "size": list(map(_size, section_rows)),
                 "opacity": 0.75,
                 "line": {"width": 1, "color": colour},
             }
-            traces.append(_trace(own, point, name, mode="markers", marker=marker, hoverinfo="skip"))
-            own = sorted(own, key=_size)  # of those that are as near, the last wins
-            links = {"customdata": [row["id"] for row in own], "hovertext": list(map(_hover, own)), **style.HOVER}
-            traces.append(_trace(own, point, name, mode="lines", line={"width": 0}, showlegend=False, **links))
+            traces.append(_trace(section_rows, point, name, mode="markers", marker=marker, hoverinfo="skip"))
+            section_rows = sorted(section_rows, key=_size)  # among equally near points, Plotly picks the last
+            links = {
+                "customdata": [row["id"] for row in section_rows],
+                "hovertext": list(map(_hover, section_rows)),
+                **style.HOVER,
+            }
+            traces.append(_trace(section_rows, point, name, mode="lines", line={"width": 0}, showlegend=False, **links))
     return traces
 
 
@@ -94,30 +100,39 @@ def _trace(rows: list[Record], point: Point, name: str, **more: Any) -> dict[str
     return {"type": "scatter", "name": name, "legendgroup": name, "x": x, "y": y, **more}
 
 
+class _LineLabel(NamedTuple):
+    x: float
+    y: float
+    text: str
+    direction: int = -1  # to the left
+
+
 def _figure(
     lines: list[dict[str, Any]],
-    words: list[tuple[float, float, str, int]],
+    line_labels: list[_LineLabel],
     rows: list[Record],
     point: Point,
     axes: list[dict[str, Any]],
     height: int,
 ) -> style.Figure:
-    """`words` are those of the lines. The largest points are named where there is room."""
-    labels = Labels(axes[0]["range"], axes[1]["range"], height)
+    """Returns the figure with its lines labelled, and its largest points too where there is room."""
+    xaxis, yaxis = axes
+    labels = Labels(xaxis["range"], yaxis["range"], height)
     for row in rows:
         labels.keep_clear(*point(row), _size(row))
-    for each in words:
-        labels.along(*each)
+    for line_label in line_labels:
+        labels.label_line(*line_label)
     largest: dict[str, Record] = {}
-    for row in sorted(rows, key=_size, reverse=True)[:_NAMED]:
+    for row in sorted(rows, key=_size, reverse=True)[:_MAX_LABELLED_POINTS]:
         largest.setdefault(row["label"].rpartition("::")[2], row)
     for name, row in largest.items():
-        labels.name(*point(row), _size(row), name if len(name) <= 24 else f"{name[:23]}…")
+        text = name if len(name) <= _MAX_LABEL_LENGTH else f"{name[: _MAX_LABEL_LENGTH - 1]}…"
+        labels.label_point(*point(row), _size(row), text)
     return style.figure(
         lines + _points(rows, point),
         height,
-        xaxis=axes[0],
-        yaxis=axes[1] | {"exponentformat": "none"},
+        xaxis=xaxis,
+        yaxis=yaxis | {"exponentformat": "none"},
         annotations=labels.annotations,
         hoverdistance=26,
     )
@@ -129,7 +144,7 @@ def _axis(title: str, low: float, high: float, **more: Any) -> dict[str, Any]:
 
 def _hover(row: Record) -> str:
     figures = f"{duration(row['time_us'])}, floor {duration(row['floor_us'])}, SOL {row['sol_pct']:.1f} %"
-    gain = f"{duration(row['recoverable_us'])} a call to recover"
+    gain = f"{duration(row['recoverable_us'])} recoverable per call"
     return style.lines(
         row["label"], short_shape(row["shape"]), row["impl"], figures, gain, row["peak_class"], row["flags"]
     )
@@ -141,59 +156,68 @@ def _line(x: list[float], y: list[float], dash: str = "solid") -> dict[str, Any]
 
 
 def _lowest_tflops(rows: list[Record]) -> float:
-    """Without the slowest rows that together take next to no time: an op on a few numbers would stretch the axis."""
-    share_pct, is_known = 0.0, any(row["own_pct"] for row in rows)
+    """Returns the lowest rate among the rows that matter. An op on a few elements would stretch the axis."""
+    has_shares = any(row["own_pct"] for row in rows)
+    skipped_pct = 0.0
     for row in sorted(rows, key=lambda row: row["tflops"]):
-        share_pct += row["own_pct"] if is_known else 100  # an unknown share may be large
-        if share_pct >= _NEGLIGIBLE_PCT:
+        skipped_pct += row["own_pct"] if has_shares else 100  # an unknown share may be large
+        if skipped_pct >= _NEGLIGIBLE_PCT:
             break
     return float(row["tflops"])
 
 
-def _roof_words(peaks: dict[float, list[str]], room: float) -> dict[float, str]:
-    """A roof that is within this factor of the one above has no room for its words, and shares that one's line."""
-    groups: dict[float, list[str]] = {}
-    above = math.inf
+def _roof_labels(peaks: dict[float, list[str]], min_ratio: float) -> dict[float, str]:
+    """Returns the label of each roof. A roof within `min_ratio` of the one above has no room, and shares its label."""
+    texts_by_roof: dict[float, list[str]] = {}
+    previous_peak = math.inf
     for peak in sorted(peaks, reverse=True):
-        own = groups.setdefault(peak if above > room * peak else min(groups), [])
-        own.append(f"{', '.join(peaks[peak])}: {peak:,.4g}")
-        above = peak
-    return {peak: f"{'; '.join(each)} TFLOP/s" for peak, each in groups.items()}
+        roof = peak if previous_peak > min_ratio * peak else min(texts_by_roof)
+        texts_by_roof.setdefault(roof, []).append(f"{', '.join(peaks[peak])}: {peak:,.4g}")
+        previous_peak = peak
+    return {roof: f"{'; '.join(texts)} TFLOP/s" for roof, texts in texts_by_roof.items()}
 
 
 def _roofline(rows: list[Record], profile: Profile) -> style.Figure:
-    slope = profile.ceilings["bandwidth"].value / 1e3
+    bandwidth_tbs = profile.ceilings["bandwidth"].value / 1e3  # the slope of the memory roof
     peaks: dict[float, list[str]] = {}
-    for name in (name for name in PEAK_CLASSES if name in profile.ceilings):
-        peaks.setdefault(profile.ceilings[name].value, []).append(name)
+    for name in PEAK_CLASSES:
+        if name in profile.ceilings:
+            peaks.setdefault(profile.ceilings[name].value, []).append(name)
     intensities = [row["flops"] / row["bytes"] for row in rows]
-    low, high = min(*intensities, 1) / 2, max(*intensities, *(peak / slope for peak in peaks)) * 60
-    ridge = max(peaks) / slope if peaks else high
-    roofs = [_line([low, ridge], [low * slope, ridge * slope])]
-    roofs += [_line([peak / slope, high], [peak, peak], "solid" if peak == max(peaks) else "dot") for peak in peaks]
-    bottom = min(low * slope, _lowest_tflops(rows)) / 3
-    top = 2.5 * max(ridge * slope, *(row["tflops"] for row in rows))
-    words = [(high, peak, text, -1) for peak, text in _roof_words(peaks, (top / bottom) ** _LINE_SHARE).items()]
-    middle = math.sqrt(low * ridge)
-    words.append((middle, middle * slope, f"{slope * 1e3:,.0f} GB/s", -1))
-    axes = [_axis("FLOP per byte", low, high), _axis("TFLOP/s", bottom, top)]
-    return _figure(roofs, words, rows, lambda row: (row["flops"] / row["bytes"], row["tflops"]), axes, 500)
+    left = min(*intensities, 1) / 2
+    right = max(*intensities, *(peak / bandwidth_tbs for peak in peaks)) * _ROOF_LABEL_ROOM
+    ridge = max(peaks) / bandwidth_tbs if peaks else right
+    roofs = [_line([left, ridge], [left * bandwidth_tbs, ridge * bandwidth_tbs])]
+    for peak in peaks:
+        roofs.append(_line([peak / bandwidth_tbs, right], [peak, peak], "solid" if peak == max(peaks) else "dot"))
+    bottom = min(left * bandwidth_tbs, _lowest_tflops(rows)) / _AXIS_MARGIN
+    top = 2.5 * max(ridge * bandwidth_tbs, *(row["tflops"] for row in rows))
+    labels = [
+        _LineLabel(right, peak, text) for peak, text in _roof_labels(peaks, (top / bottom) ** _LINE_SHARE).items()
+    ]
+    middle = math.sqrt(left * ridge)
+    labels.append(_LineLabel(middle, middle * bandwidth_tbs, f"{bandwidth_tbs * 1e3:,.0f} GB/s"))
+    axes = [_axis("FLOP per byte", left, right), _axis("TFLOP/s", bottom, top)]
+    return _figure(roofs, labels, rows, lambda row: (row["flops"] / row["bytes"], row["tflops"]), axes, 500)
 
 
 def _time_against_bytes(rows: list[Record], profile: Profile) -> style.Figure:
-    per_us, times = profile.ceilings["bandwidth"].value * 1e3, [row["time_us"] for row in rows]
-    low, high = min(row["bytes"] for row in rows) / 3, max(row["bytes"] for row in rows) * 20
+    bytes_per_us = profile.ceilings["bandwidth"].value * 1e3
+    times_us = [row["time_us"] for row in rows]
+    sizes = [row["bytes"] for row in rows]
     latency = profile.ceiling("latency")
-    least_us = latency.value if latency else min(times) / 10
-    knee = least_us * per_us
-    low, high = min(low, knee / 3), max(high, knee * 10)
-    floors = [_line([knee, high], [least_us, high / per_us])]
-    words = [(high / 1.5, high / 1.5 / per_us, "memory floor", -1)]
+    min_us = latency.value if latency else min(times_us) / 10
+    knee = min_us * bytes_per_us  # where the memory floor meets the latency floor
+    left = min(*sizes, knee) / _AXIS_MARGIN
+    right = max(max(sizes) * 20, knee * 10)  # leaves room for the labels
+    floors = [_line([knee, right], [min_us, right / bytes_per_us])]
+    label_x = right / 1.5
+    labels = [_LineLabel(label_x, label_x / bytes_per_us, "memory floor")]
     if latency:
-        floors.append(_line([low, knee], [least_us, least_us], "dot"))
-        words.append((low, least_us, f"latency floor: {least_us:g} µs", 1))
+        floors.append(_line([left, knee], [min_us, min_us], "dot"))
+        labels.append(_LineLabel(left, min_us, f"latency floor: {min_us:g} µs", direction=1))
     axes = [
-        _axis("bytes per call", low, high, ticksuffix="B"),
-        _axis("µs per call", min(least_us, *times) / 2, 2 * max(high / per_us, *times)),
+        _axis("bytes per call", left, right, ticksuffix="B"),
+        _axis("µs per call", min(min_us, *times_us) / 2, 2 * max(right / bytes_per_us, *times_us)),
     ]
-    return _figure(floors, words, rows, lambda row: (row["bytes"], row["time_us"]), axes, 460)
+    return _figure(floors, labels, rows, lambda row: (row["bytes"], row["time_us"]), axes, 460)

@@ -1,4 +1,4 @@
-"""A serving engine's step time: against the batch's size, and over time."""
+"""Plots a serving engine's step time, against the batch size and over time."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,30 +7,32 @@ from kperf.dashboard.figures import style
 from kperf.queries.frames import Record
 from kperf.wording import count, duration
 
-_MOST_POINTS = 1500  # of a regime. The slowest steps are always among them
+_MAX_POINTS = 1500  # divisor regime
+_SLOWEST_POINTS = 150  # these are always drawn too
+_LOG_SCALE_RATIO = 20  # times that span a larger ratio get a logarithmic axis
 
 
 def _thinned(steps: list[Record]) -> list[Record]:
-    if len(steps) <= _MOST_POINTS:
+    if len(steps) <= _MAX_POINTS:
         return steps
-    slowest = sorted(steps, key=lambda step: -step["step_us"])[: _MOST_POINTS // 10]
-    return steps[:: len(steps) // _MOST_POINTS + 1] + slowest
+    slowest = sorted(steps, key=lambda step: -step["step_us"])[:_SLOWEST_POINTS]
+    return steps[:: len(steps) // _MAX_POINTS + 1] + slowest
 
 
-def _points(steps: Sequence[Record], x: str, per: float) -> list[dict[str, Any]]:
+def _points(steps: Sequence[Record], x: str, divisor: float) -> list[dict[str, Any]]:
     traces = []
     for number, regime in enumerate(dict.fromkeys(step["regime"] for step in steps)):
-        own = _thinned([step for step in steps if step["regime"] == regime and step[x] is not None])
+        regime_steps = _thinned([step for step in steps if step["regime"] == regime and step[x] is not None])
         colour, symbol = style.SERIES[number % len(style.SERIES)]
         traces.append(
             {
                 "type": "scatter",
                 "mode": "markers",
                 "name": style.text(regime),
-                "x": [step[x] / per for step in own],
-                "y": [step["step_us"] / 1e3 for step in own],
+                "x": [step[x] / divisor for step in regime_steps],
+                "y": [step["step_us"] / 1e3 for step in regime_steps],
                 "marker": {"color": colour, "symbol": symbol, "size": 7, "opacity": 0.7},
-                "hovertext": [_hover(step) for step in own],
+                "hovertext": [_hover(step) for step in regime_steps],
                 **style.POINTS,
             }
         )
@@ -44,13 +46,15 @@ def _hover(step: Record) -> str:
 
 def _figure(steps: Sequence[Record], traces: list[dict[str, Any]], xaxis: dict[str, Any]) -> style.Figure:
     times = [step["step_us"] for step in steps if step["step_us"]]
-    scale = {"type": "log"} if max(times) > 20 * min(times) else {"rangemode": "tozero"}
+    scale = {"type": "log"} if max(times) > _LOG_SCALE_RATIO * min(times) else {"rangemode": "tozero"}
     return style.figure(traces, 300, xaxis=xaxis, yaxis=style.axis("step, ms", **scale), showlegend=True)
 
 
 def by_batch(steps: Sequence[Record]) -> style.Figure:
-    most = max(step["requests"] or 0 for step in steps)
-    xaxis = style.axis("requests in the batch", range=[0, 1.05 * most + 0.5], dtick=1 if most < 8 else None)
+    max_requests = max((step["requests"] for step in steps if step["requests"]), default=0)
+    xaxis = style.axis(
+        "requests in the batch", range=[0, 1.05 * max_requests + 0.5], dtick=1 if max_requests < 8 else None
+    )
     return _figure(steps, _points(steps, "requests", 1), xaxis)
 
 

@@ -1,4 +1,4 @@
-"""One measurement's times beside its floors."""
+"""Plots one measurement's times beside its floors."""
 
 from kperf.dashboard.figures import style
 from kperf.queries.frames import Record

@@ -1,12 +1,19 @@
-"""What all figures share. Text and grid colours come from the style sheet, so that one figure suits both themes."""
+"""The style that all figures share.
+
+Text and grid colours come from the style sheet, so that one figure suits both themes.
+"""
 
 import html
 from typing import Any
 
 Figure = dict[str, Any]
 
-# Told apart with the common colour blindnesses; a symbol or a word always says the same.
-BLUE, ORANGE, GREEN, PINK, GREY = "#3585d6", "#e0821b", "#1a9e77", "#c46aa3", "#8a93a1"
+# These stay distinct under the common kinds of colour blindness. A symbol or a word always repeats what a colour says.
+BLUE = "#3585d6"
+ORANGE = "#e0821b"
+GREEN = "#1a9e77"
+PINK = "#c46aa3"
+GREY = "#8a93a1"
 SERIES = list(zip((BLUE, ORANGE, GREEN, PINK, GREY), ("circle", "diamond", "square", "triangle-up", "x"), strict=True))
 VERDICTS = {
     "slower": (ORANGE, "triangle-up"),
@@ -21,10 +28,10 @@ HOVER = {"hovertemplate": "%{hovertext}<extra></extra>"}
 POINTS = HOVER | {"cliponaxis": False}  # a marker on an axis, as at zero, is drawn whole
 
 
-def text(value: object, longest: int = 90) -> str:
-    """Plotly reads some HTML in its labels."""
+def text(value: object, max_length: int = 90) -> str:
+    """Shortens the text and escapes it, because Plotly interprets some HTML in its labels."""
     shown = str(value)
-    return html.escape(shown if len(shown) <= longest else f"{shown[: longest - 1]}…", quote=False)
+    return html.escape(shown if len(shown) <= max_length else f"{shown[: max_length - 1]}…", quote=False)
 
 
 def lines(*values: object) -> str:
@@ -32,7 +39,7 @@ def lines(*values: object) -> str:
 
 
 def rule(axis: str, at: float, dash: str = "solid") -> dict[str, Any]:
-    """A line across the plot, at a value of the axis `x` or `y`."""
+    """Returns a line across the plot, at a value of the axis `x` or `y`."""
     other = "y" if axis == "x" else "x"
     across = {f"{other}ref": "paper", f"{other}0": 0, f"{other}1": 1, f"{axis}0": at, f"{axis}1": at}
     return {"type": "line", **across, "line": {"color": GREY, "width": 1, "dash": dash}, "layer": "below"}

@@ -1,4 +1,4 @@
-"""Compare: the verdict, where the step's time moved, and each measurement's change with its interval."""
+"""The Compare page: the verdict, where the step's time changed, and each measurement's change with its interval."""
 
 from typing import Any
 
@@ -16,61 +16,68 @@ from kperf.queries.frames import records
 from kperf.stats.difference import Rules
 from kperf.wording import duration, estimate
 
-_SWITCHES = {"paired": "Paired", "allow_hardware": "Allow different hardware", "allow_timing": "Allow ncu with traced"}
+_SWITCHES = {
+    "paired": "Paired",
+    "allow_hardware": "Allow different hardware",
+    "allow_timing": "Allow mixing ncu and trace times",
+}
 _DEFAULT_CHANGE_PCT = 2
+_SUGGESTED_RUNS = 8
 
 
 def layout(connection: Connection, params: ui.Params) -> ui.Page:
     choices = run_comparison.choices(connection)
     base, new = (params["base"], params.get("new", "")) if "base" in params else choices.likely()
     names = choices.newest_first()
-    on = {name: name in params for name in _SWITCHES}
+    is_on = {name: name in params for name in _SWITCHES}
     form = ui.form(
         "/compare",
-        _side("base", "Base runs, or a commit", base, names),
-        _side("new", "New runs, or a commit", new, names),
-        ui.field("min_change", "Least change, %", params.get("min_change", str(_DEFAULT_CHANGE_PCT)), 120),
-        *(dmc.Checkbox(label=label, checked=on[name], value=name, mb=8) for name, label in _SWITCHES.items()),
+        _side_field("base", "Base runs, or a commit", base, names),
+        _side_field("new", "New runs, or a commit", new, names),
+        ui.field("min_change", "Minimum change, %", params.get("min_change", str(_DEFAULT_CHANGE_PCT)), 140),
+        *(dmc.Checkbox(label=label, checked=is_on[name], value=name, mb=8) for name, label in _SWITCHES.items()),
         button="Compare",
     )
     if not base.strip() or not new.strip():
         hint = "Pick names, or type globs. A verdict needs three runs on each side: `kperf profile --repeat 5`."
-        newest = f"The newest runs are {', '.join(choices.runs[:-9:-1])}."
+        newest = f"The newest runs are {', '.join(reversed(choices.runs[-_SUGGESTED_RUNS:]))}."
         return ui.Page([form, ui.empty("Choose the runs to compare", newest, hint)] if names else ui.nothing_ingested())
     try:
-        rules = Rules(ui.number(params, "min_change", _DEFAULT_CHANGE_PCT), paired=on["paired"])
-        found = run_comparison.by_name(
-            connection, base, new, run_comparison.Terms(rules, None, on["allow_hardware"], on["allow_timing"])
+        rules = Rules(ui.number(params, "min_change", _DEFAULT_CHANGE_PCT), paired=is_on["paired"])
+        comparison = run_comparison.by_name(
+            connection, base, new, run_comparison.Terms(rules, None, is_on["allow_hardware"], is_on["allow_timing"])
         )
     except run_comparison.Unlike as error:
-        remedy = f"{'untick' if on[error.term] else 'tick'} “{_SWITCHES[error.term]}” to compare them all the same"
+        remedy = f"{'untick' if is_on[error.term] else 'tick'} “{_SWITCHES[error.term]}” to compare them anyway"
         return ui.Page([form, ui.notice(f"{error.problem}; {remedy}", "bad")])
     except KperfError as error:
         return ui.Page([form, ui.notice(str(error), "bad")])
-    verdicts = [change_cards.verdict(*each) for each in changes.verdicts(found)]
+    verdicts = [change_cards.verdict(name, text) for name, text in changes.verdicts(comparison)]
     page = [
         form,
-        ui.card("Verdict", *verdicts, *map(ui.hint, found.too_few), aside=changes.sides(found)),
-        *(ui.notice(note, "warn") for note in found.notes if note not in found.too_few),
-        *(_moved(each) for each in found.diffs if not each.is_noise),
-        *change_cards.judged(found.rows, rules.min_change_pct, params, changes.method(found)),
+        ui.card("Verdict", *verdicts, *map(ui.hint, comparison.too_few), aside=changes.sides(comparison)),
+        *(ui.notice(note, "warn") for note in comparison.notes if note not in comparison.too_few),
+        *(_step_card(diff) for diff in comparison.diffs if not diff.is_noise),
+        *change_cards.comparison_rows(comparison.rows, rules.min_change_pct, params, changes.method(comparison)),
     ]
-    if len(found.steps):
-        table = grid("steps", records(found.steps), changes.step_columns(found.steps), params)
+    if len(comparison.steps):
+        table = grid("steps", records(comparison.steps), changes.step_columns(comparison.steps), params)
         page.append(
-            ui.card("The step", table, note="Wall time is far noisier than kernel times, so it is judged apart.")
+            ui.card("The step", table, note="Wall time is far noisier than kernel times, so it is judged separately.")
         )
-    return ui.Page([*page, *(_moved(each) for each in found.diffs if each.is_noise)], {"base": base, "new": new})
+    return ui.Page(
+        [*page, *(_step_card(diff) for diff in comparison.diffs if diff.is_noise)], {"base": base, "new": new}
+    )
 
 
-def _side(name: str, label: str, value: str, names: list[str]) -> Any:
-    """It offers the names, and takes any other text too."""
+def _side_field(name: str, label: str, value: str, names: list[str]) -> Any:
+    """Returns a field that suggests the names, but accepts any text."""
     return dmc.Autocomplete(
         name=name,
         label=label,
         value=value,
         data=names,
-        limit=200,
+        limit=ui.MAX_OPTIONS,
         clearable=True,
         w=240,
         maw="100%",
@@ -78,23 +85,26 @@ def _side(name: str, label: str, value: str, names: list[str]) -> Any:
     )
 
 
-def _moved(found: StepDiff) -> Any:
-    before, after = found.step_us
-    figures = [("Step", duration(after), f"was {duration(before)} {step_diff.change(found)}")]
-    if found.predicted and step_diff.has_gain(found):
-        how = "with the profiler's cost taken out" if step_diff.is_slowed(found) else "as traced"
-        span = f"{estimate(found.predicted.gain_low_us)} to {estimate(found.predicted.gain_high_us)}"
-        figures.append(("Predicted gain", estimate(found.predicted.gain_us), span))
-        figures.append(("Measured gain", estimate(step_diff.measured_gain_us(found)), how))
-    most, cells = found.parts["moved_us"].abs().max(), []
-    for part in records(found.parts):
+def _step_card(diff: StepDiff) -> Any:
+    """Returns the card that shows how the step time changed, and in which parts."""
+    before_us, after_us = diff.step_us
+    figures = [("Step", duration(after_us), f"was {duration(before_us)} {step_diff.change(diff)}")]
+    if diff.predicted and step_diff.has_gain(diff):
+        basis = "without the profiler's overhead" if step_diff.is_slowed(diff) else "as traced"
+        span = f"{estimate(diff.predicted.gain_low_us)} to {estimate(diff.predicted.gain_high_us)}"
+        figures.append(("Predicted gain", estimate(diff.predicted.gain_us), span))
+        figures.append(("Measured gain", estimate(step_diff.measured_gain_us(diff)), basis))
+    largest_us = diff.parts["moved_us"].abs().max()
+    cells = []
+    for part in records(diff.parts):
         is_slower = part["moved_us"] > 0
-        bar = ui.bar(part["moved_us"], most, "unknown" if found.is_noise else "slower" if is_slower else "faster")
+        direction = "slower" if is_slower else "faster"
+        bar = ui.bar(part["moved_us"], largest_us, "unknown" if diff.is_noise else direction)
         change = f"{step_diff.signed(part['moved_us'])}: {duration(part['base_us'])} to {duration(part['new_us'])}"
         halves = [
             html.Div(None if is_slower else bar, style={"direction": "rtl"}),
             html.Div(bar if is_slower else None),
         ]
         cells += [html.Span(part["part"]), html.Div(halves, className="halves"), html.Span(change, className="hint")]
-    notices = map(ui.notice, [*step_diff.untraced(found), *step_diff.gone(found)])
-    return ui.card(step_diff.title(found), ui.stats(*figures), *notices, html.Div(cells, className="meters"))
+    notices = map(ui.notice, [*step_diff.untraced(diff), *step_diff.gone(diff)])
+    return ui.card(step_diff.title(diff), ui.stats(*figures), *notices, html.Div(cells, className="meters"))

@@ -1,4 +1,4 @@
-"""Experiments: what was tried and decided, with each paired process drawn."""
+"""The Experiments page: what was tried and decided, with a point for each paired process."""
 
 from typing import Any
 
@@ -11,6 +11,8 @@ from kperf.db.store import Connection
 from kperf.present import changes
 from kperf.queries import experiments
 from kperf.queries.frames import records
+
+_MAX_EXCERPTS = 20
 
 
 def layout(connection: Connection, params: ui.Params) -> ui.Page:
@@ -27,31 +29,33 @@ def layout(connection: Connection, params: ui.Params) -> ui.Page:
     if not listed:
         return ui.Page([search, ui.empty("No experiment mentions all of those words")])
     link = ("experiment", lambda row: ui.url("/experiments", name=row["experiment"], words=words or None))
-    table = grid(
-        "experiments", listed[::-1], [name for name in changes.EXPERIMENT_COLUMNS if name != "match"], params, link
-    )
-    detail = experiments.detail(
-        connection, params.get("name") or listed[-1]["experiment"], *ui.whole_numbers(params, "version")[:1]
-    )
-    found = [
+    newest_first = listed[::-1]
+    columns = [name for name in changes.EXPERIMENT_COLUMNS if name != "match"]
+    table = grid("experiments", newest_first, columns, params, link)
+    name = params.get("name") or newest_first[0]["experiment"]
+    detail = experiments.detail(connection, name, *ui.whole_numbers(params, "version")[:1])
+    excerpts = [
         html.P([html.B(row["experiment"]), f" {row['match']}"], className="hint")
-        for row in listed[::-1][:20]
+        for row in newest_first[:_MAX_EXCERPTS]
         if row["match"]
     ]
-    page = [search, ui.card("Experiments", table, *found), *_detail(detail, params)]
+    page = [search, ui.card("Experiments", table, *excerpts), *_detail(detail, params)]
     return ui.Page(page, {"name": detail.about["experiment"]})
 
 
 def _detail(detail: experiments.Detail, params: ui.Params) -> list[Any]:
     warnings = [ui.notice(text, "warn") for text in (*changes.warnings(detail.about), *detail.remarks)]
-    shown = [ui.card(detail.about["experiment"], ui.facts(changes.about(detail)), *warnings)]
+    cards = [ui.card(detail.about["experiment"], ui.facts(changes.about(detail)), *warnings)]
     if detail.judged is not None:
-        return [*shown, *change_cards.judged(detail.judged, detail.judged["threshold_pct"].min(), params, None)]
+        return [
+            *cards,
+            *change_cards.comparison_rows(detail.judged, detail.judged["threshold_pct"].min(), params, None),
+        ]
     if rows := changes.gain_rows(detail.changes):
-        listed = grid("gains", rows, rows[0], params)
-        listed.defaultColDef["sortable"] = False  # its figures are words, which would sort wrongly
+        gains_grid = grid("gains", rows, rows[0], params)
+        gains_grid.defaultColDef["sortable"] = False  # its figures are formatted text, which would sort wrongly
         plot = ui.plot("gains", gains.figure(detail.changes))
-        shown.append(ui.card(changes.GAINS_TITLE, plot, listed, note=changes.READING_GAINS))
+        cards.append(ui.card(changes.GAINS_TITLE, plot, gains_grid, note=changes.READING_GAINS))
     screens = detail.cells.groupby(["screen", "reference"], sort=False, dropna=False)
     for index, ((screen, reference), cells) in enumerate(screens):
         figure = paired.figure(records(cells), records(experiments.paired_changes(cells)))
@@ -59,9 +63,9 @@ def _detail(detail: experiments.Detail, params: ui.Params) -> list[Any]:
             [html.Summary("Cells"), grid(f"cells-{index}", records(cells), changes.cell_columns(cells), params)],
             open=index == 0,
         )
-        shown.append(ui.card(changes.screen_title(screen, reference), ui.plot(f"screen-{index}", figure), table))
+        cards.append(ui.card(changes.screen_title(screen, reference), ui.plot(f"screen-{index}", figure), table))
     if len(detail.hashes):
-        shown.append(
+        cards.append(
             ui.card("Source and log hashes", grid("hashes", records(detail.hashes), detail.hashes.columns, params))
         )
-    return shown
+    return cards

@@ -1,4 +1,4 @@
-"""History: a measurement over commits, with its change points."""
+"""The History page: a measurement across commits, with its change points."""
 
 import re
 
@@ -12,6 +12,8 @@ from kperf.queries.frames import Record, records
 from kperf.queries.selection import Filter
 from kperf.stats.difference import Rules
 
+_MAX_OTHER_SERIES = 3
+
 
 def layout(connection: Connection, params: ui.Params) -> ui.Page:
     labels = history.labels(connection)
@@ -23,10 +25,11 @@ def layout(connection: Connection, params: ui.Params) -> ui.Page:
     for _, rows in table.groupby("series"):
         points = records(rows)
         title = changes.series_title(points[0])
-        series[f"{title} (other kernels, {len(series) + 1})" if title in series else title] = points
-    wanted = re.sub(r"^\d+\. ", "", params.get("series", ""))  # saved addresses may hold a number, which can change
+        series[f"{title} (different kernels, {len(series) + 1})" if title in series else title] = points
+    wanted = re.sub(r"^\d+\. ", "", params.get("series", ""))  # saved links may start with a number, which can change
     title = wanted if wanted in series else next(iter(series))
-    points, titles = series[title], dict(zip(series, changes.series_choices([*series.values()]), strict=True))
+    points = series[title]
+    titles = dict(zip(series, changes.series_choices([*series.values()]), strict=True))
     others = [name for name in series if name != title and history.has_step(series[name])]
     page = [
         ui.row(
@@ -34,14 +37,16 @@ def layout(connection: Connection, params: ui.Params) -> ui.Page:
             ui.picker("series", "Series", title, series, width=560, titles=titles),
         ),
         *(
-            ui.notice("Another series has a step:", link=ui.link(titles[name], "/history", label=label, series=name))
-            for name in others[:3]
+            ui.notice(
+                "Another series has a change point:", link=ui.link(titles[name], "/history", label=label, series=name)
+            )
+            for name in others[:_MAX_OTHER_SERIES]
         ),
         ui.card(
             changes.series_title(points[0]),
             ui.plot("history", figures.figure(points)),
             *change_cards.steps_of_a_history(points),
-            note=f"A point is the median of a commit's runs, and its bar their range. {changes.basis(points)}",
+            note=f"A point is the median of a commit's runs, and its bar is their range. {changes.basis(points)}",
         ),
         ui.card("Commits", grid("commits", points[::-1], changes.HISTORY_COLUMNS, params, ("run", to_measurement))),
     ]

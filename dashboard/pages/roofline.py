@@ -1,4 +1,4 @@
-"""Roofline: FLOP rate against intensity, and time against bytes."""
+"""The Roofline page: FLOP rate against arithmetic intensity, and time against bytes."""
 
 from kperf.dashboard import scope as scopes
 from kperf.dashboard import ui
@@ -16,6 +16,7 @@ def layout(connection: Connection, params: ui.Params) -> ui.Page:
         ui.card(title, ui.plot(f"roofline-{index}", figure), note=f"{note} Click a point to open it.")
         for index, (title, figure, note) in enumerate(plots(rows, inventory.profiles_of(connection, rows)))
     ]
+    omitted = left_out(rows)
     if not cards:
-        return scope.page(ui.empty("Nothing to plot", left_out(rows) or "No measurement here moves any bytes."))
-    return scope.page(*([ui.notice(text, "warn")] if (text := left_out(rows)) else []), *cards)
+        return scope.page(ui.empty("Nothing to plot", omitted or "No measurement here moves any bytes."))
+    return scope.page(*([ui.notice(omitted, "warn")] if omitted else []), *cards)

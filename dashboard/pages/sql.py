@@ -1,4 +1,4 @@
-"""SQL: a read-only console, with the schema and examples."""
+"""The SQL page: a read-only console, with the schema and examples."""
 
 from decimal import Decimal
 from typing import Any
@@ -16,15 +16,16 @@ from kperf.present.document import raw_text
 from kperf.queries import inventory
 from kperf.wording import count
 
-_SECONDS, _ROWS = 5, 2000
+_TIMEOUT_S = 5
+_MAX_ROWS = 2000
 
 
 def run(connection: Connection, query: str) -> readonly.Result:
-    return readonly.execute(connection, query, _SECONDS, _ROWS)
+    return readonly.execute(connection, query, _TIMEOUT_S, _MAX_ROWS)
 
 
 def as_shown(result: readonly.Result, params: ui.Params) -> list[Any]:
-    """The rows in the order of the grid, whose columns are c0, c1 and so on."""
+    """Returns the rows in the order of the grid, whose columns are named c0, c1 and so on."""
     key, _, direction = params.get("sort-result", "").rpartition(":")
     if (index := {f"c{index}": index for index in range(len(result.columns))}.get(key)) is None:
         return list(result.rows)
@@ -47,7 +48,8 @@ def layout(connection: Connection, params: ui.Params) -> ui.Page:
         name="query", value=query, autosize=True, minRows=4, className="sql", **{"aria-label": "Query"}
     )
     limits = (
-        f"Read-only; at most {_SECONDS} s and {_ROWS:,} rows. Ctrl+Enter runs it. `kperf sql` has no limit on rows."
+        f"Read-only; at most {_TIMEOUT_S} s and {_MAX_ROWS:,} rows. "
+        "Ctrl+Enter runs it. `kperf sql` has no limit on rows."
     )
     console = [
         ui.card("Query", ui.form("/sql", editor, button="Run", kind="console"), note=limits),
@@ -63,7 +65,7 @@ def _result(connection: Connection, query: str, params: ui.Params) -> Any:
         result = run(connection, query)
     except KperfError as error:
         return ui.notice(str(error), "bad")
-    title = f"The first {_ROWS:,} rows" if result.truncated else count(len(result.rows), "row")
+    title = f"The first {_MAX_ROWS:,} rows" if result.truncated else count(len(result.rows), "row")
     table = raw_grid("result", result.columns, result.rows, params)
     for column in table.columnDefs:  # any part of a text may be what was asked for, so a wide result scrolls
         column["minWidth"] = max(column["minWidth"], column.get("flex", 0))

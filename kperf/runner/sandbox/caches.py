@@ -45,13 +45,13 @@ def folders() -> list[str]:
         "cache": os.environ.get("XDG_CACHE_HOME") or f"{home}/.cache",
         "temp": tempfile.gettempdir(),
     }
-    found = [template.format(**places) for template in _DEFAULTS]
+    folders = [template.format(**places) for template in _DEFAULTS]
     for variable, (default, subfolders) in _HOMES.items():
         parent = os.environ.get(variable) or default.format(**places)
-        found += [f"{parent}/{name}" for name in subfolders]
-    found += [value for name, value in os.environ.items() if value and _VARIABLE.fullmatch(name)]
-    found.append(f"{places['temp']}/torchinductor_{_user_name()}")
-    resolved = {os.path.realpath(os.path.expanduser(folder)) for folder in found}
+        folders += [f"{parent}/{name}" for name in subfolders]
+    folders += [value for name, value in os.environ.items() if value and _VARIABLE.fullmatch(name)]
+    folders.append(f"{places['temp']}/torchinductor_{_user_name()}")
+    resolved = {os.path.realpath(os.path.expanduser(folder)) for folder in folders}
     return sorted(folder for folder in resolved if not is_under(os.getcwd(), folder))
 
 

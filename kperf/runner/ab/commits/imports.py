@@ -36,8 +36,8 @@ def interpreters(files: Iterable[Path], search_path: str) -> list[Path]:
                 names.append(shebang[1])
             elif file.suffix != ".py":
                 names += [*re.findall(r"[\w./-]*/python[\d.]*", text), "python", "python3"]
-    found = (shutil.which(name, path=search_path) for name in names)
-    return [Path(program).absolute() for program in dict.fromkeys(found) if program]
+    paths = (shutil.which(name, path=search_path) for name in names)
+    return [Path(program).absolute() for program in dict.fromkeys(paths) if program]
 
 
 def python_path(sharing: Sharing, pythons: Sequence[Path], given: str) -> str:

@@ -17,7 +17,7 @@ SCRIPT_BYTES = 1 << 20  # that are read of a script
 
 def on_path(sharing: Sharing, names: Iterable[str], search_path: str) -> list[Path]:
     """Returns the programs that the names mean on the arm's PATH."""
-    found = []
+    programs = []
     for name in dict.fromkeys(names):
         usual = _in_checkout(sharing, shutil.which(name))
         if usual and not sharing.has(usual):
@@ -29,8 +29,8 @@ def on_path(sharing: Sharing, names: Iterable[str], search_path: str) -> list[Pa
                 f"`{name}` on the PATH is a link to {sharing.shown(linked)} in your checkout; "
                 "give that path in its place, so that each commit runs its own"
             )
-        found.append(Path(program).absolute())
-    return found
+        programs.append(Path(program).absolute())
+    return programs
 
 
 def check(sharing: Sharing, file: Path, environment: Mapping[str, str]) -> None:
