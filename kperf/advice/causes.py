@@ -12,7 +12,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from kperf.advice import cause_constants as const
-from kperf.records import HIGH, LIKELY, LOW, Estimate, families
+from kperf.records import SCENARIOS, Estimate, families
 from kperf.records.runs import Row
 
 _DOUBLE_ARGUMENT = re.compile(r"\bdouble\d? ?(const ?)?\*|<.*\bdouble\b")
@@ -127,7 +127,7 @@ class _Kernel:
             )
             return float(min(max(self.time_us * share_left, const.MIN_KERNEL_US[scenario]), self.time_us))
 
-        return Estimate._make(map(time_us, (LOW, LIKELY, HIGH)))
+        return Estimate._make(map(time_us, SCENARIOS))
 
 
 def _few_blocks(kernel: _Kernel) -> Iterator[Cause]:
@@ -164,7 +164,7 @@ def _discounted_for_unknown_work(kernel: _Kernel, new_us: Estimate, max_speedup:
         speedup = max(min(speedups[scenario], const.UNKNOWN_WORK_MAX_SPEEDUP[scenario]), 1)
         return max(new_us[scenario], kernel.time_us / speedup)
 
-    return Estimate._make(map(time_us, (LOW, LIKELY, HIGH)))
+    return Estimate._make(map(time_us, SCENARIOS))
 
 
 def _atomics(kernel: _Kernel) -> Iterator[Cause]:

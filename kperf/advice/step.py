@@ -132,6 +132,13 @@ class AnalysedStep:
     def is_unexplained(self, call: Call) -> bool:
         return self.explained.isdisjoint(call.launches)
 
+    def unexplained_calls_by_row(self) -> dict[int, list[Call]]:
+        """Returns the calls for which no earlier detector has a remedy, by the position of their row."""
+        calls_by_row = defaultdict(list)
+        for call in filter(self.is_unexplained, self.calls):
+            calls_by_row[call.row.position].append(call)
+        return calls_by_row
+
     @cached_property
     def is_training(self) -> bool:
         return any(call.is_backward or call.family == families.OPTIMIZER for call in self.calls)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-_INSTANT_US = 1e-3  # next to no time; a duration of 0 would remove the launch
+INSTANT_US = 1e-3  # next to no time; a duration of 0 would remove the launch
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Edit:
     def utmost(self) -> "Edit":
         """Returns an edit in which everything that this one touches takes no time, which bounds its gain."""
         return Edit(
-            durations={index: min(time_us, _INSTANT_US) for index, time_us in self.durations.items()},
+            durations={index: min(time_us, INSTANT_US) for index, time_us in self.durations.items()},
             gaps=dict.fromkeys(self.gaps, 0.0),
             host=dict.fromkeys(self.host, 0.0),
             pauses=dict.fromkeys(self.pauses, 0.0),

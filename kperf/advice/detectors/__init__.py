@@ -1,4 +1,4 @@
-"""One module per cause. Each has `detect(step)`, which yields proposals."""
+"""There is one module for each kind of problem. Each has `detect(step)`, which yields proposals."""
 
 from collections.abc import Callable, Iterable
 
@@ -33,8 +33,8 @@ from kperf.advice.step import AnalysedStep
 
 _WASTE = (debugging, allocator, recomputation, batching, cpu_ops, growth, weights, doubles, indexing)
 _CAUSES = (precision, alignment, layout, optimizer, attention, causal, transfer, sync, input, straggler, overlap)
-# The blanket remedies come last, since they leave alone what a cause explains.
-# A kernel that would be fused away needs no cause of its own.
+# The general remedies come last, because they skip the launches that a specific cause explains.
+# Fusion comes before the kernel diagnoses, because a kernel that is fused away needs no diagnosis.
 DETECTORS: list[Callable[[AnalysedStep], Iterable[Proposal]]] = [
-    each.detect for each in (*_WASTE, *_CAUSES, launch, fusion, kernel, tune)
+    module.detect for module in (*_WASTE, *_CAUSES, launch, fusion, kernel, tune)
 ]

@@ -1,8 +1,7 @@
-"""A kernel that is slow for the way in which it is written or launched."""
+"""Detects kernels that are slow because of how they are written or launched."""
 
-from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from kperf.advice import causes
 from kperf.advice.detectors import tune
@@ -13,42 +12,53 @@ from kperf.records.runs import Row
 from kperf.replay.edits import Edit
 from kperf.roofline import usual
 
+_MIN_ROW_SHARE = 0.005  # of its regime's GPU time; a smaller row is not diagnosed
+# The user of a library can only hope to get another kernel, and so saves this share of what a fix would. A judgement.
+_LIBRARY_GAIN_SHARE = Estimate(0.25, 0.7, 1)
 
-def diagnosis(row: Row, stack: str) -> tuple[str, Estimate, dict[str, Any]] | None:
-    """The remedy, the share of the chief kernel's time that it saves, and the figures for its words."""
-    is_librarys = tune.is_librarys(row, stack)
-    if is_librarys and row.bound and row.counted.source in ("", "sampled") and not usual.is_far_below(row):
+
+class Diagnosis(NamedTuple):
+    remedy: str
+    saved_share: Estimate  # of the main kernel's time
+    figures: dict[str, Any]  # for the remedy's texts
+
+
+def diagnosis(row: Row, stack: str) -> Diagnosis | None:
+    is_library = tune.is_librarys(row, stack)
+    lacks_full_counters = row.counted.source in ("", "sampled")
+    if is_library and row.bound and lacks_full_counters and not usual.is_far_below(row):
         return None
-    if not (cause := causes.diagnose(row)):
+    if not row.kernel_us or not (cause := causes.diagnose(row)):
         return None
-    saved = Estimate._make(1 - new_us / (row.kernel_us or 1) for new_us in cause.new_us)
-    if is_librarys:  # its caller can only try for another kernel
-        saved = Estimate(saved.low / 4, 0.7 * saved.likely, saved.high)
-    return cause.remedy, saved, {"row": row, "counted": row.counted, "is_librarys": is_librarys, **cause.figures}
+    saved_share = Estimate._make(1 - new_us / row.kernel_us for new_us in cause.new_us)
+    if is_library:
+        saved_share = Estimate._make(a * b for a, b in zip(saved_share, _LIBRARY_GAIN_SHARE, strict=True))
+    figures = {"row": row, "counted": row.counted, "is_librarys": is_library, **cause.figures}
+    return Diagnosis(cause.remedy, saved_share, figures)
 
 
-def _proposal(step: AnalysedStep, calls: list[Call], remedy: str, saved: Estimate, figures: dict[str, Any]) -> Proposal:
-    def edit(outlook: int) -> Edit:
-        durations = {}
+def _proposal(step: AnalysedStep, calls: list[Call], diagnosed: Diagnosis) -> Proposal:
+    def edit(scenario: int) -> Edit:
+        durations_us = {}
         for call in calls:
             for (index, time_us), name in zip(call.launches.items(), call.kernels, strict=True):
                 if name == call.kernels[0]:
-                    durations[index] = time_us - min(saved[outlook] * time_us, step.sample.launches[index].own / 1e3)
-        return Edit(durations)
+                    own_us = step.sample.launches[index].own / 1e3  # the rest overlaps with other kernels
+                    durations_us[index] = time_us - min(diagnosed.saved_share[scenario] * time_us, own_us)
+        return Edit(durations_us)
 
     row = calls[0].row
-    return Proposal(remedy, edit, calls, tune.target(row), figures=figures, row=row)
+    return Proposal(diagnosed.remedy, edit, calls, tune.target(row), figures=diagnosed.figures, row=row)
 
 
 def detect(step: AnalysedStep) -> Iterator[Proposal]:
-    by_row: dict[int, list[Call]] = defaultdict(list)
-    for call in step.calls:
-        if step.explained.isdisjoint(call.launches):
-            by_row[call.row.position].append(call)
-    for row in large([step.rows[position] for position in by_row]):
-        if found := diagnosis(row, step.stack):
-            yield _proposal(step, by_row[row.position], *found)
+    calls_by_row = step.unexplained_calls_by_row()
+    for row in large([step.rows[position] for position in calls_by_row]):
+        if diagnosed := diagnosis(row, step.stack):
+            yield _proposal(step, calls_by_row[row.position], diagnosed)
 
 
 def large(rows: list[Row]) -> list[Row]:
-    return [row for row in rows if row.kernel_us and row.weight_us >= (row.regime_own_us or 0) / 200]
+    """Returns the rows that have a main kernel, and enough time to be worth diagnosing."""
+    kernels = [row for row in rows if row.kernel_us]
+    return [row for row in kernels if not row.regime_own_us or row.weight_us >= _MIN_ROW_SHARE * row.regime_own_us]

@@ -1,6 +1,5 @@
-"""A kernel far from its floor, for no known cause."""
+"""Detects kernels that are far from their floor for no known cause."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -11,22 +10,31 @@ from kperf.advice.step import AnalysedStep, Call
 from kperf.records import Estimate, families, names
 from kperf.records.runs import Row
 from kperf.records.steps import ENGINES
-from kperf.replay.edits import Edit, together
+from kperf.replay.edits import INSTANT_US, Edit, together
 from kperf.roofline import usual
 from kperf.roofline.floors import recoverable_total_us
 
-_MOST = 5  # findings of this kind, per regime
-_SMALL_US = 3.0
+_MAX_FINDINGS = 5  # of this kind, per regime
+_MAX_CANDIDATES = 1000  # no target saves more than the floor allows, so the rows with less to recover are skipped
 _LARGE_SHARE = 0.01  # of a run's GPU time
 _HIGHEST_AIM = 0.9  # of the speed of light; a judgement
-_MUCH, _BELOW = 0.25, 0.8  # a row with this share of the time counts below this share of what is usual
+# A library kernel with this share of the GPU time is reported if it is below this share of its typical SOL.
+_DOMINANT_SHARE = 0.25
+_DOMINANT_MIN_TYPICAL_SHARE = 0.8
+# A shorter kernel below this SOL is too small to fill the GPU.
+_SMALL_KERNEL_US = 3.0
+_SMALL_KERNEL_SOL_PCT = 50
+# The mean number of launches per call from which fusing them helps.
+_MIN_SMALL_LAUNCHES = 1.5
+_MIN_LARGE_LAUNCHES = 3
 
 
 def is_librarys(row: Row, stack: str) -> bool:
-    """An engine's user writes none of its kernels."""
-    is_recorded_product = row.family in families.MATRIX and "::" in row.label and row.timing != "record"
-    is_vendors = row.timing != "record" and names.is_vendors(row.kernel or "")
-    return stack in ENGINES or is_recorded_product or is_vendors or row.label.startswith(("aten::", "triton_", "["))
+    """Returns whether the kernel comes from a library or a compiler. All kernels of a serving engine do."""
+    if stack in ENGINES or row.label.startswith(("aten::", "triton_", "[")):
+        return True
+    is_framework_matmul = row.family in families.MATRIX and "::" in row.label
+    return row.timing != "record" and (is_framework_matmul or names.is_vendors(row.kernel or ""))
 
 
 class Aims:
@@ -35,9 +43,9 @@ class Aims:
     def __init__(self, rows: Sequence[Row], stack: str) -> None:
         self.stack = stack
         # What the program's best large kernels reach shows what this GPU allows.
-        least_us = _LARGE_SHARE * sum(row.weight_us for row in rows)
-        sound = (row for row in rows if row.bound == "memory" and not row.flags and row.weight_us >= least_us)
-        self.best_memory_bound = max(((row.sol_pct or 0) / 100 for row in sound), default=0)
+        min_us = _LARGE_SHARE * sum(row.weight_us for row in rows)
+        references = (row for row in rows if row.bound == "memory" and not row.flags and row.weight_us >= min_us)
+        self.best_memory_bound = max((row.sol_pct / 100 for row in references if row.sol_pct), default=0)
 
     def of(self, row: Row) -> Estimate:
         if is_librarys(row, self.stack):  # it can at best be swapped for a typical one
@@ -49,26 +57,42 @@ class Aims:
         return constants.TUNED._replace(likely=max(constants.TUNED.likely, shown_possible))
 
 
+def _is_tunable(row: Row) -> bool:
+    is_trustworthy = bool(row.bound) and row.timing != "benchmark" and "suspect" not in row.flags
+    return is_trustworthy and row.kind != "collective" and bool(row.recoverable_total_us)
+
+
+def _is_below(row: Row, sol_pct: float) -> bool:
+    """Returns whether the row's SOL is below the limit, or unknown."""
+    return row.sol_pct is None or row.sol_pct < sol_pct
+
+
 def ranked(rows: Iterable[Row], aims: Aims, total_us: float) -> list[Row]:
     """Returns the rows that tuning saves the most on, without those that are as good as they can be hoped to get."""
-    whole = [row for row in rows if row.bound and row.timing != "benchmark" and row.recoverable_total_us]
-    whole = [row for row in whole if row.kind != "collective" and "suspect" not in row.flags]
-    slow = {row.position for same in floor_coverage.slow_rows(whole, total_us) for row in same}
+    tunable = list(filter(_is_tunable, rows))
+    slow_positions = {row.position for group in floor_coverage.slow_rows(tunable, total_us) for row in group}
 
-    def is_worth(row: Row) -> bool:
-        is_far = row.position in slow or (row.bound != "latency" and (row.sol_pct or 0) < constants.FAR_PCT)
-        is_most = row.weight_us >= _MUCH * total_us and usual.is_far_below(row, _BELOW)
-        return is_far or is_most or not is_librarys(row, aims.stack)
+    def is_worth_tuning(row: Row) -> bool:
+        if row.position in slow_positions or (row.bound != "latency" and _is_below(row, constants.FAR_PCT)):
+            return True
+        if row.weight_us >= _DOMINANT_SHARE * total_us and usual.is_far_below(row, _DOMINANT_MIN_TYPICAL_SHARE):
+            return True
+        return not is_librarys(row, aims.stack)
 
-    # No aim wins more than the floor allows, so the rest need not be looked at.
-    largest = sorted(filter(is_worth, whole), key=lambda row: -(row.recoverable_total_us or 0))[:1000]
-    gains = [(saved_us(row, aims.of(row).likely), row) for row in largest]
-    return [row for gain_us, row in sorted(gains, key=lambda each: -each[0])[:_MOST] if gain_us > 0]
+    candidates = sorted(filter(is_worth_tuning, tunable), key=lambda row: -(row.recoverable_total_us or 0))
+    gains = [(row, saved_us(row, aims.of(row).likely)) for row in candidates[:_MAX_CANDIDATES]]
+    gains.sort(key=lambda pair: -pair[1])
+    return [row for row, gain_us in gains[:_MAX_FINDINGS] if gain_us > 0]
 
 
-def saved_us(row: Row, share_of_light: float) -> float:
-    """Over all the row's calls."""
-    return recoverable_total_us(row, (row.floor_us or 0) / share_of_light, row.latency_floor_us)
+def _time_at_us(row: Row, sol: float) -> float:
+    """Returns the time of one call at a share of the speed of light, or 0 if the row has no floor."""
+    return row.floor_us / sol if row.floor_us else 0
+
+
+def saved_us(row: Row, sol: float) -> float:
+    """Returns the time that all the row's calls save by reaching a share of the speed of light."""
+    return recoverable_total_us(row, _time_at_us(row, sol), row.latency_floor_us)
 
 
 def target(row: Row) -> dict[str, str]:
@@ -76,63 +100,77 @@ def target(row: Row) -> dict[str, str]:
 
 
 def _mean_us(row: Row) -> float:
-    """Calls with no shapes may differ so much that their median says little."""
+    """Returns the mean time of a call. Calls with no shapes may differ so much that their median says little."""
     return row.total_us / row.calls if row.total_us and row.calls else row.time_us
 
 
+def _launches_per_call(row: Row) -> float:
+    return (row.launches or 1) / (row.calls or 1)  # a record may state neither number
+
+
 def is_fusable(row: Row) -> bool:
-    """Whether a call's time is in having several launches. That of a product is in its weights, however it is cut."""
-    launches = (row.launches or 1) / (row.calls or 1)
-    is_small = _mean_us(row) / launches < _SMALL_US or row.bound == "latency"
-    return launches >= 1.5 and (is_small or (launches >= 3 and row.family not in families.MATRIX))
+    """Returns whether a call is slow because it has several launches."""
+    launches = _launches_per_call(row)
+    if _mean_us(row) / launches < _SMALL_KERNEL_US or row.bound == "latency":
+        return launches >= _MIN_SMALL_LAUNCHES
+    # A GEMM's time goes into its weights, however many launches it is split into.
+    return launches >= _MIN_LARGE_LAUNCHES and row.family not in families.MATRIX
 
 
 def way(row: Row) -> str:
-    """What its author should look at: fuse, small, or the roof that it is under."""
+    """Returns what the kernel's author should look at: `fuse`, `small`, or the roof that limits it."""
     if is_fusable(row):
         return "fuse"
-    return "small" if _mean_us(row) < _SMALL_US and (row.sol_pct or 0) < 50 else row.roof or ""
+    if _mean_us(row) < _SMALL_KERNEL_US and _is_below(row, _SMALL_KERNEL_SOL_PCT):
+        return "small"
+    return row.roof or ""
 
 
 def figures(row: Row, aims: Aims) -> dict[str, Any]:
-    usually = usual.of_row(row) if usual.is_far_below(row) else None
+    typical = usual.of_row(row) if usual.is_far_below(row) else None
     return {
         "row": row,
         "counted": row.counted,
         "way": "library" if is_librarys(row, aims.stack) else way(row),
-        "launches": (row.launches or 1) / (row.calls or 1),
+        "launches": _launches_per_call(row),
         "aim_pct": 100 * aims.of(row).likely,
-        "usual_pct": usually and 100 * usually.likely,
+        "usual_pct": 100 * typical.likely if typical else None,
     }
 
 
-def reaching(step: AnalysedStep, calls: list[Call], shares: Estimate) -> Proposal:
-    """The calls reach a share of the speed of light. Those that are fused also lose the host's time for launching."""
+def reaching(step: AnalysedStep, calls: list[Call], sols: Estimate) -> Proposal:
+    """Returns a proposal in which the calls reach a share of the speed of light. Fused calls also save host time."""
 
-    def at(share: float) -> Edit:
-        return together(_shortened(step, call, share) for call in calls if call.row.recoverable_total_us is not None)
+    def edit_at(sol: float) -> Edit:
+        return together(_tuned(step, call, sol) for call in calls if call.row.recoverable_total_us is not None)
 
-    return Proposal("tune", lambda outlook: at(shares[outlook]), calls, utmost=at(max(shares)))
+    return Proposal("tune", lambda scenario: edit_at(sols[scenario]), calls, utmost=edit_at(max(sols)))
 
 
-def _shortened(step: AnalysedStep, call: Call, share_of_light: float) -> Edit:
-    """A call's time may be mostly waiting for another kernel; only its own part can be won."""
-    least_us = max((call.row.floor_us or 0) / share_of_light, call.row.latency_floor_us or 0)
-    own = {index: step.sample.launches[index].own / 1e3 for index in call.launches}
-    if (gain := min(call.time_us - least_us, sum(own.values()))) <= 0:
+def _tuned(step: AnalysedStep, call: Call, sol: float) -> Edit:
+    target_us = _time_at_us(call.row, sol)
+    if call.row.latency_floor_us:
+        target_us = max(target_us, call.row.latency_floor_us)
+    # A call's time may be mostly waiting for another kernel, and only its own time can be saved.
+    own_us = {index: step.sample.launches[index].own / 1e3 for index in call.launches}
+    total_own_us = sum(own_us.values())
+    gain_us = min(call.time_us - target_us, total_own_us)
+    if gain_us <= 0:
         return Edit()
     if is_fusable(call.row):
-        return fused(step, [call], call.time_us - gain)
-    return Edit({i: max(time_us - gain * own[i] / sum(own.values()), 1e-3) for i, time_us in call.launches.items()})
+        return fused(step, [call], call.time_us - gain_us)
+    durations_us = {
+        index: max(time_us - gain_us * own_us[index] / total_own_us, INSTANT_US)
+        for index, time_us in call.launches.items()
+    }
+    return Edit(durations_us)
 
 
 def detect(step: AnalysedStep) -> Iterator[Proposal]:
-    by_row: dict[int, list[Call]] = defaultdict(list)
-    for call in step.calls:
-        if step.explained.isdisjoint(call.launches):
-            by_row[call.row.position].append(call)
-    rows = [step.rows[position] for position in by_row]
+    calls_by_row = step.unexplained_calls_by_row()
+    rows = [step.rows[position] for position in calls_by_row]
     aims = Aims(step.rows, step.stack)
-    for row in ranked(rows, aims, max((row.regime_own_us or 0 for row in rows), default=0)):
-        found = reaching(step, by_row[row.position], aims.of(row))
-        yield replace(found, target=target(row), figures=figures(row, aims), row=row)
+    regime_us = max((row.regime_own_us for row in rows if row.regime_own_us), default=0)
+    for row in ranked(rows, aims, regime_us):
+        proposal = reaching(step, calls_by_row[row.position], aims.of(row))
+        yield replace(proposal, target=target(row), figures=figures(row, aims), row=row)

@@ -45,14 +45,19 @@ class Predictor:
         return regime.findings
 
     def predict(self, traces: Sequence[Path], since: Remedies, tried: Remedies) -> Sequence[float] | None:
-        """What they win after the remedies that were kept since the trace."""
+        """Returns the gain of the remedies `tried`, on top of those that were kept `since` the trace was taken."""
         advisor = self.advisors[traces[0]]
-        if not advisor or not (own := [each for each in advisor.changes if each.remedy in tried]):
+        if not advisor:
             return None
-        earlier = [each for each in advisor.changes if each.remedy in since]
-        both, before = advisor.estimate([*earlier, *own]), advisor.gain_us(advisor.combined(earlier))
-        likely, alone = max(both.likely - before, 0), advisor.estimate(own)
-        return [likely * each / alone.likely for each in alone] if alone.likely else [likely] * 3
+        tried_changes = [change for change in advisor.changes if change.remedy in tried]
+        if not tried_changes:
+            return None
+        kept_changes = [change for change in advisor.changes if change.remedy in since]
+        kept_gain_us = advisor.gain_us(advisor.combined(kept_changes))
+        likely_us = max(advisor.estimate([*kept_changes, *tried_changes]).likely - kept_gain_us, 0)
+        # The range keeps the proportions that it has when the remedies are applied alone.
+        alone = advisor.estimate(tried_changes)
+        return [likely_us * gain_us / alone.likely if alone.likely else likely_us for gain_us in alone]
 
 
 def _change_row(search: Search, attempt: Attempt) -> dict[str, Any]:
