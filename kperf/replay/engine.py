@@ -41,11 +41,9 @@ class Arrival(NamedTuple):
     time_us: float
 
 
-class _ScheduledCall(NamedTuple):
-    call: ApiCall
-    share_left: float  # 0 if the edit removes the call
-    host_work_us: float  # since the previous scheduled call
-    cost_us: float  # for a call that no longer blocks, this excludes the wait
+# A call, the share of it that the edit leaves, the host's work since the previous scheduled call, and the call's own
+# cost without any wait. A named tuple would make scheduling markedly slower.
+_ScheduledCall = tuple[ApiCall, float, float, float]
 
 
 def _schedule(step: EditedStep, overhead_factor: float) -> list[_ScheduledCall]:
@@ -70,7 +68,7 @@ def _schedule(step: EditedStep, overhead_factor: float) -> list[_ScheduledCall]:
         if launch_us:
             work_us += share_left * launch_us * sum(index in edit.added for index in call.launches)
         if call.launches or call.blocks or call is calls[-1] or not has_one_actor:
-            schedule.append(_ScheduledCall(call, share_left, skipped_us + work_us, cost_us))
+            schedule.append((call, share_left, skipped_us + work_us, cost_us))
             skipped_us = 0.0
         else:
             skipped_us += work_us + cost_us
