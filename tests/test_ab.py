@@ -147,7 +147,7 @@ def test_a_minimal_record_is_taken_as_it_is_written(cli):
         (["--arm", "a=true", "--arm", "a=false"], "different names"),
         (["--arm", "a=true", "--arm", "python run.py"], "needs a name and a command"),
         (["--commits", "x", "y", "--", "true"], "git knows no commit 'x'"),
-        (["--arm", "a=false", "--arm", "b=false"], "no arm gave a time"),
+        (["--arm", "a=false", "--arm", "b=false"], "no arm produced a timing"),
     ],
 )
 def test_slips_are_named(cli, arguments, message):

@@ -224,7 +224,7 @@ def test_as_job_gathers_parts_from_many_processes(either):
     ):
         assert either.sql(query) == whole.sql(query)
     again = either("ingest", training({5: 1600}, size=8).save("again", only=[5]), "--as-job", "job")
-    assert "kept apart from job" in again.stdout
+    assert "stored separately from job" in again.stdout
     assert sizes(either) == {"job": 8, "job-2": 1}
 
 

@@ -61,7 +61,7 @@ def test_refresh_reads_what_it_can_and_names_the_rest(first_release):
     before = cli.sql("SELECT run, run_id, commit_sha, tags, ingested_at FROM runs ORDER BY run_id")
     assert cli.sql("SELECT * FROM waits") == []
     result = cli("refresh")
-    assert "Runs read again: 1. Up to date already: 0. Left as they were: 3." in result.stdout
+    assert "Runs read again: 1. Already up to date: 0. Could not be read: 3." in result.stdout
     assert "table.csv is missing" in result.stderr
     assert cli.sql("SELECT run, run_id, commit_sha, tags, ingested_at FROM runs ORDER BY run_id") == before
     assert cli.value("SELECT count(*) FROM steps") == 20

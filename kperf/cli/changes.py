@@ -1,4 +1,4 @@
-"""Commands that say whether a change helped: compare, check, history and experiment."""
+"""Commands that show whether a change helped: compare, check, history and experiment."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,7 +11,7 @@ from kperf.cli.common import (
     db_option,
     emit,
     emit_summary,
-    for_people,
+    is_human_readable,
     note,
     open_store,
     options,
@@ -27,15 +27,22 @@ if TYPE_CHECKING:
 
 _threshold_options = options(
     click.option(
-        "--min-change", type=float, default=2.0, show_default=True, help="The least change that matters, in %."
+        "--min-change", type=float, default=2.0, show_default=True, help="The smallest change that matters, in %."
     ),
-    click.option("--tick-ns", type=float, default=32.0, show_default=True, help="The resolution of the GPU's timer."),
+    click.option("--tick-ns", type=float, default=32.0, show_default=True, help="The GPU timer's resolution, in ns."),
 )
 rule_options = options(
     _threshold_options,
     click.option("--paired", is_flag=True, help="The runs were interleaved; pair them in the order of their names."),
-    click.option("--allow-different-hardware", "allow_hardware", is_flag=True, help="Compare different GPUs."),
-    click.option("--allow-mixed-timing", "allow_timing", is_flag=True, help="Compare times from ncu with others."),
+    click.option(
+        "--allow-different-hardware", "allow_hardware", is_flag=True, help="Allow comparing runs from different GPUs."
+    ),
+    click.option(
+        "--allow-mixed-timing",
+        "allow_timing",
+        is_flag=True,
+        help="Allow comparing ncu times with times from other tools.",
+    ),
 )
 _term_options = options(click.option("--regime", help="Only this regime."), rule_options)
 
@@ -48,19 +55,20 @@ def terms_of(min_change: float, tick_ns: float, paired: bool, **rest: Any) -> "T
 
 
 @click.command()
-@click.option("--base", required=True, metavar="GLOB", help="The reference runs, by name or by commit.")
-@click.option("--new", required=True, metavar="GLOB", help="The runs to judge, by name or by commit.")
+@click.option("--base", required=True, metavar="GLOB", help="The baseline runs, by name or by commit.")
+@click.option("--new", required=True, metavar="GLOB", help="The new runs, by name or by commit.")
 @_term_options
-@click.option("--steps", is_flag=True, help="As JSON or CSV, print the step's rows, not the measurements'.")
-@click.option("--save", metavar="NAME", help="Keep the comparison as an experiment.")
+@click.option("--steps", is_flag=True, help="With JSON or CSV, compare whole steps instead of measurements.")
+@click.option("--save", metavar="NAME", help="Save the comparison as an experiment.")
 @click.option("--decision", help="With --save: what was decided, such as kept or rejected.")
 @click.option("--change", help="With --save: what was changed.")
 @summary_options
 def compare(
     base: str, new: str, steps: bool, save: str | None, decision: str | None, change: str | None, **terms: Any
 ) -> None:
-    """Runs against runs: a change, an interval and a verdict per measurement.
+    """Compare two sets of runs.
 
+    Each measurement gets a relative change, a confidence interval and a verdict.
     A verdict needs three runs on each side. To fail a build on a regression, use `kperf check`.
     """
     from kperf.compare.run_comparison import by_name
@@ -68,58 +76,66 @@ def compare(
     from kperf.workflows import decisions
 
     if (decision or change) and not save:
-        raise click.UsageError("--decision and --change go with --save NAME")
+        raise click.UsageError("--decision and --change require --save NAME")
     with open_store().reading() as connection:
-        found = by_name(connection, base, new, terms_of(**terms))
+        comparison = by_name(connection, base, new, terms_of(**terms))
     if save:
-        decisions.save(open_store(), found, save, decision, change, changes.conclusion(found))
+        decisions.save(open_store(), comparison, save, decision, change, changes.conclusion(comparison))
     if wants_summary():
-        emit_summary(result_summaries.compare(found))
+        emit_summary(result_summaries.compare(comparison))
     else:
-        emit(found.steps if steps else found.rows, lambda: changes.comparison(found))
-        if not for_people() and not steps and (totals := changes.steps(found)):
+        emit(comparison.steps if steps else comparison.rows, lambda: changes.comparison(comparison))
+        if not is_human_readable() and not steps and (totals := changes.steps(comparison)):
             note(as_text(totals).rstrip())
-    note(*found.notes)
+    note(*comparison.notes)
     if save:
         note(f"Saved as experiment {save}.")
 
 
 @click.command()
-@click.option("--commit", help="Judge this commit's runs.  [default: the newest commit]")
-@click.option("--new", metavar="GLOB", help="Judge these runs, by name.")
+@click.option("--commit", help="Check this commit's runs.  [default: the newest commit]")
+@click.option("--new", metavar="GLOB", help="Check these runs, by name.")
 @click.option("--base", "--baseline", metavar="GLOB", help="The baseline runs, by name.")
-@click.option("--base-commit", metavar="COMMIT", help="The baseline is this commit's runs.")
+@click.option("--base-commit", metavar="COMMIT", help="Use this commit's runs as the baseline.")
 @click.option(
-    "--window", type=click.IntRange(1), default=5, show_default=True, help="Else: the most commits to go back."
+    "--window",
+    type=click.IntRange(1),
+    default=5,
+    show_default=True,
+    help="Without --base or --base-commit: the maximum number of earlier commits in the baseline.",
 )
 @click.option(
     "--max-unmatched",
     type=click.FloatRange(0, 100),
     default=10,
     show_default=True,
-    help="The share of the GPU time, in %, that may be in rows that only one side has.",
+    help="The maximum share of GPU time, in %, in measurements that only one side has.",
 )
-@click.option("--budgets", type=FILE, help="A TOML file with the longest time or the lowest SOL allowed per label.")
+@click.option("--budgets", type=FILE, help="A TOML file with the maximum time or minimum SOL per label.")
 @_term_options
-@click.option("--markdown", type=FILE, help="Also write the result here, for a pull request.")
+@click.option("--markdown", type=FILE, help="Also write the result to this Markdown file, for a pull request.")
 @summary_options
-def check(budgets: Path | None, markdown: Path | None, **given: Any) -> None:
-    """The CI gate. Exits 1 on a regression or a broken budget, and 3 on too little evidence."""
+def check(budgets: Path | None, markdown: Path | None, **arguments: Any) -> None:
+    """Check for performance regressions in CI.
+
+    Exits with 1 on a regression or an exceeded budget, and with 3 if there is too little evidence.
+    """
     from kperf.compare import gate
     from kperf.ingest.budgets import read_budgets
     from kperf.present import changes, document, result_summaries
 
-    wanted = gate.Candidates(**{name: given.pop(name) for name in gate.Candidates.__dataclass_fields__})
+    candidates = gate.Candidates(**{name: arguments.pop(name) for name in gate.Candidates.__dataclass_fields__})
     with open_store().reading() as connection:
-        found = gate.check(connection, wanted, terms_of(**given), read_budgets(budgets) if budgets else [])
+        result = gate.check(connection, candidates, terms_of(**arguments), read_budgets(budgets) if budgets else [])
     if wants_summary():
-        emit_summary(result_summaries.check(found))
+        emit_summary(result_summaries.check(result))
     else:
-        emit(found.rows(), lambda: changes.gate(found))
-        note(*([] if for_people() else found.failures + found.warnings))
+        emit(result.rows(), lambda: changes.gate(result))
+        if not is_human_readable():
+            note(*result.failures, *result.warnings)
     if markdown:
-        write(document.as_markdown(changes.gate(found)), markdown)
-    click.get_current_context().exit(found.status)
+        write(document.as_markdown(changes.gate(result)), markdown)
+    click.get_current_context().exit(result.status)
 
 
 @click.command()
@@ -129,16 +145,16 @@ def check(budgets: Path | None, markdown: Path | None, **given: Any) -> None:
 @_threshold_options
 @row_options
 def history(label: str, shape: str | None, min_change: float, tick_ns: float, **where: Any) -> None:
-    """Follow a measurement over commits, and find where it stepped."""
-    from kperf.compare.history import history as follow
+    """Track a measurement over commits and find where it changed."""
+    from kperf.compare.history import history as history_of
     from kperf.present import changes
     from kperf.queries.selection import Filter, current_runs, outdated
     from kperf.stats.difference import Rules
 
     with open_store().reading() as connection:
-        found = follow(connection, label, Filter(**where), Rules(min_change, tick_ns), shape)
+        rows = history_of(connection, label, Filter(**where), Rules(min_change, tick_ns), shape)
         notes = outdated(current_runs(connection, where["run"]))
-    emit(found, lambda: changes.history(found))
+    emit(rows, lambda: changes.history(rows))
     note(*notes)
 
 
@@ -146,7 +162,7 @@ def history(label: str, shape: str | None, min_change: float, tick_ns: float, **
 @row_options
 @click.pass_context
 def experiment(ctx: click.Context) -> None:
-    """List, search and show A/B experiments, so that nobody repeats a rejected idea."""
+    """List, search and show saved A/B experiments."""
     if ctx.invoked_subcommand is None:
         _list_experiments("")
 
@@ -178,13 +194,13 @@ def search_experiments(words: tuple[str, ...]) -> None:
 @click.argument("name")
 @row_options
 def show_experiment(name: str) -> None:
-    """Show an experiment, with each cell recomputed from its processes."""
+    """Show an experiment, with each result recomputed from the per-process times."""
     from kperf.present import changes
     from kperf.queries import experiments
 
     with open_store().reading() as connection:
-        found = experiments.detail(connection, name)
-    emit(found.cells, lambda: changes.experiment(found))
+        detail = experiments.detail(connection, name)
+    emit(detail.cells, lambda: changes.experiment(detail))
 
 
 @experiment.command("set")
@@ -194,12 +210,13 @@ def show_experiment(name: str) -> None:
 @click.option("--change", help="What was changed.")
 @db_option
 def set_experiment(name: str, **values: str | None) -> None:
-    """Add the decision or the conclusion to an experiment."""
+    """Set an experiment's decision, conclusion or change."""
     from kperf.workflows import decisions
 
-    if not (given := {key: value for key, value in values.items() if value is not None}):
-        raise click.UsageError("give --decision, --conclusion or --change")
-    note(f"Updated experiment {decisions.amend(open_store(), name, given)}.")
+    updates = {key: value for key, value in values.items() if value is not None}
+    if not updates:
+        raise click.UsageError("pass --decision, --conclusion or --change")
+    note(f"Updated experiment {decisions.amend(open_store(), name, updates)}.")
 
 
 COMMANDS: list[click.Command] = [compare, check, history, experiment]

@@ -1,4 +1,4 @@
-"""Options that several commands share, and the two output streams."""
+"""Options that several commands share, and helpers that print to stdout and stderr."""
 
 import os
 import shutil
@@ -25,6 +25,8 @@ FILE = click.Path(dir_okay=False, path_type=Path)
 
 
 def options(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
+    """Combines several click options into one decorator."""
+
     def decorate(command: F) -> F:
         for decorator in reversed(decorators):
             command = decorator(command)
@@ -38,7 +40,7 @@ def _remember(ctx: click.Context, parameter: click.Parameter, value: str | None)
         ctx.meta[parameter.name or ""] = value
 
 
-# These two work before or after a subcommand, so they are kept in the context, not passed.
+# --db and --format are accepted before or after a subcommand, so they are stored in the context; see `setting`.
 db_option = click.option("--db", metavar="PATH_OR_URL", expose_value=False, callback=_remember, help=DB_HELP)
 
 
@@ -47,10 +49,10 @@ def _format_option(*formats: str, help: str) -> Callable[[Any], Any]:
     return click.option("--format", type=choice, expose_value=False, callback=_remember, help=help)
 
 
-_ROWS_HELP = "How to print rows. JSON and CSV are unrounded."
-row_options = options(_format_option(help=_ROWS_HELP), db_option)
+_FORMAT_HELP = "The output format. JSON and CSV values are not rounded."
+row_options = options(_format_option(help=_FORMAT_HELP), db_option)
 summary_options = options(
-    _format_option("summary", help=f"{_ROWS_HELP} `summary` is one small JSON object with the verdict."), db_option
+    _format_option("summary", help=f"{_FORMAT_HELP} `summary` is one small JSON object with the verdict."), db_option
 )
 source_filters = options(
     click.option("--run", metavar="GLOB", help="Only these runs."),
@@ -60,18 +62,25 @@ source_filters = options(
     click.option("--regime", help="Only this regime."),
 )
 filters = options(
-    source_filters, click.option("--plan", help="The plan to split by, or `none`.  [default: the newest that fits]")
+    source_filters,
+    click.option("--plan", help="Split the kernels by this plan, or `none`.  [default: the newest matching plan]"),
 )
 traces_option = click.option(
     "--traces",
-    "parent",
+    "traces_dir",
     type=click.Path(file_okay=False, path_type=Path),
-    help="Where to keep the files and logs.  [default: kperf-traces]",
+    help="The directory for traces, results and logs.  [default: kperf-traces]",
 )
-output_option = click.option("--output", "-o", type=FILE, help="Write to this file, not to stdout.")
+output_option = click.option("--output", "-o", type=FILE, help="Write to this file instead of stdout.")
+
+
+def repeat_names(name: str, repeat: int) -> list[str]:
+    """Returns NAME-1, NAME-2, … for --repeat, or just the name for a single run."""
+    return [f"{name}-{number}" for number in range(1, repeat + 1)] if repeat > 1 else [name]
 
 
 def setting(name: str) -> str | None:
+    """Returns the value of --db or --format, wherever on the command line it was given."""
     return click.get_current_context().meta.get(name)
 
 
@@ -82,7 +91,7 @@ def open_store() -> "Store":
 
 
 def stored_profiles() -> list["Profile"]:
-    """Those of the database, if there is one. If there is none, its libraries are not loaded."""
+    """Returns the database's hardware profiles. With no database, it avoids the slow import of SQLAlchemy."""
     if not (setting("db") or os.environ.get("KPERF_DB") or Path("kperf.db").exists()):
         return []
     store = open_store()
@@ -92,13 +101,14 @@ def stored_profiles() -> list["Profile"]:
 
 
 def note(*messages: str) -> None:
+    """Prints each message to stderr, with secrets redacted."""
     from kperf.present.document import printable
 
     for message in messages:
         click.echo(printable(redact(message)), err=True)
 
 
-def fail(error: Exception) -> None:
+def print_error(error: Exception) -> None:
     for line in str(error).split("\n"):
         note(f"error: {line}")
 
@@ -109,11 +119,11 @@ def write(text: str, output: Path | None = None) -> None:
         return
     from kperf.workflows import outputs
 
-    kept = outputs.write(open_store(), output, text)
-    note(f"Wrote {output}." + (f" What it held before is kept as {kept.name}." if kept else ""))
+    backup = outputs.write(open_store(), output, text)
+    note(f"Wrote {output}." + (f" Its previous contents are saved as {backup.name}." if backup else ""))
 
 
-def for_people() -> bool:
+def is_human_readable() -> bool:
     return setting("format") not in ("csv", "json", "summary")
 
 
@@ -126,7 +136,7 @@ def emit_summary(summary: "Summary") -> None:
 
     context = click.get_current_context()
     write(as_json(context.command.name or "", summary))
-    context.meta["has_summary"] = True  # an error after this must not print a second one
+    context.meta["has_summary"] = True  # so that a later error does not print a second summary
 
 
 def as_text(blocks: "Iterable[Block]") -> str:
@@ -136,22 +146,31 @@ def as_text(blocks: "Iterable[Block]") -> str:
 
 
 def emit_rows(names: list[str], rows: Iterable[Any], page: "Callable[[], Iterable[Block]]") -> None:
-    """Prints the rows for programs, or the page for people."""
+    """Prints `rows` as JSON or CSV, or `page()` as text or Markdown, depending on --format."""
     from kperf.present import document
 
-    if for_people():
-        write(document.as_markdown(page()) if setting("format") == "markdown" else as_text(page()))
+    output_format = setting("format")
+    if output_format == "markdown":
+        write(document.as_markdown(page()))
+    elif is_human_readable():
+        write(as_text(page()))
+    elif output_format == "json":
+        write(document.as_json(names, rows))
     else:
-        write((document.as_json if setting("format") == "json" else document.as_csv)(names, rows))
+        write(document.as_csv(names, rows))
 
 
 def emit(
     table: "pd.DataFrame", page: "Callable[[], Iterable[Block]] | None" = None, columns: Iterable[str] = ()
 ) -> None:
-    """Without a page, people get one table of `columns`, or of all."""
+    """Prints a DataFrame as `emit_rows` does. The default page is one table of `columns`, or of every column."""
     from kperf.present.document import Table
     from kperf.queries.frames import records
 
-    rows = [] if page and for_people() else records(table)
+    rows = [] if page and is_human_readable() else records(table)
     names = [str(name) for name in table.columns]
-    emit_rows(names, (list(row.values()) for row in rows), page or (lambda: [Table.of(rows, list(columns) or names)]))
+
+    def default_page() -> "list[Block]":
+        return [Table.of(rows, list(columns) or names)]
+
+    emit_rows(names, (list(row.values()) for row in rows), page or default_page)

@@ -1,4 +1,4 @@
-"""Commands that bring things in: ingest, plan and sites."""
+"""Commands that load data into the database: ingest, plan and sites."""
 
 import shlex
 from collections.abc import Iterable
@@ -12,11 +12,11 @@ from kperf.cli.common import (
     as_text,
     db_option,
     emit,
-    fail,
     note,
     open_store,
     options,
     output_option,
+    print_error,
     row_options,
     setting,
     write,
@@ -29,55 +29,70 @@ if TYPE_CHECKING:
     from kperf.workflows.prefetch import Begun
 
 read_options = options(
-    click.option("--sites", type=FILE, help="Site rules, for launches that no range declares."),
+    click.option(
+        "--sites", type=FILE, help="A file of site rules, which assign ops to launches that are not annotated."
+    ),
     click.option(
         "--shapes-from",
         metavar="FILE_OR_RUN",
         multiple=True,
-        help="A trace of the graphs' capture, or of an eager run, that has the ops; may be repeated.",
+        help="Copy ops and shapes from this trace of the CUDA graph capture or of an eager run; may be repeated.",
     ),
     click.option(
         "--counters-from",
         metavar="FILE_OR_RUN",
         multiple=True,
-        help="The counters of the same kernels, from ncu or rocprofv3; may be repeated.",
+        help="Copy hardware counters from this ncu or rocprofv3 profile of the same kernels; may be repeated.",
     ),
     click.option(
         "--model-config", type=click.Path(path_type=Path), help="The model's config.json, folder or GGUF file."
     ),
     click.option(
-        "--batch", type=click.IntRange(1), help="With --model-config: the requests in a step, unless it states them."
+        "--batch", type=click.IntRange(1), help="With --model-config: the batch size, if the trace does not record it."
     ),
     click.option(
-        "--context", type=click.IntRange(1), help="With --model-config: a request's length, unless the step states it."
+        "--context",
+        type=click.IntRange(1),
+        help="With --model-config: the context length, if the trace does not record it.",
     ),
-    click.option("--kv-dtype", help="With --model-config: the type of the KV cache."),
-    click.option("--tp", type=click.IntRange(1), help="With --model-config: the GPUs that share each layer."),
-    click.option("--ops", type=FILE, envvar="KPERF_OPS", help="More op formulas.  [default: $KPERF_OPS]"),
-    click.option("--dtype", help="The element type, where a trace records sizes but no types."),
-    click.option("--regime-pattern", metavar="REGEX", help="Ranges that match are the regimes; a group names them."),
-    click.option("--loop", type=click.Choice(["outer", "inner"]), help="Where loops nest, which one is the step."),
+    click.option("--kv-dtype", help="With --model-config: the data type of the KV cache."),
+    click.option("--tp", type=click.IntRange(1), help="With --model-config: the tensor-parallel size."),
+    click.option("--ops", type=FILE, envvar="KPERF_OPS", help="A file of extra op formulas.  [default: $KPERF_OPS]"),
+    click.option("--dtype", help="The data type, for traces that record shapes but no types."),
+    click.option(
+        "--regime-pattern",
+        metavar="REGEX",
+        help="Treat matching ranges as regimes, named by the pattern's capture group.",
+    ),
+    click.option("--loop", type=click.Choice(["outer", "inner"]), help="Which of two nested loops is the step."),
 )
 table_options = options(
     click.option(
         "--column",
         metavar="ROLE=FIELD",
         multiple=True,
-        help="In benchmark results, the column, axis or param that is the time, impl, name, shape, unit, hardware "
-        "or the like; may be repeated.",
+        help="For benchmark results: the column, axis or parameter that holds a role such as time, impl, name, shape, "
+        "unit or hardware; may be repeated.",
     ),
     click.option(
-        "--where", metavar="FIELD=GLOB", multiple=True, help="In benchmark results, the rows to read; may be repeated."
+        "--where",
+        metavar="FIELD=GLOB",
+        multiple=True,
+        help="For benchmark results: read only matching rows; may be repeated.",
     ),
-    click.option("--unit", metavar="s|ms|us|ns", help="The unit of the times, where the file states none."),
+    click.option("--unit", metavar="s|ms|us|ns", help="The time unit, if the file does not state one."),
     click.option(
-        "--op", metavar="TEXT", help="The work of each row of benchmark results: 'rms_norm rows=2048 N={N} dtype=bf16'."
+        "--op",
+        metavar="TEXT",
+        help="For benchmark results: each row's op, such as 'rms_norm rows=2048 N={N} dtype=bf16'.",
     ),
 )
 run_options = options(
     click.option("--run", help="The run's name.  [default: the file's stem]"),
-    click.option("--as-job", metavar="NAME", help="The runs are ranks of this job, which other commands may add to."),
-    click.option("--hardware", help="The hardware profile, where the file names no GPU or the wrong one."),
+    click.option(
+        "--as-job", metavar="NAME", help="Store the runs as ranks of this job. More ranks can be added later."
+    ),
+    click.option("--hardware", help="The hardware profile, if the file names no GPU or the wrong one."),
     click.option("--model", help="The model that was run."),
     click.option("--commit", help="The commit that was measured: a hash, HEAD, a branch or any name."),
     click.option("--tag", "tags", multiple=True, help="A tag for the run; may be repeated."),
@@ -86,17 +101,20 @@ run_options = options(
 )
 
 
-def options_of(given: dict[str, Any]) -> "ReadOptions":
+def options_of(arguments: dict[str, Any]) -> "ReadOptions":
     from kperf.records import ReadOptions
 
-    return ReadOptions.of({name: value for name, value in given.items() if name in ReadOptions.__dataclass_fields__})
+    return ReadOptions.of(
+        {name: value for name, value in arguments.items() if name in ReadOptions.__dataclass_fields__}
+    )
 
 
-def request_of(given: dict[str, Any]) -> "Request":
-    """`given` holds the values of `run_options`, and any other field of a request."""
+def request_of(arguments: dict[str, Any]) -> "Request":
+    """Returns the ingest request for the values of `run_options` and any other `Request` fields."""
     from kperf.workflows.ingest import Request
 
-    return Request(options_of(given), **{k: v for k, v in given.items() if k in Request.__dataclass_fields__})
+    fields = {name: value for name, value in arguments.items() if name in Request.__dataclass_fields__}
+    return Request(options_of(arguments), **fields)
 
 
 def ingest_files(batches: "Iterable[tuple[Iterable[Path], Request]]", begun: "Begun | None" = None) -> None:
@@ -106,19 +124,21 @@ def ingest_files(batches: "Iterable[tuple[Iterable[Path], Request]]", begun: "Be
     outcomes = [_report(outcome) for batch in batches for outcome in workflow.ingest(open_store(), *batch, note, begun)]
     if stored := [outcome.summary for outcome in outcomes if outcome.summary]:
         jobs = [outcome.job for outcome in outcomes if outcome.job]
-        job = next((each for each in reversed(jobs) if each.ranks > 1), None)
-        write(as_text(first) if (first := summary.first_finding(stored[-1], jobs)) else "")
+        job = next((candidate for candidate in reversed(jobs) if candidate.ranks > 1), None)
+        if finding := summary.first_finding(stored[-1], jobs):
+            write(as_text(finding))
         database = ["--db", open_store().name] if setting("db") else []
         click.echo(f"Next: {shlex.join([*(job or stored[-1]).next_command(), *database])}")
-    if bad := [outcome for outcome in outcomes if outcome.error and not outcome.skipped]:
-        if sum(not outcome.job for outcome in outcomes) > 1:
-            refused = ", ".join(str(outcome.path) for outcome in bad)
-            note(f"Stored {len(stored)} of {len(stored) + len(bad)} files. Refused: {refused}")
+    if failures := [outcome for outcome in outcomes if outcome.error and not outcome.skipped]:
+        file_count = sum(not outcome.job for outcome in outcomes)
+        if file_count > 1:
+            failed_paths = ", ".join(str(outcome.path) for outcome in failures)
+            note(f"Stored {len(stored)} of {len(stored) + len(failures)} files. Failed: {failed_paths}")
         click.get_current_context().exit(2)
 
 
 def ingest_quietly(store: "Store", paths: Iterable[Path], request: "Request") -> list["Outcome"]:
-    """For commands that go on to show the files. It says only what is wrong, and stops at a bad file."""
+    """Ingests files for a command that has its own output. Prints only warnings, and raises at the first bad file."""
     from kperf.workflows import ingest as workflow
 
     outcomes = []
@@ -135,7 +155,7 @@ def _report(outcome: "Outcome", is_quiet: bool = False) -> "Outcome":
     if outcome.skipped:
         note(f"Skipped {outcome.error}")
     elif outcome.error:
-        fail(outcome.error)
+        print_error(outcome.error)
     elif outcome.summary:
         for warning in summary.warnings(outcome.summary):
             note(f"warning: {outcome.path.name}: {warning}")
@@ -149,33 +169,42 @@ def _report(outcome: "Outcome", is_quiet: bool = False) -> "Outcome":
 @click.command()
 @click.argument("paths", nargs=-1, required=True, type=click.Path(path_type=Path))
 @run_options
-@click.option("--replace-commit", is_flag=True, help="Move runs that are stored with another commit to --commit.")
+@click.option(
+    "--replace-commit", is_flag=True, help="Reassign runs that are already stored with another commit to --commit."
+)
 @click.option(
     "--clear",
     metavar="OPTION",
     multiple=True,
     callback=lambda ctx, parameter, names: tuple(name.strip("-").replace("-", "_") for name in names),
-    help="Drop what an earlier ingest set, such as sites, model, commit or tags; may be repeated.",
+    help="Clear an option set by an earlier ingest, such as sites, model, commit or tags; may be repeated.",
 )
 @table_options
-@click.option("--subject", help="In benchmark results, the implementation to judge.  [default: the first]")
-@click.option("--source-url", metavar="TEMPLATE", help="Links to lines: {file}, {commit}, {line_start}, {line_end}.")
+@click.option("--subject", help="For benchmark results: the implementation under test.  [default: the first]")
 @click.option(
-    "--jobs", "-j", type=click.IntRange(1), help="Files to read at once.  [default: as the cores and memory allow]"
+    "--source-url",
+    metavar="TEMPLATE",
+    help="A URL template for source links, with {file}, {commit}, {line_start} and {line_end}.",
 )
-def ingest(paths: tuple[Path, ...], **given: Any) -> None:
+@click.option(
+    "--jobs",
+    "-j",
+    type=click.IntRange(1),
+    help="Number of files to read in parallel.  [default: based on cores and memory]",
+)
+def ingest(paths: tuple[Path, ...], **arguments: Any) -> None:
     """Store traces, records, benchmark results and experiments.
 
-    PATHS are files or folders; the format is told from the content. Each file is stored whole or not at all.
-    A file that is stored already keeps its commit, and the options that are left out.
+    PATHS are files or folders; the format is detected from the content. Each file is stored whole or not at all.
+    A file that is ingested again keeps its commit and any options that you do not pass again.
     """
     from kperf.cli import tuning
 
     tuning.for_ingest()
     from kperf.workflows import prefetch
 
-    begun = prefetch.begin(paths, options_of(given))
-    ingest_files([(paths, request_of(given))], begun)
+    begun = prefetch.begin(paths, options_of(arguments))
+    ingest_files([(paths, request_of(arguments))], begun)
 
 
 @click.command()
@@ -186,7 +215,7 @@ def ingest(paths: tuple[Path, ...], **given: Any) -> None:
 def sites(run: str, source: Path | None, output: Path | None) -> None:
     """Print site rules learned from a run, for `ingest --sites`.
 
-    Kernels that have no op get entries to fill in, in the order of launch. --model-config fills in what it can.
+    Kernels with no op get blank entries to fill in, in launch order. `ingest --model-config` fills in those it can.
     """
     from kperf.workflows.sources import site_rules
 
@@ -197,7 +226,7 @@ def sites(run: str, source: Path | None, output: Path | None) -> None:
 @row_options
 @click.pass_context
 def plan(ctx: click.Context) -> None:
-    """Declare and list plans: the kernels that an engine launches."""
+    """Manage plans: the lists of kernels that an engine launches."""
     if ctx.invoked_subcommand is None:
         ctx.invoke(list_plans)
 
@@ -205,16 +234,16 @@ def plan(ctx: click.Context) -> None:
 @plan.command("add")
 @click.argument("name")
 @click.argument("file", required=False, type=FILE)
-@click.option("--from-run", metavar="RUN", help="Take the kernels that this run launched.")
-@click.option("--regime", help="With --from-run: only those of this regime.")
-@click.option("--hardware", help="The plan is for this GPU only.")
-@click.option("--model", help="The plan is for this model only.")
+@click.option("--from-run", metavar="RUN", help="Use the kernels that this run launched.")
+@click.option("--regime", help="With --from-run: use only this regime's kernels.")
+@click.option("--hardware", help="Apply the plan to this GPU only.")
+@click.option("--model", help="Apply the plan to this model only.")
 @db_option
-def add_plan(name: str, file: Path | None, **given: Any) -> None:
-    """Declare a plan from a list of names, a text or JSON plan, or a run."""
+def add_plan(name: str, file: Path | None, **arguments: Any) -> None:
+    """Add a plan from a list of kernel names, a text or JSON plan, or a run."""
     from kperf.workflows import plans
 
-    declared = plans.add_plan(open_store(), name, file, **given)
+    declared = plans.add_plan(open_store(), name, file, **arguments)
     note(*(f"warning: {file}: {warning}" for warning in declared.warnings))
     write(f"{'Replaced' if declared.replaced else 'Added'} plan {name!r}: {declared.kernels} kernels.\n")
 

@@ -1,11 +1,13 @@
-"""Commands for jobs of several ranks: ranks, collectives and jobs."""
+"""Commands for multi-rank jobs: ranks, collectives and jobs."""
 
 import click
 
-from kperf.cli.common import emit, for_people, note, open_store, row_options
+from kperf.cli.common import emit, is_human_readable, note, open_store, row_options
 
 _job_option = click.option("--job", "name", metavar="NAME", help="The job.  [default: the newest]")
-_limit_option = click.option("--limit", "-n", type=click.IntRange(1), help="Rows to show.  [default: a screenful]")
+_limit_option = click.option(
+    "--limit", "-n", type=click.IntRange(1), help="Number of rows to show.  [default: one screen]"
+)
 
 
 @click.command()
@@ -14,18 +16,22 @@ _limit_option = click.option("--limit", "-n", type=click.IntRange(1), help="Rows
 @_limit_option
 @row_options
 def ranks(name: str | None, regime: str | None, limit: int | None) -> None:
-    """Each rank's step, split into compute, transfer and waiting; and who is late, and why."""
+    """Break down each rank's step and find stragglers.
+
+    The step is split into compute, transfer and waiting. A straggler is reported with the reason that it is late.
+    """
     from kperf.present import job_report as present
     from kperf.queries import jobs
 
     with open_store().reading() as connection:
         job = jobs.job(connection, name, regime)
         verdicts = jobs.verdicts(connection, job)
-    emit(
-        job.ranks.iloc[:limit], lambda: [*present.rank_blocks(job, verdicts, limit or present.RANKS_SHOWN), *job.notes]
-    )
-    if not for_people():
-        note(*(line for found in verdicts[:1] for line in present.verdict(found)), *job.notes)
+    ranks_shown = limit or present.RANKS_SHOWN
+    emit(job.ranks.iloc[:limit], lambda: [*present.rank_blocks(job, verdicts, ranks_shown), *job.notes])
+    if not is_human_readable():
+        if verdicts:
+            note(*present.verdict(verdicts[0]))
+        note(*job.notes)
 
 
 @click.command()
@@ -33,7 +39,10 @@ def ranks(name: str | None, regime: str | None, limit: int | None) -> None:
 @_limit_option
 @row_options
 def collectives(name: str | None, limit: int | None) -> None:
-    """A job's collectives by kind and size: time, waiting, bandwidth, and how near the links' limit they run."""
+    """List a job's collectives by kind and size.
+
+    Each row has the time, the waiting, the bandwidth, and how close that is to the interconnect's limit.
+    """
     from kperf.present import job_report as present
     from kperf.queries import jobs
 
@@ -41,14 +50,14 @@ def collectives(name: str | None, limit: int | None) -> None:
         job = jobs.job(connection, name)
     rows = job.collectives.iloc[:limit]
     emit(rows, lambda: [*present.collective_blocks(job, limit or present.COLLECTIVES_SHOWN), *job.notes])
-    if not for_people():
+    if not is_human_readable():
         note(*job.notes)
 
 
 @click.command("jobs")
 @row_options
 def list_jobs() -> None:
-    """List the jobs, the newest first."""
+    """List the jobs, newest first."""
     from kperf.queries import jobs
 
     with open_store().reading() as connection:

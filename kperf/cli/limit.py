@@ -1,4 +1,4 @@
-"""The command that needs only a model's config: limit."""
+"""The `limit` command, which needs only a model's config."""
 
 from pathlib import Path
 
@@ -9,38 +9,45 @@ from kperf.cli.common import emit_rows, row_options, stored_profiles
 _SIZE = click.IntRange(1, 10**9)
 
 
-def _names(ctx: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> list[str]:
+def _split_commas(ctx: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> list[str]:
     if names := [part.strip() for value in values for part in value.split(",") if part.strip()]:
         return names
-    raise click.BadParameter("give one or more, with commas between them")
+    raise click.BadParameter("expected one or more values, separated by commas")
 
 
-def _sizes(ctx: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> list[int]:
-    return [_SIZE(part, parameter, ctx) for part in _names(ctx, parameter, values)]
+def _split_sizes(ctx: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> list[int]:
+    return [_SIZE(part, parameter, ctx) for part in _split_commas(ctx, parameter, values)]
 
 
 @click.command()
 @click.argument("config", type=click.Path(path_type=Path))
 @click.option(
-    "--hardware", metavar="GPUS", multiple=True, required=True, callback=_names, help="Profiles, such as h200,b200."
+    "--hardware",
+    metavar="GPUS",
+    multiple=True,
+    required=True,
+    callback=_split_commas,
+    help="Hardware profiles, such as h200,b200.",
 )
 @click.option(
     "--batch",
     metavar="SIZES",
     multiple=True,
     default=["1"],
-    callback=_sizes,
-    help="Requests in a step, such as 1,32.  [default: 1]",
+    callback=_split_sizes,
+    help="Batch sizes, such as 1,32.  [default: 1]",
 )
-@click.option("--context", type=_SIZE, default=1024, show_default=True, metavar="N", help="Tokens of each request.")
-@click.option("--kv-dtype", metavar="TYPE", help="The KV cache's type.  [default: the config's]")
-@click.option("--tp", type=_SIZE, default=1, show_default=True, metavar="N", help="GPUs that share each layer.")
+@click.option(
+    "--context", type=_SIZE, default=1024, show_default=True, metavar="N", help="The context length, in tokens."
+)
+@click.option("--kv-dtype", metavar="TYPE", help="The data type of the KV cache.  [default: from the config]")
+@click.option("--tp", type=_SIZE, default=1, show_default=True, metavar="N", help="The tensor-parallel size.")
 @row_options
 def limit(config: Path, hardware: list[str], batch: list[int], context: int, kv_dtype: str | None, tp: int) -> None:
-    """Say how fast a model can decode on each GPU at best, and whether it fits.
+    """Compute a model's peak decode speed on each GPU.
 
-    CONFIG is a Hugging Face config.json, a model's folder or a GGUF file. It needs no trace, and stores nothing.
-    Of a database it uses only the hardware profiles.
+    It also reports whether the model fits in memory. CONFIG is a Hugging Face config.json, a model's folder or a GGUF
+    file. No trace is needed and nothing is stored; the database is used only for its hardware profiles.
     """
     from kperf.models.limit import Limit
     from kperf.present.limit import blocks

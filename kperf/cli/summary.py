@@ -1,4 +1,4 @@
-"""What `kperf ingest` says about a stored file. It loads no pandas, which would add half a second."""
+"""The text that `kperf ingest` prints for a stored file. It avoids importing pandas, which takes half a second."""
 
 import shlex
 from typing import Any
@@ -17,25 +17,32 @@ _OUTCOMES = {
     "refreshed": "Read run {} again, since an older kperf had read it",
     "unchanged": "Already stored, and current, as run {}",
 }
-_REGIMES_SHOWN, _WARNINGS_SHOWN = 6, 20
+_REGIMES_SHOWN = 6
+_WARNINGS_SHOWN = 20
+_NO_FLOOR_REASONS_SHOWN = 4
+_MIN_SHARE_PCT = 0.05  # a smaller share would print as 0.0 %
+_MIN_IDLE_PCT = 5  # to mention how much of the idle time is spent waiting for the host
+_MIN_UNDECLARED_PCT = 20  # of the GPU time, to suggest how to declare the ops
 
 
 def lines(summary: Summary) -> list[str]:
-    found = [count(summary.measurements, "measurement")] if summary.measurements else []
+    parts = [count(summary.measurements, "measurement")] if summary.measurements else []
     if summary.launches > 1:
-        found.append(count(summary.launches, "launch"))
-    found += [f"on {name}" for name in summary.hardware]
+        parts.append(count(summary.launches, "launch"))
+    parts += [f"on {name}" for name in summary.hardware]
     if summary.cells:
-        checked = (
-            f", of which {summary.cells.get(True, 0)} were checked and agree" if set(summary.cells) != {None} else ""
-        )
-        found.append(f"{count(sum(summary.cells.values()), 'cell')}{checked}")
-    opening = f"{_OUTCOMES[summary.outcome].format(summary.run)} ({summary.format}): {', '.join(found) or 'no times'}."
-    return [opening, *(f"  {line}" for line in (*summary.changes, *_regimes(summary), *_floors(summary)))]
+        cells = count(sum(summary.cells.values()), "cell")
+        if set(summary.cells) != {None}:
+            cells += f", of which {summary.cells.get(True, 0)} were checked and agree"
+        parts.append(cells)
+    outcome = _OUTCOMES[summary.outcome].format(summary.run)
+    headline = f"{outcome} ({summary.format}): {', '.join(parts) or 'no times'}."
+    details = [*summary.changes, *_regimes(summary), *_floors(summary)]
+    return [headline, *(f"  {line}" for line in details)]
 
 
 def _regimes(summary: Summary) -> list[str]:
-    result = [_step(line) for line in summary.steps[:_REGIMES_SHOWN]]
+    result = [_step(row) for row in summary.steps[:_REGIMES_SHOWN]]
     if len(summary.steps) > _REGIMES_SHOWN:
         result.append(f"… and {count(len(summary.steps) - _REGIMES_SHOWN, 'smaller regime')}.")
     if summary.regimes and not summary.steps:
@@ -46,16 +53,17 @@ def _regimes(summary: Summary) -> list[str]:
     return result
 
 
-def _step(line: Any) -> str:
-    name = f"{line.regime} (inferred)" if line.inferred else line.regime
-    text = f"{name}: {count(line.steady_steps, 'step')} of {duration(line.step_us)}, {percent(line.idle_pct)} idle"
-    if line.host_wait_us is not None and line.idle_pct >= 5:
-        text += f" ({percent(100 * line.host_wait_us / line.step_us)} waiting for the host)"
-    if (line.between_us or 0) >= line.step_us / 100:
-        text += f", and {duration(line.between_us)} between steps"
-    if outliers := line.steps - line.steady_steps:
+def _step(row: Any) -> str:
+    """Returns a sentence on one row of `all_regimes`."""
+    name = f"{row.regime} (inferred)" if row.inferred else row.regime
+    text = f"{name}: {count(row.steady_steps, 'step')} of {duration(row.step_us)}, {percent(row.idle_pct)} idle"
+    if row.host_wait_us is not None and row.idle_pct >= _MIN_IDLE_PCT:
+        text += f" ({percent(100 * row.host_wait_us / row.step_us)} waiting for the host)"
+    if (row.between_us or 0) >= row.step_us / 100:
+        text += f", and {duration(row.between_us)} between steps"
+    if outliers := row.steps - row.steady_steps:
         text += f"; {count(outliers, 'outlier')} left out"
-    elif stall_us := round(line.step_with_outliers_us - line.step_us, 3):
+    elif stall_us := round(row.step_with_outliers_us - row.step_us, 3):
         text += f"; a stall of {duration(stall_us)} left out"
     return f"{text}."
 
@@ -64,33 +72,43 @@ def _floors(summary: Summary) -> list[str]:
     if summary.floor_pct is None:
         return []
     result = [f"{summary.floor_pct:.1f} % of the GPU time has a floor."]
-    if summary.partial_pct >= 0.05:
+    if summary.partial_pct >= _MIN_SHARE_PCT:
         result.append(f"{summary.partial_pct:.1f} % has only a memory floor, so kperf cannot judge it.")
-    result += [f"{share:.1f} % has none: {why}." for why, share in list(summary.gaps.items())[:4] if share >= 0.05]
-    if summary.gaps.get(UNDECLARED, 0) >= 20 and summary.format in TRACE_FORMATS:
-        rules = f"fill in what `kperf sites {shlex.quote(summary.run)}` prints"
-        lender = "pass --shapes-from a PyTorch trace of the graph's capture or of an eager run"
-        result.append(f"To give those kernels floors, {rules if summary.format == 'xla' else f'{lender}, or {rules}'}.")
+    for reason, share_pct in list(summary.gaps.items())[:_NO_FLOOR_REASONS_SHOWN]:
+        if share_pct >= _MIN_SHARE_PCT:
+            result.append(f"{share_pct:.1f} % has none: {reason}.")
+    if summary.gaps.get(UNDECLARED, 0) >= _MIN_UNDECLARED_PCT and summary.format in TRACE_FORMATS:
+        fix = f"fill in what `kperf sites {shlex.quote(summary.run)}` prints"
+        if summary.format != "xla":
+            fix = f"pass --shapes-from a PyTorch trace of the graph's capture or of an eager run, or {fix}"
+        result.append(f"To give those kernels floors, {fix}.")
     return result
 
 
 def warnings(summary: Summary) -> list[str]:
-    found = summary.warnings[:_WARNINGS_SHOWN]
+    shown = summary.warnings[:_WARNINGS_SHOWN]
     if len(summary.warnings) > _WARNINGS_SHOWN:
-        found.append(f"… and {len(summary.warnings) - _WARNINGS_SHOWN} more, which `kperf runs --warnings` lists.")
-    return found + summary.derived_warnings
+        shown.append(f"… and {len(summary.warnings) - _WARNINGS_SHOWN} more, which `kperf runs --warnings` lists.")
+    return shown + summary.derived_warnings
 
 
 def job_lines(job: JobSummary) -> list[str]:
-    late = f" The others wait for {listed_ranks(job.stragglers)}." if job.stragglers else ""
-    found = [f"Job {job.name}: {count(job.ranks, 'rank')}.{late}", *(f"  {note}" for note in job.notes)]
+    headline = f"Job {job.name}: {count(job.ranks, 'rank')}."
+    if job.stragglers:
+        headline += f" The others wait for {listed_ranks(job.stragglers)}."
+    result = [headline, *(f"  {note}" for note in job.notes)]
     if job.asked_name not in (None, job.name):
-        found.append(f"  It is kept apart from {job.asked_name}, which has these ranks already or is another capture.")
-    return found
+        result.append(
+            f"  It is stored separately from {job.asked_name}, which already has these ranks or is a different capture."
+        )
+    return result
 
 
 def first_finding(last: Summary, jobs: list[JobSummary]) -> list[str]:
-    """Of the last job of several ranks, or else of the last file, whose findings a job of one may have renewed."""
-    paces = [job.pace for job in jobs if job.pace and (job.ranks > 1 or job.pace.run_id == last.run_id)]
-    last = paces[-1] if paces else last
-    return findings.first(last.finding, bool(last.steps)) if last.finding else []
+    """Returns the top finding of the last multi-rank job, or else of the last file.
+
+    Updating a single-rank job can recompute the last file's findings, so that job's summary takes precedence.
+    """
+    pace_runs = [job.pace for job in jobs if job.pace and (job.ranks > 1 or job.pace.run_id == last.run_id)]
+    summary = pace_runs[-1] if pace_runs else last
+    return findings.first(summary.finding, bool(summary.steps)) if summary.finding else []

@@ -1,4 +1,4 @@
-"""The command that tries remedies on an untouched program: try."""
+"""The `try` command, which applies remedies to an unmodified program and measures them."""
 
 import shlex
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ timeout_option = click.option(
     type=click.FloatRange(0, 1e7, min_open=True),
     default=120,
     show_default=True,
-    help="Seconds that the program may go without a step.",
+    help="Time limit for the program to complete its next step, in seconds.",
 )
 
 sandbox_option = click.option(
@@ -27,58 +27,71 @@ sandbox_option = click.option(
     "has_sandbox",
     flag_value=False,
     default=True,
-    help="Let the program really change files, on a machine that allows no sandbox.",
+    help="Run without the sandbox, on machines that do not support it. The program's file changes are then real.",
 )
 
 
 def name_of(command: Sequence[str]) -> str:
     """Returns the name of the command's script, or else of its program."""
     words = [word.strip("'\"") for word in redact(shlex.join(command)).split()]
-    return Path(next((word for word in words if word.endswith((".py", ".sh"))), words[0])).stem
+    scripts = [word for word in words if word.endswith((".py", ".sh"))]
+    return Path(scripts[0] if scripts else words[0]).stem
 
 
 @click.command("try", context_settings={"allow_interspersed_args": False})
 @click.argument("command", nargs=-1, required=True)
 @click.option(
-    "--remedy", "remedies", metavar="ID", multiple=True, help="Try only this, such as autocast; may be repeated."
+    "--remedy", "remedies", metavar="ID", multiple=True, help="Try only this remedy, such as autocast; may be repeated."
 )
-@click.option("--exact", is_flag=True, help="Leave out what changes the numerics.")
+@click.option("--exact", is_flag=True, help="Skip the remedies that change the numerics.")
 @click.option(
-    "--budget", "budget_s", type=click.FloatRange(0), default=300, show_default=True, help="Seconds for all of it."
+    "--budget",
+    "budget_s",
+    type=click.FloatRange(0),
+    default=300,
+    show_default=True,
+    help="Total time budget, in seconds.",
 )
 @timeout_option
 @sandbox_option
-@click.option("--run", help="The experiment's name; its runs are NAME.before and NAME.after.  [default: the script's]")
+@click.option(
+    "--run", help="The experiment's name; its runs are NAME.before and NAME.after.  [default: the script's name]"
+)
 @traces_option
 @summary_options
-def try_(run: str | None, parent: Path | None, has_sandbox: bool, **given: Any) -> None:
-    """Make an untouched PyTorch program faster from outside, and print the lines that would do the same.
+def try_(run: str | None, traces_dir: Path | None, has_sandbox: bool, **arguments: Any) -> None:
+    """Try optimizations on an unmodified PyTorch program.
 
-    It runs COMMAND many times, for a few steps each, in a sandbox that discards its file changes.
+    Runs COMMAND many times, for a few steps each, in a sandbox that discards its file changes. It measures each remedy,
+    and prints the code edits for those that make the step faster.
+
     Example: kperf try -- python train.py
     """
     from kperf.advice.remedies import for_trials
     from kperf.name_matching import choose
     from kperf.runner.sandbox import session
-    from kperf.runner.try_ import search, search_record
+    from kperf.runner.try_ import search_record
+    from kperf.runner.try_.search import Search, SearchOptions
     from kperf.workflows import folders
 
-    given["remedies"] = tuple(dict.fromkeys(choose("remedy", each, for_trials())[0] for each in given["remedies"]))
-    store, name = open_store(), run or name_of(given["command"])
+    remedy_ids = [choose("remedy", remedy, for_trials())[0] for remedy in arguments["remedies"]]
+    arguments["remedies"] = tuple(dict.fromkeys(remedy_ids))
+    store = open_store()
+    name = run or name_of(arguments["command"])
     store.prepare()
     predictor = search_record.Predictor(store.profiles())
     with session.opened(has_sandbox) as sandbox:
-        folder = folders.new_folder(store, name, parent)
-        found = search.Search(search.SearchOptions(**given), sandbox, folder, predictor.advise, predictor.predict, note)
+        folder = folders.new_folder(store, name, traces_dir)
+        search = Search(SearchOptions(**arguments), sandbox, folder, predictor.advise, predictor.predict, note)
         note(*sandbox.notice())
         try:
-            found.run()
+            search.run()
         finally:
-            if found.outcomes[()]:
-                _keep(found, name)
+            if search.outcomes[()]:  # the unmodified program was timed
+                _report_and_store(search, name)
 
 
-def _keep(search: "Search", name: str) -> None:
+def _report_and_store(search: "Search", name: str) -> None:
     """Prints the result, and stores the experiment with the runs before and after."""
     from kperf import vcs
     from kperf.present import result_summaries, try_result
@@ -87,7 +100,8 @@ def _keep(search: "Search", name: str) -> None:
 
     store = open_store()
     name = decisions.free_name(store, name)
-    record = search_record.record(search, change=f"Remedies from outside, on {redact(shlex.join(search.plan.command))}")
+    command = redact(shlex.join(search.plan.command))
+    record = search_record.record(search, change=f"Remedies from outside, on {command}")
     changes = record["changes"]
     if wants_summary():
         is_faster = bool(record["lines"])

@@ -1,4 +1,4 @@
-"""Housekeeping: runs, rm, verify, export, copy and hardware."""
+"""Commands that maintain the database: runs, refresh, rm, verify, export, copy and hardware."""
 
 from pathlib import Path
 
@@ -8,17 +8,17 @@ from kperf.cli.common import FILE, db_option, emit, note, open_store, output_opt
 
 
 @click.command()
-@click.option("--warnings", is_flag=True, help="List what each run's reader warned of.")
+@click.option("--warnings", is_flag=True, help="List the warnings from reading each run's file.")
 @row_options
 def runs(warnings: bool) -> None:
-    """List the runs, earlier versions included."""
+    """List the runs, including earlier versions."""
     from kperf.queries import inventory
     from kperf.queries.selection import current_runs, outdated
 
     with open_store().reading() as connection:
-        found = inventory.run_warnings(connection) if warnings else inventory.runs(connection)
+        rows = inventory.run_warnings(connection) if warnings else inventory.runs(connection)
         notes = outdated(current_runs(connection))
-    emit(found, columns=[name for name in found.columns if name not in ("run_id", "read_by")])
+    emit(rows, columns=[name for name in rows.columns if name not in ("run_id", "read_by")])
     note(*notes)
 
 
@@ -26,9 +26,10 @@ def runs(warnings: bool) -> None:
 @click.argument("runs", nargs=-1)
 @db_option
 def refresh(runs: tuple[str, ...]) -> None:
-    """Read again the runs that an older kperf read, from their files and with their options.
+    """Re-read the runs that an older kperf ingested.
 
-    A run whose file is missing or changed is named and left as it is. That is an error only if RUNS names it.
+    Each run is read from its original file, with its original options. If the file is missing or has changed, the run
+    is reported and left unchanged. That is an error only if the run is listed in RUNS.
     """
     from kperf.workflows.refresh import refresh as read_again
 
@@ -37,8 +38,10 @@ def refresh(runs: tuple[str, ...]) -> None:
         outcomes.append(outcome)
         if outcome == "failed":
             note(f"warning: cannot refresh {run}: {detail}. If it has moved, `kperf ingest` it from there.")
-    done, current, failed = (outcomes.count(outcome) for outcome in ("refreshed", "current", "failed"))
-    write(f"Runs read again: {done}. Up to date already: {current}. Left as they were: {failed}.\n")
+    refreshed = outcomes.count("refreshed")
+    current = outcomes.count("current")
+    failed = outcomes.count("failed")
+    write(f"Runs read again: {refreshed}. Already up to date: {current}. Could not be read: {failed}.\n")
     click.get_current_context().exit(2 if failed and runs else 0)
 
 
@@ -46,22 +49,29 @@ def refresh(runs: tuple[str, ...]) -> None:
 @click.argument("runs", nargs=-1, required=True)
 @db_option
 def rm(runs: tuple[str, ...]) -> None:
-    """Remove runs or jobs, by name or glob, with all their versions. Their files stay."""
+    """Remove runs or jobs, by name or glob.
+
+    All their versions are removed from the database. Their source files are not deleted.
+    """
     from kperf.workflows.upkeep import remove_runs
 
-    write(f"Removed {', '.join(map(repr, remove_runs(open_store(), runs)))}.\n")
+    removed = remove_runs(open_store(), runs)
+    write(f"Removed {', '.join(map(repr, removed))}.\n")
 
 
 @click.command()
 @click.argument("runs", nargs=-1)
 @row_options
 def verify(runs: tuple[str, ...]) -> None:
-    """Check stored figures and text against their hashes, and against files that are still there."""
+    """Check the stored data for corruption or edits.
+
+    Stored values and text are checked against their hashes, and against the source files that still exist.
+    """
     from kperf.workflows.verify import verify as check
 
-    found = check(open_store(), runs)
-    emit(found)
-    click.get_current_context().exit(1 if found["ok"].eq(False).any() else 0)
+    checks = check(open_store(), runs)
+    emit(checks)
+    click.get_current_context().exit(1 if checks["ok"].eq(False).any() else 0)
 
 
 @click.command()
@@ -69,26 +79,30 @@ def verify(runs: tuple[str, ...]) -> None:
 @output_option
 @db_option
 def export(run: str, output: Path | None) -> None:
-    """Write a run as measurements.toml, or an experiment as JSON, which ingests to the same figures."""
-    from kperf.workflows.export import export as exported
+    """Export a run as TOML, or an experiment as JSON.
 
-    write(exported(open_store(), run), output)
+    A run is written in the measurements.toml format. Ingesting the output gives the same values.
+    """
+    from kperf.workflows.export import export as export_text
+
+    write(export_text(open_store(), run), output)
 
 
 @click.command()
 @click.argument("databases", nargs=-1, required=True, metavar="[SOURCE] TARGET")
 @db_option
 def copy(databases: tuple[str, ...]) -> None:
-    """Copy a whole database into a new one: a backup, or a move between SQLite and PostgreSQL.
+    """Copy a whole database into a new one.
 
-    Without SOURCE, it copies --db.
+    Use it for a backup, or to move between SQLite and PostgreSQL. SOURCE defaults to --db.
     """
     from kperf.db.store import Store
     from kperf.workflows import upkeep
 
     if len(databases) > 2:
-        raise click.UsageError("give a TARGET, or a SOURCE and a TARGET")
-    source, target = Store(databases[0], note) if len(databases) == 2 else open_store(), Store(databases[-1], note)
+        raise click.UsageError("expected TARGET, or SOURCE and TARGET")
+    source = Store(databases[0], note) if len(databases) == 2 else open_store()
+    target = Store(databases[-1], note)
     write(f"Copied {upkeep.copy(source, target)} runs from {source.name} to {target.name}.\n")
 
 
@@ -104,7 +118,7 @@ def hardware(ctx: click.Context) -> None:
 @hardware.command("list")
 @row_options
 def list_hardware() -> None:
-    """List the profiles: those in the database, and the bundled ones."""
+    """List the stored and the bundled hardware profiles."""
     from kperf.queries import inventory
 
     emit(inventory.hardware(inventory.catalog(open_store()).profiles.values()))
@@ -124,7 +138,7 @@ def show_hardware(name: str) -> None:
 @click.argument("file", type=FILE)
 @db_option
 def add_hardware(file: Path) -> None:
-    """Add or override profiles from a TOML file. Floors follow at once."""
+    """Add or override profiles from a TOML file, and recompute the affected floors."""
     from kperf.workflows.upkeep import add_profiles
 
     added, changed = add_profiles(open_store(), file)
@@ -135,7 +149,7 @@ def add_hardware(file: Path) -> None:
 @click.argument("name")
 @db_option
 def remove_hardware(name: str) -> None:
-    """Remove a profile that was added. A bundled one that it overrode returns."""
+    """Remove an added profile. If it overrode a bundled profile, that one applies again."""
     from kperf.workflows.upkeep import remove_profile
 
     write(f"Removed {name!r}; {remove_profile(open_store(), name):,} floors were recomputed.\n")
