@@ -1,35 +1,42 @@
-"""Figures as sentences have them."""
+"""Formats numbers, durations and lists for use in sentences."""
 
 import re
 from collections.abc import Iterable
 
+_MAX_SHAPE_CHARS = 160  # an optimizer's shape lists every tensor of the model
+_MAX_RANK_RANGES = 6
+
 
 def micros(value: float) -> str:
-    size = abs(value)
-    return f"{value:,.0f}" if size >= 1000 or not size else f"{value:.2f}" if size >= 0.1 else f"{value:.3f}"
+    """Returns a number of microseconds without its unit, with more decimals the smaller it is."""
+    magnitude = abs(value)
+    if magnitude >= 1000 or not magnitude:
+        return f"{value:,.0f}"
+    return f"{value:.2f}" if magnitude >= 0.1 else f"{value:.3f}"
 
 
 def duration(value_us: float) -> str:
-    """It turns to milliseconds where `estimate` does, since the two stand side by side."""
+    """Returns a measured time with its unit. It switches to ms where `estimate` does, as the two appear together."""
     if abs(value_us) >= 999.5:
-        return f"{value_us / 1e3:,.{1 if abs(value_us) >= 1e5 else 2}f} ms"
+        decimals = 1 if abs(value_us) >= 1e5 else 2
+        return f"{value_us / 1e3:,.{decimals}f} ms"
     return f"{value_us:.0f} µs" if abs(value_us) >= 100 else f"{micros(value_us)} µs"
 
 
 def estimate(value_us: float) -> str:
-    """With no more digits than a prediction deserves."""
+    """Returns a predicted time with its unit, rounded to three significant digits."""
     rounded = float(f"{value_us:.3g}")
     return f"{rounded / 1e3:,g} ms" if abs(rounded) >= 1000 else f"{rounded:g} µs"
 
 
 def percent(value: float) -> str:
-    """Whole, unless that would hide a small share."""
+    """Returns a whole percentage, or one decimal for a share under 1 %."""
     return f"{value:.0f} %" if value >= 1 or value < 0.05 else f"{value:.1f} %"
 
 
 def short_shape(shape: str) -> str:
     compact = re.sub(r"(?<!\S)(op|dtype)=", "", shape)
-    return compact if len(compact) <= 160 else f"{compact[:159]}…"  # an optimizer lists every tensor of the model
+    return compact if len(compact) <= _MAX_SHAPE_CHARS else f"{compact[: _MAX_SHAPE_CHARS - 1]}…"
 
 
 def place(run: str, regime: str, hardware: object = None) -> str:
@@ -37,20 +44,27 @@ def place(run: str, regime: str, hardware: object = None) -> str:
 
 
 def count(number: int, noun: str) -> str:
+    """Returns text such as `1 launch` or `1,024 launches`."""
     plural = re.sub(r"(?<=[^aeiou])y$", "ie", noun) + ("es" if noun.endswith("ch") else "s")
     return f"{number:,} {noun if number == 1 else plural}"
 
 
 def listed_ranks(numbers: Iterable[int]) -> str:
-    """Such as `rank 3`, `ranks 0 and 6` or `ranks 0, 4 to 7 and 9`."""
-    stretches: list[list[int]] = []
+    """Returns text such as `rank 3`, `ranks 0 and 6` or `ranks 0, 4 to 7 and 9`."""
+    ranges: list[list[int]] = []  # of consecutive ranks
     for number in sorted(numbers):
-        if stretches and stretches[-1][-1] == number - 1:
-            stretches[-1].append(number)
+        if ranges and ranges[-1][-1] == number - 1:
+            ranges[-1].append(number)
         else:
-            stretches.append([number])
-    shown, hidden = stretches[:6], sum(map(len, stretches[6:]))
-    parts = [text for each in shown for text in (map(str, each) if len(each) < 3 else [f"{each[0]} to {each[-1]}"])]
+            ranges.append([number])
+    shown = ranges[:_MAX_RANK_RANGES]
+    hidden = sum(map(len, ranges[_MAX_RANK_RANGES:]))
+    parts: list[str] = []
+    for ranks in shown:
+        if len(ranks) < 3:
+            parts += map(str, ranks)
+        else:
+            parts.append(f"{ranks[0]} to {ranks[-1]}")
     if hidden:
         parts.append(f"{hidden:,} more")
     if len(parts) == 1:
@@ -59,7 +73,7 @@ def listed_ranks(numbers: Iterable[int]) -> str:
 
 
 def size(number: float) -> str:
-    """In decimal units, as bandwidths are."""
+    """Returns a number of bytes in decimal units, to match bandwidths."""
     for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
         if number >= scale:
             return f"{float(f'{number / scale:.3g}'):g} {unit}"

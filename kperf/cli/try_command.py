@@ -107,7 +107,7 @@ def _report_and_store(search: "Search", name: str) -> None:
         is_faster = bool(record["lines"])
         emit_summary(result_summaries.try_(record, is_faster, ["kperf", "experiment", "show", name]))
     else:
-        manual = search_record.for_a_person(search)
+        manual = search_record.manual_findings(search)
         rows = [list(change.values()) for change in changes]
         emit_rows(list(changes[0]) if changes else [], rows, lambda: try_result.blocks(record, manual))
     record_file = search.folder / "record.json"

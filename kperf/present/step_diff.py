@@ -1,4 +1,4 @@
-"""What a comparison says of the whole: the step, where its time moved, and the findings that went away."""
+"""Describes a comparison of whole steps: the change, where the time moved, and the findings that disappeared."""
 
 from kperf.compare.step_diff import StepDiff
 from kperf.present.document import Block, Heading, Table
@@ -6,12 +6,14 @@ from kperf.queries.frames import Record, records
 from kperf.wording import duration, estimate, place
 
 COLUMNS = ["part", "base_us", "new_us", "moved_us"]
-_SLOWED = 1.05  # by the profiler, enough to say so
+_NOTABLE_SLOWDOWN = 1.05  # traced over untraced step time
 _TWO_PROGRAMS = "The two sides have little work in common, so they seem to be different programs."
 
 
 def is_slowed(diff: StepDiff) -> bool:
-    return any(traced > _SLOWED * untraced for traced, untraced in zip(diff.step_us, diff.untraced_us, strict=True))
+    """Returns whether the profiler's overhead on either side is large enough to mention."""
+    pairs = zip(diff.step_us, diff.untraced_us, strict=True)
+    return any(traced_us > _NOTABLE_SLOWDOWN * untraced_us for traced_us, untraced_us in pairs)
 
 
 def measured_gain_us(diff: StepDiff) -> float:
@@ -20,14 +22,16 @@ def measured_gain_us(diff: StepDiff) -> float:
 
 
 def change(diff: StepDiff) -> str:
-    """A figure that may be noise would be read as a result, so it gets words instead."""
+    """Returns the relative change. If it may be noise, no number is given, since it would be read as a result."""
     before, after = diff.step_us
     return "(this may be noise)" if diff.is_noise else f"({100 * (after / before - 1):+.1f} %)"
 
 
 def untraced(diff: StepDiff) -> list[str]:
-    text = "With no profiler, it went from about {} to {}.".format(*map(estimate, diff.untraced_us))
-    return [text] if is_slowed(diff) and not diff.is_noise else []
+    if not is_slowed(diff) or diff.is_noise:
+        return []
+    before, after = map(estimate, diff.untraced_us)
+    return [f"With no profiler, it went from about {before} to {after}."]
 
 
 def step(diff: StepDiff) -> str:
@@ -44,6 +48,7 @@ def has_gain(diff: StepDiff) -> bool:
 
 
 def gone(diff: StepDiff) -> list[str]:
+    """Returns sentences on the findings that the new side no longer has, with their predicted and measured gain."""
     if not diff.predicted or not has_gain(diff):
         return [] if diff.is_one_program else [_TWO_PROGRAMS]
     measured = "measured with the profiler's cost taken out" if is_slowed(diff) else "measured"
@@ -51,7 +56,7 @@ def gone(diff: StepDiff) -> list[str]:
         f"was predicted at {estimate(diff.predicted.gain_us)} ({estimate(diff.predicted.gain_low_us)} to "
         f"{estimate(diff.predicted.gain_high_us)}), and is {measured} at {estimate(measured_gain_us(diff))}."
     )
-    listed = [f"Gone: {each.title} ({each.kind})." for each in diff.gone]
+    listed = [f"Gone: {finding.title} ({finding.kind})." for finding in diff.gone]
     return [f"{listed[0]} Its gain {gain}"] if len(listed) == 1 else [*listed, f"Their gain together {gain}"]
 
 

@@ -1,1 +1,1 @@
-"""Questions to the database, answered as DataFrames. Each function takes an open connection."""
+"""Read-only queries of the database. Most take an open connection and return a DataFrame."""

@@ -1,4 +1,4 @@
-"""Stored runs with today's advice. It loads no pandas, since ingest needs it."""
+"""Loads stored runs with up-to-date findings. Ingest uses this module, so it must not import pandas."""
 
 from dataclasses import replace
 from functools import partial
@@ -14,23 +14,25 @@ from kperf.records.runs import Regime, Run
 
 
 def run(connection: Connection, run_id: int) -> Run:
-    """Returns a whole run. If older rules or words made its findings, they are recomputed from what is stored."""
+    """Returns a whole run. If an older version of kperf produced its findings, they are recomputed from stored data."""
     stored = loading.run(connection, run_id)
-    lacks_samples = stored.format in TRACE_FORMATS and not any(line.samples for line in stored.timelines)
+    lacks_samples = stored.format in TRACE_FORMATS and not any(timeline.samples for timeline in stored.timelines)
     if not stored.has_stale_advice or (stored.is_outdated and lacks_samples):
         return stored
     catalog = profiles.catalog(connection)
-    if stored.sets_pace and (pace := _job_of(connection, stored).advised(catalog)):
-        return replace(pace, job=stored.job)
+    if stored.sets_pace and (advised_run := _job_of(connection, stored).advised(catalog)):
+        return replace(advised_run, job=stored.job)
     return findings.with_findings(stored, catalog)
 
 
 def advisor_of(connection: Connection, regime: Regime) -> Advisor | None:
-    """Returns None where there is no step to replay. A rank of a job is replayed with the others."""
-    is_in_a_job = regime.rank and len({rank.rank for rank in regime.run.ranks}) > 1
-    job = _job_of(connection, regime.run).replay(regime.rank) if regime.rank and is_in_a_job else None
-    return findings.advisor_of(regime, profiles.catalog(connection), job)
+    """Returns the regime's advisor, or None if it has no step to replay. A job's ranks are replayed together."""
+    job_replay = None
+    if regime.rank and len({rank.rank for rank in regime.run.ranks}) > 1:
+        job_replay = _job_of(connection, regime.run).replay(regime.rank)
+    return findings.advisor_of(regime, profiles.catalog(connection), job_replay)
 
 
 def _job_of(connection: Connection, member: Run) -> Job:
-    return Job(loading.outlines(connection, {rank.run_id for rank in member.ranks}), partial(loading.run, connection))
+    run_ids = {rank.run_id for rank in member.ranks}
+    return Job(loading.outlines(connection, run_ids), partial(loading.run, connection))

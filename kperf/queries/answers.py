@@ -1,4 +1,4 @@
-"""The answers that take more than one query. The CLI and `Database` both call these."""
+"""The results that combine several queries. The CLI and `Database` both call these."""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -33,7 +33,7 @@ class Prediction(NamedTuple):
 
     def rows(self) -> pd.DataFrame:
         row = {"run": self.regime.run.name, "regime": self.regime.name} | self.result._asdict()
-        if not self.regime.steps:  # its times are those of all the recorded calls
+        if not self.regime.steps:  # with no steps, these times are totals over all recorded calls
             row |= {"step_us": None, "new_step_us": None}
         return frame([row], list(row))
 
@@ -49,22 +49,24 @@ def advise(connection: Connection, where: Filter, most_shown: int | None = REGIM
     selection = kernels.measurements(connection, where)
     focuses, not_shown = row_ranking.focuses(connection, selection.rows, most_shown or len(selection.rows))
     rows = jobs.at_pace(connection, selection.rows)
-    notes = [*selection.notes, *([_RECOMPUTED] if findings.with_stale_advice(connection, rows) else [])]
+    notes = list(selection.notes)
+    if findings.with_stale_advice(connection, rows):
+        notes.append(_RECOMPUTED)
     return Advice([focus.assessment for focus in focuses], findings.of(connection, rows), not_shown, notes)
 
 
 def what_if(
     connection: Connection, where: Filter, positions: Collection[int], row_ids: Collection[int], target_sol_pct: float
 ) -> Prediction:
-    """Predicts for the regime that `advise` shows first."""
+    """Returns the predicted effect of the changes on the regime that `advise` shows first."""
     regime = _first_regime(connection, where)
     if not (result := replays.what_if(connection, regime, positions, row_ids, target_sol_pct)):
-        raise KperfError("these rows state no share of a regime's time, so their effect on it is unknown")
+        raise KperfError("these rows have no recorded share of a regime's time, so their effect on it is unknown")
     return Prediction(regime, result)
 
 
 def timeline(connection: Connection, where: Filter, positions: Collection[int]) -> timelines.Picture:
-    """Draws the regime that `advise` shows first, and replays it if findings are named."""
+    """Returns the timeline of the regime that `advise` shows first, with a replay if any findings are given."""
     return timelines.picture(connection, _first_regime(connection, where), positions, replay=bool(positions))
 
 

@@ -1,4 +1,4 @@
-"""The findings of the ranks and regimes that some measurements belong to, as rows of the view `findings`."""
+"""Queries of findings, as rows of the view `findings`."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,7 +12,7 @@ from kperf.queries import advised
 from kperf.queries.frames import id_list, query, records
 from kperf.queries.step import PLACE, place
 
-# The view itself lacks the earlier versions of a run.
+# The view's columns, repeated here because the view omits earlier versions of a run.
 _COLUMNS = """r.name AS run, process, device, regime, place AS position, kind, title, change, evidence, site, gain_us,
     gain_low_us, gain_high_us, caveat, gain_pct, f.run_id, remedy, target, gain_left_us,
     (SELECT id FROM measurement m WHERE m.run_id = f.run_id AND m.position = f.measurement) AS measurement_id,
@@ -26,6 +26,7 @@ def with_stale_advice(connection: Connection, rows: pd.DataFrame) -> list[int]:
 
 
 def of(connection: Connection, rows: pd.DataFrame) -> list[Mapping[str, Any]]:
+    """Returns the findings of the ranks and regimes that the measurements in `rows` belong to."""
     stale = with_stale_advice(connection, rows)
     current = id_list(set(rows["run_id"].tolist()) - set(stale))
     stored = query(

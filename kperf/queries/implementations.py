@@ -1,4 +1,4 @@
-"""A subject against its alternatives, per workload and per op."""
+"""Compares the subject (the implementation under test) with its alternatives, per workload and per op."""
 
 import re
 import statistics
@@ -18,23 +18,28 @@ from kperf.records import shapes
 from kperf.roofline.hardware import Profile
 
 MISSING = "missing"
-_VIEW = (
+_VIEW_COLUMNS = (
     "run op workload dtype subject time_us best_other best_other_us ratio tflops sol_pct bound id hardware shape flags"
     " correct"
 )
-_SUMMARY = (
+_SUMMARY_COLUMNS = (
     "run op subject workloads geomean_ratio worst_ratio ahead level behind median_sol_pct at_ceiling wrong_results"
 )
+# Thresholds for the best alternative's time divided by the subject's.
+_AHEAD_RATIO = 1.05
+_LEVEL_RATIO = 0.95
+_AT_CEILING_SOL_PCT = 80
+_SUSPECT_SOL_PCT = 105  # so far above the ceiling that the time or the declared work is probably wrong
 
 
 class Sweep(NamedTuple):
-    """Workloads of one op and type that differ in size."""
+    """Workloads of one op and dtype that differ in size."""
 
     op: str
     dtype: str | None
     axis: str  # a key of their shapes, or `bytes`
-    fixed: str  # what they have in common, where the op has other workloads too
-    rows: list[Record]  # every implementation's, by `size`
+    fixed: str  # the keys that they share, if the op has other workloads too
+    rows: list[Record]  # of all implementations, sorted by `size`
 
 
 def workloads(connection: Connection, run: str | None = None, op: str | None = None) -> pd.DataFrame:
@@ -42,41 +47,45 @@ def workloads(connection: Connection, run: str | None = None, op: str | None = N
 
 
 def of_runs(connection: Connection, run_ids: list[int], op: str | None = None) -> pd.DataFrame:
-    """The view `implementations`, its bands, and `alternatives`: every other implementation's time.
+    """Returns the view `implementations` with its bands, and every other implementation's time in `alternatives`.
 
-    A workload that the subject lacks has a row too, in the band `missing`.
+    A workload that the subject did not run also gets a row, in the band `missing`.
     """
     view = query(
         connection,
         f"SELECT i.* FROM implementations i JOIN measurement m ON m.id = i.id WHERE m.run_id IN ({id_list(run_ids)})",
     )
-    subjects, known = {row["id"]: row for row in records(view)}, profiles.catalog(connection).profiles
-    contests: dict[tuple[int, int], list[Record]] = {}
-    for row in _entrants(connection, run_ids):
-        contests.setdefault((row["run_id"], row["contest"]), []).append(row)
+    subjects = {row["id"]: row for row in records(view)}
+    known_profiles = profiles.catalog(connection).profiles
+    by_workload: dict[tuple[int, int], list[Record]] = {}
+    for row in _results(connection, run_ids):
+        by_workload.setdefault((row["run_id"], row["contest"]), []).append(row)
     rows: list[Record] = []
-    for entrants in contests.values():
-        own = [each | subjects[each["id"]] for each in entrants if each["id"] in subjects]
-        rivals = sorted((each for each in entrants if each["impl"] != each["subject"]), key=itemgetter("time_us"))
-        wrong = ", ".join(each["impl"] for each in rivals if each["correct"] is False) or None
-        rivals = [each for each in rivals if each["correct"] is not False]
-        others = {"wrong": wrong, "alternatives": {each["impl"]: each["time_us"] for each in reversed(rivals)}}
-        for row in own:
-            band = _ratio_band(row["ratio"], [each["impl"] for each in rivals if each["comparable"]])
-            band = "wrong" if row["correct"] is False else band
-            rows.append(row | others | {"ratio_band": band, "sol_band": _sol_band(row, known.get(row["hardware"]))})
-        if not own:
-            names = {name: entrants[0][name] for name in ("run", "op", "workload", "dtype", "subject", "shape")}
-            rows.append(names | others | {"ratio_band": MISSING, "sol_band": "not rated"})
+    for results in by_workload.values():
+        subject_rows = [row | subjects[row["id"]] for row in results if row["id"] in subjects]
+        others = sorted((row for row in results if row["impl"] != row["subject"]), key=itemgetter("time_us"))
+        alternatives = [row for row in others if row["correct"] is not False]
+        comparable = [row["impl"] for row in alternatives if row["comparable"]]
+        shared_columns = {
+            "wrong": ", ".join(row["impl"] for row in others if row["correct"] is False) or None,
+            "alternatives": {row["impl"]: row["time_us"] for row in reversed(alternatives)},
+        }
+        for row in subject_rows:
+            ratio_band = "wrong" if row["correct"] is False else _ratio_band(row["ratio"], comparable)
+            sol_band = _sol_band(row, known_profiles.get(row["hardware"]))
+            rows.append(row | shared_columns | {"ratio_band": ratio_band, "sol_band": sol_band})
+        if not subject_rows:
+            names = {name: results[0][name] for name in ("run", "op", "workload", "dtype", "subject", "shape")}
+            rows.append(names | shared_columns | {"ratio_band": MISSING, "sol_band": "not rated"})
     if op is not None:
         chosen = choose("op", op, {row["op"] for row in rows})
         rows = [row for row in rows if row["op"] in chosen]
-    return frame(rows, [*_VIEW.split(), "ratio_band", "sol_band", "alternatives", "wrong"])
+    return frame(rows, [*_VIEW_COLUMNS.split(), "ratio_band", "sol_band", "alternatives", "wrong"])
 
 
-def _entrants(connection: Connection, run_ids: list[int]) -> list[Record]:
-    """Every implementation's rows. `contest` is shared by those of one workload."""
-    found = query(
+def _results(connection: Connection, run_ids: list[int]) -> list[Record]:
+    """Returns the measurements of all implementations. Those of one workload have the same `contest`."""
+    table = query(
         connection,
         "SELECT m.id, m.run_id, r.name AS run, r.subject, m.contest, m.label AS op, m.shape, m.dtype, m.impl, "
         "coalesce(m.workload, m.shape) AS workload, m.time_us, m.comparable, m.correct, m.bytes, m.peak_class, "
@@ -84,14 +93,16 @@ def _entrants(connection: Connection, run_ids: list[int]) -> list[Record]:
         f"JOIN measurement_floor f ON f.measurement_id = m.id WHERE m.run_id IN ({id_list(run_ids)}) "
         "AND r.is_current AND r.subject IS NOT NULL AND m.contest IS NOT NULL ORDER BY m.id",
     )
-    return records(found)
+    return records(table)
 
 
-def _ratio_band(ratio: float | None, rivals: list[str]) -> str:
-    if ratio is None or all(name.endswith("-ref") for name in rivals):
+def _ratio_band(ratio: float | None, alternatives: list[str]) -> str:
+    if ratio is None or all(name.endswith("-ref") for name in alternatives):
         return "not rated"
-    exact = round(ratio, 12)  # 1.05 ms over 1 ms must not fall short by a rounding error
-    return "ahead" if exact >= 1.05 else "level" if exact >= 0.95 else "behind"
+    rounded = round(ratio, 12)  # so that 1.05 ms / 1 ms does not miss the threshold by a rounding error
+    if rounded >= _AHEAD_RATIO:
+        return "ahead"
+    return "level" if rounded >= _LEVEL_RATIO else "behind"
 
 
 def _sol_band(row: Record, profile: Profile | None) -> str:
@@ -101,68 +112,84 @@ def _sol_band(row: Record, profile: Profile | None) -> str:
         (profile.ceiling("bandwidth"), row["bytes"] and row["bytes"] / row["time_us"] / 1e3),
         (profile.ceiling(row["peak_class"]), row["tflops"]),
     )
-    if row["sol_pct"] > 105 or any(
-        rate and limit and limit.datasheet and rate > limit.datasheet for limit, rate in rates
-    ):
+    exceeds_datasheet = any(rate and limit and limit.datasheet and rate > limit.datasheet for limit, rate in rates)
+    if row["sol_pct"] > _SUSPECT_SOL_PCT or exceeds_datasheet:
         return "suspect"
     if row["bound"] in ("latency", None):
         return "not rated"
-    return "at ceiling" if row["sol_pct"] >= 80 else "below"
+    return "at ceiling" if row["sol_pct"] >= _AT_CEILING_SOL_PCT else "below"
 
 
 def timed(table: pd.DataFrame) -> pd.DataFrame:
+    """Returns the workloads that the subject ran."""
     return table[table["ratio_band"] != MISSING]
 
 
 def per_op(table: pd.DataFrame) -> pd.DataFrame:
-    """Only rated workloads count in the ratios and in the median."""
+    """Returns a summary row per run and op. Only rated workloads count in the ratios and the median SOL."""
     groups = defaultdict(list)
     for row in records(timed(table)):
         groups[row["run"], row["op"], row["subject"]].append(row)
     rows = []
-    for names, group in groups.items():
+    for (run, op, subject), group in groups.items():
         ratios = [row["ratio"] for row in group if row["ratio_band"] not in ("not rated", "wrong")]
         sols = [row["sol_pct"] for row in group if row["sol_band"] in ("at ceiling", "below")]
         bands = Counter(row["ratio_band"] for row in group)
-        spread = (statistics.geometric_mean(ratios), min(ratios)) if ratios else (None, None)
-        standing = bands["ahead"], bands["level"], bands["behind"]
-        at_ceiling = sum(row["sol_band"] == "at ceiling" for row in group)
-        median = statistics.median(sols) if sols else None
-        rows.append((*names, len(group), *spread, *standing, median, at_ceiling, bands["wrong"] or None))
-    return frame(rows, _SUMMARY.split())
+        rows.append(
+            {
+                "run": run,
+                "op": op,
+                "subject": subject,
+                "workloads": len(group),
+                "geomean_ratio": statistics.geometric_mean(ratios) if ratios else None,
+                "worst_ratio": min(ratios, default=None),
+                "ahead": bands["ahead"],
+                "level": bands["level"],
+                "behind": bands["behind"],
+                "median_sol_pct": statistics.median(sols) if sols else None,
+                "at_ceiling": sum(row["sol_band"] == "at ceiling" for row in group),
+                "wrong_results": bands["wrong"] or None,
+            }
+        )
+    return frame(rows, _SUMMARY_COLUMNS.split())
 
 
 def widened(table: pd.DataFrame) -> tuple[pd.DataFrame, list[str]]:
-    """A column of times per alternative, and those columns' names."""
+    """Returns the table with one column of times per alternative, and the names of those columns."""
     impls = sorted({impl for times in table["alternatives"] for impl in times})
     columns = {f"vs {impl}_us": [times.get(impl) for times in table["alternatives"]] for impl in impls}
     return table.drop(columns="alternatives").assign(**columns), list(columns)
 
 
 def sweeps(connection: Connection, run: str) -> list[Sweep]:
-    """The longest first, and those along one key before those along bytes. Wrong results are left out."""
-    kinds = defaultdict(list)
-    for row in _entrants(connection, [each.id for each in current_runs(connection, run)]):
+    """Returns the run's size sweeps: those along a shape key before those along bytes, and then the longest first.
+
+    Wrong results are excluded.
+    """
+    groups = defaultdict(list)
+    for row in _results(connection, [run_row.id for run_row in current_runs(connection, run)]):
         if row["correct"] is not False:
-            kinds[row["run_id"], row["op"], row["dtype"]].append(row | {"keys": _keys(row)})
-    found = [sweep for rows in kinds.values() for sweep in _sweeps(rows)]
-    return sorted(found, key=lambda sweep: (sweep.axis == "bytes", -_length(sweep.rows)))
+            groups[row["run_id"], row["op"], row["dtype"]].append(row | {"keys": _keys(row)})
+    all_sweeps = [sweep for rows in groups.values() for sweep in _sweeps(rows)]
+    return sorted(all_sweeps, key=lambda sweep: (sweep.axis == "bytes", -_size_count(sweep.rows)))
 
 
 def _keys(row: Record) -> dict[str, str]:
-    """A benchmark names a workload by its own keys. Each side of a shape such as `64x4096` is a key by itself."""
-    found: dict[str, str] = {}
+    """Returns the keys of the workload's name, or else of its shape. `64x4096` becomes one key per dimension."""
+    keys: dict[str, str] = {}
     for key, value in (shapes.parse(row["workload"]) or shapes.parse(row["shape"])).items():
-        sides = value.split("x") if re.fullmatch(r"\d+(x\d+)+", value) else []
-        found |= {f"{key}[{index}]": side for index, side in enumerate(sides)} or {key: value}
-    return {key: value for key, value in found.items() if key not in ("op", "dtype")}
+        dimensions = value.split("x") if re.fullmatch(r"\d+(x\d+)+", value) else []
+        keys |= {f"{key}[{index}]": size for index, size in enumerate(dimensions)} or {key: value}
+    return {key: value for key, value in keys.items() if key not in ("op", "dtype")}
 
 
-def _length(rows: list[Record]) -> int:
+def _size_count(rows: list[Record]) -> int:
     return len({row["size"] for row in rows})
 
 
 def _sweeps(rows: list[Record]) -> Iterator[Sweep]:
+    """Yields the sweeps among one op's rows. It stops at a key that alone distinguishes all the workloads."""
+
     def sweep(axis: str, fixed: str, sized: list[Record]) -> Sweep:
         return Sweep(rows[0]["op"], rows[0]["dtype"], axis, fixed, sorted(sized, key=itemgetter("size")))
 
@@ -173,10 +200,11 @@ def _sweeps(rows: list[Record]) -> Iterator[Sweep]:
                 others = shapes.render({name: text for name, text in row["keys"].items() if name != key})
                 along[key, others].append(row | {"size": int(value)})
     for (key, others), sized in along.items():
-        if len(sized) == len(rows) and _length(sized) > 1:
+        if len(sized) == len(rows) and _size_count(sized) > 1:
             yield sweep(key, "", sized)
             return
-        if _length(sized) > 2:
+        if _size_count(sized) > 2:
             yield sweep(key, others, sized)
-    if _length(sized := [row | {"size": row["bytes"]} for row in rows if row["bytes"]]) > 1:
+    sized = [row | {"size": row["bytes"]} for row in rows if row["bytes"]]
+    if _size_count(sized) > 1:
         yield sweep("bytes", "", sized)

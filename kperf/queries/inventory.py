@@ -1,4 +1,4 @@
-"""What a database holds: runs, plans, hardware profiles and views."""
+"""Lists what a database contains: runs, plans, hardware profiles and views."""
 
 from collections.abc import Iterable
 
@@ -9,7 +9,7 @@ from kperf.db import profiles
 from kperf.db.store import Store
 from kperf.errors import NoDatabase, NoMatch
 from kperf.name_matching import choose
-from kperf.queries.frames import Record, frame, query, records
+from kperf.queries.frames import Record, frame, query, records, valid_id
 from kperf.queries.selection import Filter, narrowed
 from kperf.queries.top import by_wall_time
 from kperf.roofline.hardware import CEILING_KEYS, UNITS, Catalog, Profile
@@ -29,7 +29,7 @@ def run_warnings(connection: Connection) -> pd.DataFrame:
 
 
 def run_facets(connection: Connection) -> pd.DataFrame:
-    """Current runs that have measurements, newest first: a row per run, GPU and model."""
+    """Returns a row per run, GPU and model for the current runs that have measurements, newest first."""
     table = query(
         connection,
         "SELECT r.id, r.name AS run, m.gpu, m.model, r.format FROM run r "
@@ -41,29 +41,29 @@ def run_facets(connection: Connection) -> pd.DataFrame:
 
 
 def regimes(connection: Connection, run_id: int, where: Filter) -> list[str]:
-    """One run's regimes, in the order in which `top` shows them."""
-    found = query(
+    """Returns the names of one run's regimes, in the order in which `top` shows them."""
+    table = query(
         connection,
         "SELECT regime, hardware, model, sum(weight_us) AS own_us, "
         "(SELECT max(wall_us) FROM all_regimes t WHERE t.run_id = :run AND t.regime = k.regime) AS wall_us "
         "FROM all_kernels k WHERE run_id = :run GROUP BY regime, hardware, model",
         run=run_id,
     )
-    return list(dict.fromkeys(by_wall_time(narrowed(found, where, "hardware", "model"))["regime"]))
+    return list(dict.fromkeys(by_wall_time(narrowed(table, where, "hardware", "model"))["regime"]))
 
 
 def lines(connection: Connection, run_id: int) -> pd.DataFrame:
-    """One run's rows of `all_regimes`, the most time first."""
-    found = query(connection, "SELECT * FROM all_regimes WHERE run_id = :run AND wall_us > 0 ORDER BY line", run=run_id)
-    return by_wall_time(found.assign(own_us=0.0))
+    """Returns one run's rows of `all_regimes`, longest first."""
+    table = query(connection, "SELECT * FROM all_regimes WHERE run_id = :run AND wall_us > 0 ORDER BY line", run=run_id)
+    return by_wall_time(table.assign(own_us=0.0))
 
 
 def version(connection: Connection, run_id: int) -> Record:
-    """A row of the view `runs`."""
-    found = query(connection, "SELECT * FROM runs WHERE run_id = :run", run=run_id if 0 < run_id < 2**31 else 0)
-    if found.empty:
+    """Returns the row of the view `runs` with that id."""
+    table = query(connection, "SELECT * FROM runs WHERE run_id = :run", run=valid_id(run_id))
+    if table.empty:
         raise NoMatch(f"there is no version {run_id} of any run; it may have been removed or read again")
-    return records(found)[0]
+    return records(table)[0]
 
 
 def profiles_of(connection: Connection, rows: pd.DataFrame) -> list[Profile]:
@@ -80,7 +80,7 @@ def plans(connection: Connection) -> pd.DataFrame:
 
 
 def plan_entries(connection: Connection, name: str) -> pd.DataFrame:
-    """Each kernel of the plan, with the number of current measurements that have it."""
+    """Returns each kernel of the plan, with the number of current measurements that match it."""
     return query(
         connection,
         """SELECT e.name, e.short_name, count(k.id) AS measurements
@@ -95,7 +95,7 @@ def plan_entries(connection: Connection, name: str) -> pd.DataFrame:
 
 
 def catalog(store: Store) -> Catalog:
-    """Without a database, the bundled profiles."""
+    """Returns the database's hardware catalog, or the bundled one if there is no database."""
     try:
         with store.reading() as connection:
             return profiles.catalog(connection)
@@ -104,7 +104,7 @@ def catalog(store: Store) -> Catalog:
 
 
 def hardware(entries: Iterable[Profile]) -> pd.DataFrame:
-    """A row per profile."""
+    """Returns a row per profile."""
     peaks = (f"{name}_tflops" for name in ("fp64", "fp32", "tf32", "bf16", "fp16", "fp8", "int8", "fp4"))
     keys = ["bandwidth_gbs", *peaks, "host_link_gbs", "gpu_link_gbs", "latency_us"]
     rows = []
@@ -113,14 +113,17 @@ def hardware(entries: Iterable[Profile]) -> pd.DataFrame:
         origins: dict[str, list[str]] = {}
         for name, ceiling in sorted(entry.ceilings.items()):
             origins.setdefault(ceiling.origin, []).append(name)
-        origin = "; ".join(kind if len(origins) == 1 else f"{kind}: {' '.join(of)}" for kind, of in origins.items())
-        caches = [size and size / 2**20 for size in (entry.l2_bytes, entry.llc_bytes or entry.l2_bytes)]
-        rows.append((entry.name, ", ".join(entry.reported_names), *values, *caches, origin, entry.source))
+        if len(origins) == 1:
+            [origin] = origins
+        else:
+            origin = "; ".join(f"{kind}: {' '.join(names)}" for kind, names in origins.items())
+        caches_mib = [size and size / 2**20 for size in (entry.l2_bytes, entry.llc_bytes or entry.l2_bytes)]
+        rows.append((entry.name, ", ".join(entry.reported_names), *values, *caches_mib, origin, entry.source))
     return frame(rows, ["hardware", "reported_names", *keys, "l2_mib", "llc_mib", "origin", "source"])
 
 
 def ceilings(entries: Iterable[Profile]) -> pd.DataFrame:
-    """A row per ceiling."""
+    """Returns a row per ceiling of each profile."""
     rows = [
         (entry.name, name, ceiling.value, UNITS[name], ceiling.origin, ceiling.datasheet, ceiling.note)
         for entry in entries
@@ -131,6 +134,7 @@ def ceilings(entries: Iterable[Profile]) -> pd.DataFrame:
 
 
 def views(connection: Connection) -> dict[str, list[str]]:
+    """Returns the column names of each view, with `kernels` first."""
     inspector = inspect(connection)
     names = sorted(inspector.get_view_names(), key=lambda name: (name != "kernels", name))
     return {name: [column["name"] for column in inspector.get_columns(name)] for name in names}

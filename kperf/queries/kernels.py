@@ -1,4 +1,4 @@
-"""Measurements under a filter, with their section of a plan, and folded by label, phase or module."""
+"""Selects measurements by a filter, assigns them to a plan's sections, and groups them by label, phase or module."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -14,17 +14,21 @@ from kperf.queries.frames import Record, id_list, query
 from kperf.queries.selection import NO_PLAN, Filter, chosen_runs, narrowed, outdated
 
 RANK = ["process", "device"]
+# Any two programs share a few library kernels, so a plan applies by default only if it passes one of these tests.
+_MIN_SHARE_IN_PLAN = 0.5  # of the measurements
+_MAX_SHARE_UNMEASURED = 0.75  # of the plan's kernels
 
 
 @dataclass
 class Selection:
     rows: pd.DataFrame  # `plan`, `section`, and the columns of the view `kernels`
     plan: str | None = None
-    unmeasured: list[str] = field(default_factory=list)  # the plan's kernels that no row has
+    unmeasured: list[str] = field(default_factory=list)  # the plan's kernels that match no row
     notes: list[str] = field(default_factory=list)
 
 
 def measurements(connection: Connection, where: Filter) -> Selection:
+    """Returns the measurements that pass the filter, split by the named plan or else by the first that fits."""
     chosen = chosen_runs(connection, where)
     runs = id_list(run.id for run in chosen)
     rows = query(connection, f"SELECT * FROM all_kernels WHERE run_id IN ({runs}) ORDER BY id")
@@ -41,13 +45,14 @@ def measurements(connection: Connection, where: Filter) -> Selection:
             f"SELECT id, section FROM plan_sections WHERE plan = :plan AND run_id IN ({runs})",
             plan=plan.name,
         )
-        found = covered[covered["id"].isin(rows["id"])]
-        if where.plan or (len(found) and _fits(connection, plan, runs, covered["section"])):
-            selection.plan, sections = plan.name, found.set_index("id")["section"]
-            if left_out := len(rows) - len(found):
+        in_scope = covered[covered["id"].isin(rows["id"])]
+        if where.plan or (len(in_scope) and _fits(connection, plan, runs, covered["section"])):
+            selection.plan = plan.name
+            sections = in_scope.set_index("id")["section"]
+            if left_out := len(rows) - len(in_scope):
                 scope = " on ".join(filter(None, (plan.model, plan.hardware)))
                 selection.notes.append(f"Plan {plan.name} is for {scope}; {left_out} other measurements are left out.")
-            rows = rows[rows["id"].isin(found["id"])]
+            rows = rows[rows["id"].isin(in_scope["id"])]
             selection.unmeasured = _unmeasured(connection, plan, rows)
             break
     ordered = rows.assign(plan=selection.plan, section=rows["id"].map(sections))[["plan", "section", *rows.columns]]
@@ -56,7 +61,7 @@ def measurements(connection: Connection, where: Filter) -> Selection:
 
 
 def _plans(connection: Connection, name: str | None, runs: list[str]) -> list[Row[Any]]:
-    """People's plans come first. That of a model serves only when its run is shown alone."""
+    """Returns the plans to try: the user's, then the one derived from a model config if its run is shown alone."""
     if name == NO_PLAN:
         return []
     plans = {row.name: row for row in connection.execute(select(schema.plan).order_by(schema.plan.c.id.desc()))}
@@ -67,13 +72,13 @@ def _plans(connection: Connection, name: str | None, runs: list[str]) -> list[Ro
 
 
 def _fits(connection: Connection, plan: Row[Any], runs: str, sections: "pd.Series[str]") -> bool:
-    """Any two programs share a few library kernels. A quarter of the plan means more, and so does half of the rows."""
-    if (sections == "plan").mean() >= 0.5:
+    """Returns whether the plan has enough in common with the runs to be applied without being named."""
+    if (sections == "plan").mean() >= _MIN_SHARE_IN_PLAN:
         return True
     ids = query(connection, f"SELECT id, run_id FROM measurement WHERE run_id IN ({runs})")
     entry = schema.plan_entry.c
     size = connection.scalars(select(func.count()).where(entry.plan_id == plan.id, ~entry.is_label)).one()
-    return len(_unmeasured(connection, plan, ids)) <= 0.75 * size
+    return len(_unmeasured(connection, plan, ids)) <= _MAX_SHARE_UNMEASURED * size
 
 
 def _unmeasured(connection: Connection, plan: Row[Any], rows: pd.DataFrame) -> list[str]:
@@ -91,10 +96,12 @@ def _unmeasured(connection: Connection, plan: Row[Any], rows: pd.DataFrame) -> l
 
 
 def regimes_of(connection: Connection, run_id: int, lane: Record | None) -> set[str]:
-    """Those in which a run, or one process and device of it, has more than leftovers."""
-    own = schema.measurement.c
-    where = [own[key] == lane[key] for key in RANK] if lane else []
-    return set(connection.scalars(select(own.regime).distinct().where(own.run_id == run_id, ~own.leftover, *where)))
+    """Returns the regimes in which a run, or one process and device of it, has measurements other than leftovers."""
+    columns = schema.measurement.c
+    conditions = [columns.run_id == run_id, ~columns.leftover]
+    if lane:
+        conditions += [columns[key] == lane[key] for key in RANK]
+    return set(connection.scalars(select(columns.regime).distinct().where(*conditions)))
 
 
 def without_leftovers(rows: pd.DataFrame) -> pd.DataFrame:
@@ -102,12 +109,12 @@ def without_leftovers(rows: pd.DataFrame) -> pd.DataFrame:
 
 
 def total_us(rows: pd.DataFrame) -> "pd.Series[float]":
-    """The sum of each row's calls, waiting included. A record may give only their median."""
+    """Returns each row's total time, including waiting. A record with no total gets its median times its weight."""
     return rows["total_us"].fillna(rows["weight"] * rows["time_us"])
 
 
 def _by_size(rows: pd.DataFrame) -> pd.DataFrame:
-    """The plan first; then by run, the largest regime, and the largest row."""
+    """Sorts the plan's rows first, then by run, then the largest regime and the largest row first."""
     keyed = rows.assign(_size=rows["weight_us"], _outside=rows["section"] != "plan")
     keyed["_regime"] = keyed.groupby(["run_id", "regime"])["_size"].transform("sum")
     order = keyed.sort_values(
@@ -117,26 +124,26 @@ def _by_size(rows: pd.DataFrame) -> pd.DataFrame:
 
 
 def fold(rows: pd.DataFrame, by: str) -> pd.DataFrame:
-    """Shapes and ranks together. Times per step and shares are means over the ranks."""
+    """Groups the rows by `by`, summing over shapes. Times per step and shares are averaged over the ranks."""
     if by not in ("label", "phase", "module"):
         raise KperfError(f"rows can be folded by label, phase or module, not by {by!r}")
     regime = ["run", "hardware", "model", "regime"]
     rows = without_leftovers(rows)
-    known, calls = rows["floor_us"].notna(), rows["weight"]
-    place = rows.groupby(RANK, dropna=False).ngroup()
-    ranks = place.groupby([rows[key] for key in regime], dropna=False).transform("nunique")
-    means = ["own_step_us", "share_pct", "traced_share_pct", "recoverable_pct", "recoverable_step_us"]
+    has_floor = rows["floor_us"].notna()
+    rank_ids = rows.groupby(RANK, dropna=False).ngroup()
+    rank_count = rank_ids.groupby([rows[key] for key in regime], dropna=False).transform("nunique")
+    averaged = ["own_step_us", "share_pct", "traced_share_pct", "recoverable_pct", "recoverable_step_us"]
     parts = rows[["calls", "launches", "total_own_us"]].assign(
-        **{name: rows[name] / ranks for name in means},
+        **{name: rows[name] / rank_count for name in averaged},
         measurements=1,
-        _floor=calls * rows["floor_us"],
-        _time=total_us(rows).where(known),
-        _covered=rows["weight_us"].where(known, 0),
+        _floor=rows["weight"] * rows["floor_us"],
+        _time=total_us(rows).where(has_floor),
+        _covered=rows["weight_us"].where(has_floor, 0),
         _all=rows["weight_us"],
     )
     keys = ["plan", "section", *regime, by, "impl"]
     folded = parts.groupby([rows[key] for key in keys], dropna=False, sort=False).sum(min_count=1).reset_index()
-    folded[["calls", "launches"]] = folded[["calls", "launches"]].round()  # a module has a part of a row's
+    folded[["calls", "launches"]] = folded[["calls", "launches"]].round()  # a split by module leaves fractions
     folded["sol_pct"] = 100 * folded["_floor"] / folded["_time"]
     folded["with_floor_pct"] = 100 * folded["_covered"] / folded["_all"]
     folded["_group"] = folded.groupby(["section", *regime], dropna=False, sort=False).ngroup()

@@ -1,4 +1,4 @@
-"""Measurements split by the module of PyTorch that issued them."""
+"""Splits measurements by the PyTorch module that launched them."""
 
 import pandas as pd
 from sqlalchemy import Connection
@@ -13,7 +13,7 @@ _AMOUNTS = [
 
 
 def split(connection: Connection, rows: pd.DataFrame) -> pd.DataFrame:
-    """A row per measurement and module, with the module's part of each amount."""
+    """Returns a row per measurement and module, with that module's share of each amount."""
     parts = query(
         connection,
         "SELECT m.id, x.module, x.own_us AS module_us FROM measurement_module x "
@@ -21,8 +21,8 @@ def split(connection: Connection, rows: pd.DataFrame) -> pd.DataFrame:
     )
     if parts.empty and len(rows):
         raise KperfError("these runs name no modules; capture with the PyTorch profiler and `with_stack=True`")
-    found = rows.merge(parts, on="id", how="left")
-    by_row = found.groupby("id")["module_us"]
-    share = (found["module_us"] / by_row.transform("sum")).fillna(1 / by_row.transform("size"))
-    amounts = {name: found[name] * share for name in _AMOUNTS}
-    return found.assign(**amounts, module=found["module"].fillna(""))
+    merged = rows.merge(parts, on="id", how="left")
+    by_row = merged.groupby("id")["module_us"]
+    share = (merged["module_us"] / by_row.transform("sum")).fillna(1 / by_row.transform("size"))
+    amounts = {name: merged[name] * share for name in _AMOUNTS}
+    return merged.assign(**amounts, module=merged["module"].fillna(""))

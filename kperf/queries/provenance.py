@@ -1,4 +1,4 @@
-"""One measurement in full: its figures, kernels, ceilings and source."""
+"""Queries everything about one measurement: its values, kernels, ceilings and source."""
 
 import hashlib
 from collections import Counter
@@ -16,17 +16,17 @@ from kperf.analysis import findings
 from kperf.db import profiles, schema
 from kperf.errors import KperfError
 from kperf.queries import advised
-from kperf.queries.frames import Record, id_list, query, records
+from kperf.queries.frames import Record, id_list, query, records, valid_id
 from kperf.queries.selection import outdated
 from kperf.records.runs import Finding, Regime, Row
 from kperf.roofline.hardware import Profile
 
-_NEAR_FLOOR_PCT = 70  # of the speed of light
+_NEAR_FLOOR_SOL_PCT = 70
 _NOTABLE_GAIN = 0.1  # of a call's time
 
 
 class Cause(NamedTuple):
-    """Why one row is slow, and what its fix takes off a call."""
+    """Why one row is slow, and how much time its fix saves per call."""
 
     text: Text
     saved_us: float
@@ -39,9 +39,9 @@ class Explanation:
     kernels: pd.DataFrame
     notes: list[str]
     record: Row
-    finding: Finding | None  # the first that concerns this row alone
+    finding: Finding | None  # the first finding that is about this row alone
     cause: Cause | None
-    is_near_floor: bool  # and has no cause
+    is_near_floor: bool  # False if it has a finding or a cause
 
 
 def explain(connection: Connection, measurement_id: int) -> Explanation:
@@ -49,7 +49,7 @@ def explain(connection: Connection, measurement_id: int) -> Explanation:
         connection,
         "SELECT k.*, m.formula, m.raw_text, m.stated_floor_us, m.stated_pct, m.uncounted_us "
         "FROM all_kernels k JOIN measurement m ON m.id = k.id WHERE k.id = :id",
-        id=measurement_id if 0 < measurement_id < 2**31 else 0,
+        id=valid_id(measurement_id),
     )
     if rows.empty:
         raise KperfError(f"there is no measurement {measurement_id}; `kperf table` lists the ids")
@@ -72,7 +72,7 @@ def explain(connection: Connection, measurement_id: int) -> Explanation:
         record=row,
         finding=finding,
         cause=cause,
-        is_near_floor=has_sound_floor and not finding and not cause and (row.sol_pct or 0) >= _NEAR_FLOOR_PCT,
+        is_near_floor=has_sound_floor and not finding and not cause and (row.sol_pct or 0) >= _NEAR_FLOOR_SOL_PCT,
     )
 
 
@@ -80,7 +80,9 @@ def _cause(regime: Regime, row: Row, has_finding: bool) -> Cause | None:
     if not (gain := row_gains.of_row(regime, row)):
         return None
     saved_us = gain.saved_us.likely * (regime.steps or 1) / row.weight
-    return Cause(findings.text_of(gain), saved_us) if has_finding or saved_us >= _NOTABLE_GAIN * row.time_us else None
+    if not has_finding and saved_us < _NOTABLE_GAIN * row.time_us:
+        return None
+    return Cause(findings.text_of(gain), saved_us)
 
 
 def with_links(connection: Connection, rows: pd.DataFrame) -> pd.DataFrame:
@@ -96,6 +98,7 @@ def with_links(connection: Connection, rows: pd.DataFrame) -> pd.DataFrame:
 
 
 def _link(run: Record, row: Record) -> str | None:
+    """Fills in the run's URL template for a row. Returns None if the template needs a value that is missing."""
     url: str | None = run["source_url"]
     if not url or not url.startswith(("https://", "http://")):
         return None
@@ -108,36 +111,43 @@ def _link(run: Record, row: Record) -> str | None:
 
 
 def kernel_names(connection: Connection, ids: Iterable[int]) -> dict[int, list[str]]:
-    """The full names of each measurement's kernels."""
-    found = query(
+    """Returns the full names of each measurement's kernels, by measurement id."""
+    table = query(
         connection,
         "SELECT measurement_id AS id, name FROM measurement_kernel "
         f"WHERE measurement_id IN ({id_list(ids)}) ORDER BY measurement_id, position",
     )
     names: dict[int, list[str]] = {}
-    for id_, name in zip(found["id"].tolist(), found["name"].tolist(), strict=True):
+    for id_, name in zip(table["id"].tolist(), table["name"].tolist(), strict=True):
         names.setdefault(id_, []).append(name)
     return names
 
 
 def row_keys(connection: Connection, run_id: int) -> dict[int, str]:
-    """For each id, a short name that the measurement keeps when its run is read again, which gives it another id."""
-    own = schema.measurement.c
-    named = own.process, own.device, own.regime, own.phase, own.label, own.shape, own.impl, own.workload
-    seen: Counter[str] = Counter()
-    found = {}
-    for id_, *identity in connection.execute(select(own.id, *named).where(own.run_id == run_id).order_by(own.position)):
-        seen[text := repr(identity)] += 1
-        found[id_] = "r" + hashlib.sha256(f"{text}{seen[text]}".encode()).hexdigest()[:9]
-    return found
+    """Returns a short key for each measurement id. Unlike the id, the key stays the same when the run is read again."""
+    columns = schema.measurement.c
+    identifying = ("process", "device", "regime", "phase", "label", "shape", "impl", "workload")
+    statement = select(columns.id, *(columns[name] for name in identifying)).where(columns.run_id == run_id)
+    occurrences: Counter[str] = Counter()
+    keys = {}
+    for id_, *identity in connection.execute(statement.order_by(columns.position)):
+        text = repr(identity)
+        occurrences[text] += 1
+        keys[id_] = "r" + hashlib.sha256(f"{text}{occurrences[text]}".encode()).hexdigest()[:9]
+    return keys
 
 
 def find(connection: Connection, id_: int, run: str, key: str) -> int | None:
-    """The measurement that a saved address means: that of its id, or else its like in the run of that name."""
-    runs, own = schema.run.c, schema.measurement.c
-    has_it = runs.id.in_(select(own.run_id).where(own.id == (id_ if id_ < 2**31 else 0)))
-    versions = select(runs.id).where(runs.name == run, has_it | runs.is_current).order_by(runs.id)
+    """Returns the id of the measurement that a saved link refers to.
+
+    The key is looked up in the version of the run that contains `id_`, and then in the current version.
+    """
+    runs = schema.run.c
+    measurements = schema.measurement.c
+    contains_id = runs.id.in_(select(measurements.run_id).where(measurements.id == valid_id(id_)))
+    versions = select(runs.id).where(runs.name == run, contains_id | runs.is_current).order_by(runs.id)
     for run_id in connection.scalars(versions).all():
-        if found := next((each for each, its in row_keys(connection, run_id).items() if its == key), None):
-            return found
+        for measurement_id, row_key in row_keys(connection, run_id).items():
+            if row_key == key:
+                return measurement_id
     return None

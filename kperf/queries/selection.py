@@ -1,4 +1,4 @@
-"""Turns what a user typed (a name or a glob) into the runs, regimes and models that exist."""
+"""Resolves the names and globs that a user typed to existing runs, regimes and models."""
 
 import fnmatch
 from collections.abc import Iterable, Sequence
@@ -15,11 +15,12 @@ from kperf.name_matching import choose
 from kperf.records import TRACE_FORMATS
 
 NO_PLAN = "none"
+_RUN_NAMES_SHOWN = 3
 
 
 @dataclass(frozen=True)
 class Filter:
-    """None selects everything. Without a plan's name, the newest plan that fits is used."""
+    """A field that is None matches everything. If `plan` is None, the newest plan that fits is used."""
 
     run: str | None = None
     model: str | None = None
@@ -30,11 +31,12 @@ class Filter:
     version: int | None = None  # the id of a run, which may be an earlier version
 
     def for_folding(self, by: str | None) -> "Filter":
-        """A phase's or a module's time is one figure, unless a plan is asked for by name."""
+        """Returns the filter for grouping by `by`. A phase or module is split by a plan only if one is named."""
         return replace(self, plan=self.plan or NO_PLAN) if by in ("phase", "module") else self
 
 
 def narrowed(rows: pd.DataFrame, where: Filter, *columns: str) -> pd.DataFrame:
+    """Returns the rows that pass the filter in the given columns."""
     for column in columns:
         if (pattern := getattr(where, column)) is not None:
             rows = rows[rows[column].isin(choose(column, pattern, set(rows[column].dropna())))]
@@ -42,7 +44,7 @@ def narrowed(rows: pd.DataFrame, where: Filter, *columns: str) -> pd.DataFrame:
 
 
 def current_runs(connection: Connection, pattern: str | None = None) -> list[Row[Any]]:
-    """Where no run has that name, the runs of the jobs that have it."""
+    """Returns the current runs that match the pattern. If none does, it is matched against the names of jobs."""
     runs = {
         row.name: row for row in connection.execute(select(schema.run).where(schema.run.c.is_current).order_by("id"))
     }
@@ -51,19 +53,20 @@ def current_runs(connection: Connection, pattern: str | None = None) -> list[Row
     try:
         return [runs[name] for name in choose("run", pattern, runs)]
     except NoMatch:
-        if named := runs_of_jobs(connection, pattern):
-            return [run for run in runs.values() if run.id in named]
+        if run_ids := runs_of_jobs(connection, pattern):
+            return [run for run in runs.values() if run.id in run_ids]
         raise
 
 
 def named_runs(connection: Connection, patterns: Iterable[str]) -> list[str]:
-    """The names of the runs, or of the jobs' runs, that the patterns match. Each must match something."""
+    """Returns the names of the runs, or of the jobs' runs, that match. Raises if a pattern matches nothing."""
     return list(dict.fromkeys(run.name for pattern in patterns for run in current_runs(connection, pattern)))
 
 
 def _jobs(connection: Connection) -> list[tuple[str, int]]:
-    found = connection.execute(select(schema.job.c.name, schema.job_run.c.run_id).join(schema.job_run))
-    return [(name, run_id) for name, run_id in found]
+    """Returns (job name, run id) for each run of each job."""
+    rows = connection.execute(select(schema.job.c.name, schema.job_run.c.run_id).join(schema.job_run))
+    return [(name, run_id) for name, run_id in rows]
 
 
 def runs_of_jobs(connection: Connection, pattern: str) -> set[int]:
@@ -71,7 +74,7 @@ def runs_of_jobs(connection: Connection, pattern: str) -> set[int]:
 
 
 def chosen_runs(connection: Connection, where: Filter) -> list[Row[Any]]:
-    """The current runs that pass the filter's run and job, or the one version that it names."""
+    """Returns the current runs that match the filter's run and job, or the one version that it names."""
     if where.version is not None:
         return list(connection.execute(select(schema.run).where(schema.run.c.id == where.version)))
     runs = current_runs(connection, where.run)
@@ -84,16 +87,16 @@ def chosen_runs(connection: Connection, where: Filter) -> list[Row[Any]]:
 
 
 def one_run(connection: Connection, name: str) -> Row[Any]:
-    found = current_runs(connection, name)
-    if len(found) > 1:
-        raise KperfError(f"{name!r} matches {len(found)} runs; name one")
-    return found[0]
+    runs = current_runs(connection, name)
+    if len(runs) > 1:
+        raise KperfError(f"{name!r} matches {len(runs)} runs; name one")
+    return runs[0]
 
 
 def read_otherwise(runs: Sequence[Row[Any]]) -> list[Row[Any]]:
-    """The traces that another version of kperf read than the latest one that read any of them.
+    """Returns the traces that were read by a different version of kperf than the most recently read one.
 
-    How a trace's steps and calls are timed changes between versions. A record's times are as it states them.
+    The way a trace's steps and calls are timed changes between versions. A record's times do not depend on the version.
     """
     traces = [run for run in runs if run.format in TRACE_FORMATS]
     latest = max(traces, key=lambda run: (not is_outdated(run), run.id), default=None)
@@ -101,9 +104,11 @@ def read_otherwise(runs: Sequence[Row[Any]]) -> list[Row[Any]]:
 
 
 def outdated(runs: Iterable[Row[Any]]) -> list[str]:
-    """A note, if older code read any of these runs."""
+    """Returns a note if an older version of kperf read any of these runs."""
     names = [run.name for run in runs if is_outdated(run)]
     if not names:
         return []
-    listed = ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+    listed = ", ".join(names[:_RUN_NAMES_SHOWN])
+    if len(names) > _RUN_NAMES_SHOWN:
+        listed += f" and {len(names) - _RUN_NAMES_SHOWN} more"
     return [f"An older kperf read {listed}, so steps and floors may be out of date; `kperf refresh` reads runs again."]

@@ -1,4 +1,4 @@
-"""Where each regime's step goes: plan, outside, exposed communication, other work and idle, and why it idles."""
+"""Breaks each regime's step into plan, outside, exposed communication, other work and idle, and lists why it idles."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -23,6 +23,7 @@ COLUMNS = [
 
 
 def place(row: Mapping[str, Any]) -> tuple[Any, ...]:
+    """Returns the run, process, device and regime that a row belongs to."""
     return tuple(row[name] for name in PLACE)
 
 
@@ -51,19 +52,19 @@ def split(connection: Connection, rows: pd.DataFrame) -> pd.DataFrame:
         parts = timelines[line["run_id"]][line["line"]].breakdown(plan_us[place(line)])
         line |= {name: getattr(parts, name) for name in ("plan_us", "outside_us", "comm_us", "other_us", "idle_us")}
     table = frame(lines, COLUMNS)
-    # The ranks of a job wait for each other, so their steps are alike. The slowest is the one that sets the pace.
-    together = [table["job"].fillna(""), table["run"].where(table["job"].isna(), ""), table["regime"]]
-    ranks = table.groupby(together)["step_us"]
+    # A job's ranks wait for each other, so their step times are similar. The pace setter counts as the slowest.
+    group_keys = [table["job"].fillna(""), table["run"].where(table["job"].isna(), ""), table["regime"]]
+    ranks = table.groupby(group_keys)["step_us"]
     slowness = table["step_us"].mask(table["sets_pace"].eq(True), float("inf"))
     return table.assign(
         ranks=ranks.transform("size"),
         fastest_step_us=ranks.transform("min"),
-        is_slowest=slowness.groupby(together).rank(method="first", ascending=False) == 1,
+        is_slowest=slowness.groupby(group_keys).rank(method="first", ascending=False) == 1,
     )
 
 
-def _parts(connection: Connection, lines: list[Record], table: str, order: str) -> list[Record]:
-    """Returns the timelines' rows in one of their tables, each with its timeline's place and numbers of steps."""
+def _child_rows(connection: Connection, lines: list[Record], table: str, order: str) -> list[Record]:
+    """Returns the timelines' rows in `table`, each with its timeline's `PLACE` columns and step counts."""
     about = (*PLACE, "steps", "steady_steps")
     wanted = {(line["run_id"], line["line"]): {name: line[name] for name in about} for line in lines}
     runs = id_list({line["run_id"] for line in lines})
@@ -73,10 +74,12 @@ def _parts(connection: Connection, lines: list[Record], table: str, order: str) 
 
 def waits(connection: Connection, rows: pd.DataFrame) -> pd.DataFrame:
     """Returns the idle time of a steady step by cause and site, the largest first, and then that of the outliers."""
-    listed = _parts(connection, _lines(connection, rows), "timeline_wait", "kept_us DESC, total_us DESC, position")
+    listed = _child_rows(connection, _lines(connection, rows), "timeline_wait", "kept_us DESC, total_us DESC, position")
     for wait in listed:
-        total_us, steps = ("total_us", "steps") if wait["in_outlier"] else ("kept_us", "steady_steps")
-        wait["wait_us"] = wait[total_us] / (wait[steps] or 1)
+        if wait["in_outlier"]:
+            wait["wait_us"] = wait["total_us"] / (wait["steps"] or 1)
+        else:
+            wait["wait_us"] = wait["kept_us"] / (wait["steady_steps"] or 1)
     return frame(listed, [*PLACE, "cause", "site", "wait_us", "site_kind", "gap_us", "in_outlier"])
 
 
@@ -85,7 +88,7 @@ def single_steps(connection: Connection, rows: pd.DataFrame) -> pd.DataFrame:
 
 
 def steps_of(connection: Connection, lines: list[Record]) -> pd.DataFrame:
-    return frame(_parts(connection, lines, "timeline_step", "number"), [*PLACE, *Step._fields])
+    return frame(_child_rows(connection, lines, "timeline_step", "number"), [*PLACE, *Step._fields])
 
 
 def batches(connection: Connection, rows: pd.DataFrame) -> pd.DataFrame:
@@ -95,7 +98,7 @@ def batches(connection: Connection, rows: pd.DataFrame) -> pd.DataFrame:
     by_size = []
     for _, batch in steps.groupby([*PLACE, "requests"], dropna=False):
         times_us = batch["step_us"]
-        figures = {
+        statistics = {
             "steps": len(batch),
             "step_us": times_us.mean(),
             "busy_us": batch["busy_us"].mean(),
@@ -103,12 +106,12 @@ def batches(connection: Connection, rows: pd.DataFrame) -> pd.DataFrame:
             "p99_us": times_us.quantile(0.99),
             "tokens_per_s": 1e6 * batch["tokens"].sum(skipna=False) / times_us.sum() if times_us.sum() else None,
         }
-        by_size.append(records(batch[[*PLACE, "requests"]].head(1))[0] | figures)
+        by_size.append(records(batch[[*PLACE, "requests"]].head(1))[0] | statistics)
     return frame(by_size, [*PLACE, "requests", "steps", "step_us", "p50_us", "p99_us", "busy_us", "tokens_per_s"])
 
 
 def gaps(connection: Connection, rows: pd.DataFrame) -> pd.DataFrame:
-    """Returns the rows that idle gaps come before, the longest waits first."""
+    """Returns the measurements that are preceded by idle gaps, longest gap first."""
     idle = rows.assign(idle_step_us=rows["idle_before_us"] / rows["steps"].fillna(1))
     idle = idle[idle["idle_step_us"] > 0].sort_values("idle_step_us", ascending=False, kind="stable")
     return idle[["id", *PLACE, "phase", "label", "shape", "calls", "idle_step_us"]]

@@ -1,4 +1,4 @@
-"""A regime's sample step as tracks of slices, and the same step replayed with some findings followed."""
+"""Lays out a regime's sample step as tracks of slices, optionally with a replay in which some findings are fixed."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -19,23 +19,26 @@ from kperf.replay.constants import OVERHEAD
 from kperf.replay.edits import Edit
 from kperf.replay.engine import Played
 
-_DEEPEST = 12  # rows of ranges on one thread; deeper ones are counted, not drawn
-_NAMED_GAPS = 300  # the longest
-_SITES = ("loader", "blocking call", "op", "call", "frame", "module", "range")  # the most telling first
+_MAX_RANGE_DEPTH = 12  # per thread; deeper ranges are counted but not drawn
+_MAX_NAMED_GAPS = 300  # only the longest gaps are named
+_SITE_KINDS = ("loader", "blocking call", "op", "call", "frame", "module", "range")  # most informative first
+_WHOLE_STEP_SHARE = 0.95  # a range that covers this much of the step does not explain a gap
+_MIN_RETIMED_SHARE = 1e-3  # of a call's time; a smaller change in the replay is ignored
+_OVERLAP_TOLERANCE_US = 1e-4
 NO_SAMPLE = "This regime has no sample step. Only a trace has one."
 
 
 class Slice(NamedTuple):
     start_us: float
     time_us: float
-    name: str  # of a gap: what the host was in, if that is known
+    name: str  # for a gap: what the host was running, if that is known
     kind: str  # launch, call, blocking call, a kind of range, or the cause of a gap
-    row: int | None = None  # a launch's measurement, by its place in the picture's rows
+    row: int | None = None  # for a launch: the index of its measurement in `Picture.rows`
     is_marked: bool = False  # a chosen finding changes it
 
 
 class Track(NamedTuple):
-    """Its slices are in order, and do not overlap."""
+    """A row of slices that are in time order and do not overlap."""
 
     section: str  # gpu, replay or host
     name: str
@@ -43,39 +46,47 @@ class Track(NamedTuple):
 
 
 class Picture(NamedTuple):
+    """Everything needed to draw one step."""
+
     number: int  # of the step
-    begin_us: float  # on the GPU. Times count from the start of the step's range
+    begin_us: float  # on the GPU; all times are relative to the start of the step's range
     end_us: float
     tracks: list[Track]
-    rows: Sequence[Row]  # the run's by position, and then those of the launches that the replay changes
-    hidden: int  # ranges that are nested too deeply to show
+    rows: Sequence[Row]  # the run's rows by position, followed by rows for the calls that the replay changes
+    hidden: int  # the number of ranges that are nested too deeply to show
     replayed_us: float | None
-    is_part: bool  # of a step that is too large to keep whole
+    is_part: bool  # the sample is only part of a step that is too large to store whole
     series: Mapping[str, Series]  # bandwidth and memory, where the trace has them
     sample: int  # its index among the regime's classes
     classes: Sequence["StepClass"]
 
 
 class StepClass(NamedTuple):
-    """Steps that are alike, by the sample that stands for them."""
+    """A group of similar steps, described by the sample that represents them."""
 
     number: int
-    share: float  # of the steady steps; for a part of a step, how often it counts
-    step_us: float  # with the time before it
+    share: float  # of the steady steps; for a part of a step, the number of times that it counts
+    step_us: float  # including the gap before the step
     busy_us: float
     launches: int
     is_part: bool
 
 
 def classes(regime: Regime) -> list[StepClass]:
-    """The most usual first."""
-    own = rank_samples(regime)
-    return [_class_of(each) for each in own.samples] if own else []
+    """Returns the regime's classes of steps, most common first."""
+    rank = rank_samples(regime)
+    return [_class_of(sample) for sample in rank.samples] if rank else []
 
 
 def _class_of(sample: SampleStep) -> StepClass:
-    times = (sample.end - sample.begin) / 1e3, sum(launch.own for launch in sample.launches) / 1e3
-    return StepClass(sample.number, sample.weight, *times, len(sample.launches), sample.is_part)
+    return StepClass(
+        number=sample.number,
+        share=sample.weight,
+        step_us=(sample.end - sample.begin) / 1e3,
+        busy_us=sum(launch.own for launch in sample.launches) / 1e3,
+        launches=len(sample.launches),
+        is_part=sample.is_part,
+    )
 
 
 def picture(
@@ -85,134 +96,167 @@ def picture(
     replay: bool = False,
     index: int | None = None,
 ) -> Picture:
-    """`positions` are findings to mark, and to follow in the replay.
+    """Returns the tracks of one sample step. `positions` are the findings to mark, and to fix in the replay.
 
-    `index` chooses among the classes of steps. Without it, the first sample that the findings change is shown.
+    `index` chooses among the classes of steps. By default, the first sample that the findings change is shown.
     """
-    if not (own := rank_samples(regime)):
+    if not (rank := rank_samples(regime)):
         raise KperfError(NO_SAMPLE)
     advisor = advised.advisor_of(connection, regime) if positions or replay else None
     changes = predictions.changes(regime, advisor, positions) if advisor else []
-    edits = advisor.combined(changes) if advisor else [Edit()] * len(own.samples)
+    edits = advisor.combined(changes) if advisor else [Edit()] * len(rank.samples)
     if index is None or index >= len(edits):
         index = next((index for index, edit in enumerate(edits) if edit != Edit()), 0)
-    sample, edit, rows = own.samples[index], edits[index], list(regime.run.rows)
-    calls = {*edit.host, *edit.pauses, *edit.unblocked}
-    launches = _launches(sample, rows, edit, calls)
-    host, hidden = _host(sample, calls)
-    tracks = [*_streams("gpu", sample, launches), Track("gpu", "idle", _gaps(sample, host))]
+    sample = rank.samples[index]
+    edit = edits[index]
+    rows = list(regime.run.rows)
+    edited_calls = {*edit.host, *edit.pauses, *edit.unblocked}
+    launches = _launch_slices(sample, rows, edit, edited_calls)
+    host_tracks, hidden = _host_tracks(sample, edited_calls)
+    tracks = [*_stream_tracks("gpu", sample, launches), Track("gpu", "idle", _gap_slices(sample, host_tracks))]
     played = advisor.replay.played(index, edits, OVERHEAD.likely) if advisor and replay else None
     if played:
-        launches, rows = _retimed(sample, launches, played, rows, _with_other_work(changes, index))
-        tracks += _streams("replay", sample, _placed(launches, played, sample.begin / 1e3), edit.moved)
-    series = {name: each for name, each in (("bandwidth", sample.bandwidth), ("memory", sample.memory)) if each}
+        launches, rows = _with_replayed_rows(sample, launches, played, rows, _launches_with_new_work(changes, index))
+        replayed = _at_replayed_times(launches, played, sample.begin / 1e3)
+        tracks += _stream_tracks("replay", sample, replayed, edit.moved)
+    series = {"bandwidth": sample.bandwidth, "memory": sample.memory}
     return Picture(
-        *(sample.number, sample.begin / 1e3, sample.end / 1e3, tracks + host, rows, hidden),
-        *(played.period_us if played else None, sample.is_part, series, index, list(map(_class_of, own.samples))),
+        number=sample.number,
+        begin_us=sample.begin / 1e3,
+        end_us=sample.end / 1e3,
+        tracks=tracks + host_tracks,
+        rows=rows,
+        hidden=hidden,
+        replayed_us=played.period_us if played else None,
+        is_part=sample.is_part,
+        series={name: values for name, values in series.items() if values},
+        sample=index,
+        classes=list(map(_class_of, rank.samples)),
     )
 
 
-def _launches(sample: SampleStep, rows: Sequence[Row], edit: Edit, calls: Collection[int]) -> list[Slice]:
-    captions = names.captions(each.name for each in sample.kernels if each.kind == "kernel")
-    found = []
+def _launch_slices(sample: SampleStep, rows: Sequence[Row], edit: Edit, edited_calls: Collection[int]) -> list[Slice]:
+    captions = names.captions(kernel.name for kernel in sample.kernels if kernel.kind == "kernel")
+    slices = []
     for index, launch in enumerate(sample.launches):
-        is_marked = index in edit.durations or index in edit.gaps or index in edit.moved or launch.host_call in calls
+        is_marked = index in edit.durations or index in edit.gaps or index in edit.moved
+        is_marked |= launch.host_call in edited_calls
         is_marked |= edit.on_time and rows[launch.measurement].kind == "collective"
-        times, name = (launch.start / 1e3, launch.duration / 1e3), sample.kernels[launch.kernel].name
-        found.append(Slice(*times, captions.get(name, name), "launch", launch.measurement, is_marked))
-    return found
+        name = sample.kernels[launch.kernel].name
+        caption = captions.get(name, name)
+        slices.append(
+            Slice(launch.start / 1e3, launch.duration / 1e3, caption, "launch", launch.measurement, is_marked)
+        )
+    return slices
 
 
-def _with_other_work(changes: Sequence[Change], index: int) -> set[int]:
-    """The launches whose floor no longer holds. A kernel that is tuned does the same work; a fused one does not."""
-    others = (each for each in changes if each.definition.kind not in ("tune", "kernel"))
-    return {launch for each in others for launch in each.edits[LIKELY][index].durations}
+def _launches_with_new_work(changes: Sequence[Change], sample_index: int) -> set[int]:
+    """Returns the launches whose floor no longer applies. A tuned kernel does the same work; a fused one does not."""
+    work_changes = (change for change in changes if change.definition.kind not in ("tune", "kernel"))
+    return {launch for change in work_changes for launch in change.edits[LIKELY][sample_index].durations}
 
 
-def _retimed(
-    sample: SampleStep, launches: list[Slice], played: Played, rows: list[Row], other_work: Collection[int]
+def _with_replayed_rows(
+    sample: SampleStep, launches: list[Slice], played: Played, rows: list[Row], with_new_work: Collection[int]
 ) -> tuple[list[Slice], list[Row]]:
-    """A call whose time the replay changes gets a row of its own, with its new figures."""
-    calls = defaultdict(list)
+    """Returns the launches and rows, with a new row for each call whose time the replay changes."""
+    launches_by_call = defaultdict(list)
     for index, launch in enumerate(sample.launches):
-        calls[launch.measurement, launch.call].append(index)
-    launches, added = launches.copy(), dict[Row, int]()
-    for (position, _), own in calls.items():
-        before_us, after_us = sum(launches[i].time_us for i in own), sum(played.durations_us[i] for i in own)
-        if not after_us or abs(after_us - before_us) <= 1e-3 * before_us:
+        launches_by_call[launch.measurement, launch.call].append(index)
+    launches = launches.copy()
+    added_rows: dict[Row, int] = {}
+    for (position, _), indices in launches_by_call.items():
+        before_us = sum(launches[index].time_us for index in indices)
+        after_us = sum(played.durations_us[index] for index in indices)
+        if not after_us or abs(after_us - before_us) <= _MIN_RETIMED_SHARE * before_us:
             continue
         row = rows[position]._replace(time_us=float(f"{after_us:.3g}"))
-        if row.floor_us and row.kind != "collective" and all(index not in other_work for index in own):
+        if row.floor_us and row.kind != "collective" and all(index not in with_new_work for index in indices):
             row = row._replace(sol_pct=100 * row.floor_us / row.time_us)
         else:
             row = row._replace(floor_us=None, sol_pct=None, bound=None, bytes=None, flops=None)
-        place = added.setdefault(row, len(rows) + len(added))
-        for index in own:
-            launches[index] = launches[index]._replace(row=place)
-    return launches, [*rows, *added]
+        row_index = added_rows.setdefault(row, len(rows) + len(added_rows))
+        for index in indices:
+            launches[index] = launches[index]._replace(row=row_index)
+    return launches, [*rows, *added_rows]
 
 
-def _placed(launches: list[Slice], played: Played, begin_us: float) -> list[Slice]:
-    """Within one period. The step repeats, so what begins before the period is drawn at its end."""
-    found = []
-    for each, end_us, time_us in zip(launches, played.ends_us, played.durations_us, strict=True):
+def _at_replayed_times(launches: list[Slice], played: Played, begin_us: float) -> list[Slice]:
+    """Moves the launches to their replayed times. The step repeats, so one that ends before the period wraps around."""
+    slices = []
+    for launch, end_us, time_us in zip(launches, played.ends_us, played.durations_us, strict=True):
         start_us = max(end_us - time_us, 0) if end_us > 0 else (end_us - time_us) % played.period_us
-        found.append(each._replace(start_us=begin_us + start_us, time_us=time_us))
-    return found
+        slices.append(launch._replace(start_us=begin_us + start_us, time_us=time_us))
+    return slices
 
 
-def _gaps(sample: SampleStep, host: list[Track]) -> list[Slice]:
-    """A wait for the host is named after what the host was in for most of it."""
+def _gap_slices(sample: SampleStep, host_tracks: list[Track]) -> list[Slice]:
+    """Returns the idle gaps. A wait for the host is named after what the host ran for at least half of it."""
     gaps = [Slice(gap.start / 1e3, gap.duration / 1e3, "", gap.cause) for gap in sample.gaps]
-    whole_us = 0.95 * sample.host_end / 1e3  # a range around all of the step says nothing
-    sites = [each for track in host for each in track.slices if each.time_us < whole_us or each.kind in _SITES[:2]]
-    # Of ops the outermost is the one that the program called; of the rest, the innermost says most.
-    sites.sort(key=lambda each: (_SITES.index(each.kind), -each.time_us if each.kind == "op" else each.time_us))
-    starts, ends = np.array([each.start_us for each in sites]), np.array([sum(each[:2]) for each in sites])
-    waits = sorted((index for index, gap in enumerate(gaps) if gap.kind == "host"), key=lambda i: -gaps[i].time_us)
-    for index in waits[:_NAMED_GAPS]:
+    whole_step_us = _WHOLE_STEP_SHARE * sample.host_end / 1e3
+    sites = [
+        site
+        for track in host_tracks
+        for site in track.slices
+        if site.time_us < whole_step_us or site.kind in ("loader", "blocking call")
+    ]
+    # Among ops, prefer the outermost, which the program itself called. Among other kinds, prefer the innermost.
+    sites.sort(key=lambda site: (_SITE_KINDS.index(site.kind), -site.time_us if site.kind == "op" else site.time_us))
+    starts_us = np.array([site.start_us for site in sites])
+    ends_us = np.array([site.start_us + site.time_us for site in sites])
+    host_waits = [index for index, gap in enumerate(gaps) if gap.kind == "host"]
+    host_waits.sort(key=lambda index: -gaps[index].time_us)
+    for index in host_waits[:_MAX_NAMED_GAPS]:
         gap = gaps[index]
-        covers = np.minimum(ends, gap.start_us + gap.time_us) - np.maximum(starts, gap.start_us) >= gap.time_us / 2
+        overlap_us = np.minimum(ends_us, gap.start_us + gap.time_us) - np.maximum(starts_us, gap.start_us)
+        covers = overlap_us >= gap.time_us / 2
         if covers.any():
             gaps[index] = gap._replace(name=sites[covers.argmax()].name)
     return gaps
 
 
-def _packed(section: str, name: str, slices: Iterable[Slice]) -> Iterator[Track]:
-    """Overlapping slices go on further tracks of that name."""
+def _pack_into_tracks(section: str, name: str, slices: Iterable[Slice]) -> Iterator[Track]:
+    """Returns as many tracks of that name as are needed for no slices to overlap."""
     rows: list[list[Slice]] = []
-    for each in sorted(slices, key=lambda each: (each.start_us, -each.time_us)):
-        free = next((row for row in rows if row[-1].start_us + row[-1].time_us <= each.start_us + 1e-4), None)
-        if free is None:
-            rows.append([each])
+    for slice_ in sorted(slices, key=lambda slice_: (slice_.start_us, -slice_.time_us)):
+        for row in rows:
+            if row[-1].start_us + row[-1].time_us <= slice_.start_us + _OVERLAP_TOLERANCE_US:
+                row.append(slice_)
+                break
         else:
-            free.append(each)
+            rows.append([slice_])
     return (Track(section, name, row) for row in rows)
 
 
-def _streams(section: str, sample: SampleStep, launches: list[Slice], moved: Collection[int] = ()) -> list[Track]:
+def _stream_tracks(section: str, sample: SampleStep, launches: list[Slice], moved: Collection[int] = ()) -> list[Track]:
     by_stream = defaultdict(list)
-    for index, (launch, each) in enumerate(zip(sample.launches, launches, strict=True)):
-        if each.time_us:
-            by_stream["new stream" if index in moved else f"stream {launch.stream}"].append(each)
+    for index, (launch, slice_) in enumerate(zip(sample.launches, launches, strict=True)):
+        if slice_.time_us:
+            by_stream["new stream" if index in moved else f"stream {launch.stream}"].append(slice_)
     busiest_first = sorted(by_stream, key=lambda stream: -len(by_stream[stream]))
-    return [track for stream in busiest_first for track in _packed(section, stream, by_stream[stream])]
+    return [track for stream in busiest_first for track in _pack_into_tracks(section, stream, by_stream[stream])]
 
 
-def _host(sample: SampleStep, marked: Collection[int]) -> tuple[list[Track], int]:
-    """The step's own thread first. Threads that only ask, such as a watchdog, are left out."""
-    ranges, calls = defaultdict(list), defaultdict(list)
-    for each in sample.ranges:
-        text = sample.texts[each.text]
-        ranges[each.thread].append(Slice(each.start / 1e3, each.duration / 1e3, text.name, text.kind))
+def _host_tracks(sample: SampleStep, marked: Collection[int]) -> tuple[list[Track], int]:
+    """Returns the host's tracks, the step's own thread first, and the number of ranges too deep to show.
+
+    Threads that only poll, such as a watchdog, are omitted.
+    """
+    ranges = defaultdict(list)
+    for range_ in sample.ranges:
+        text = sample.texts[range_.text]
+        ranges[range_.thread].append(Slice(range_.start / 1e3, range_.duration / 1e3, text.name, text.kind))
+    calls = defaultdict(list)
     for index, call in enumerate(sample.host_calls):
         kind = "blocking call" if call.blocking else "call"
         calls[call.thread].append(Slice(call.start / 1e3, call.duration / 1e3, call.name, kind, None, index in marked))
     launching = {sample.host_calls[launch.host_call].thread for launch in sample.launches if launch.host_call >= 0}
     threads = sorted({sample.thread, *launching, *ranges}, key=lambda thread: (thread != sample.thread, thread))
-    tracks, hidden = [], 0
+    tracks = []
+    hidden = 0
     for number, thread in enumerate(threads, 1):
-        nested = list(_packed("host", f"thread {number}", ranges[thread]))
-        tracks += [*nested[:_DEEPEST], *_packed("host", f"API calls {number}", calls[thread])]
-        hidden += sum(len(track.slices) for track in nested[_DEEPEST:])
+        nested = list(_pack_into_tracks("host", f"thread {number}", ranges[thread]))
+        tracks += nested[:_MAX_RANGE_DEPTH]
+        tracks += _pack_into_tracks("host", f"API calls {number}", calls[thread])
+        hidden += sum(len(track.slices) for track in nested[_MAX_RANGE_DEPTH:])
     return tracks, hidden

@@ -1,4 +1,4 @@
-"""The measurements that are worth working on, and what each would save at a target speed of light."""
+"""Ranks the measurements that are worth optimizing, and computes what each would save at a target SOL."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -19,15 +19,27 @@ from kperf.records.runs import Regime, Row, leading
 from kperf.roofline.floors import recoverable_total_us, recoverable_us
 
 GROUPS = ("ranked", "partial_floor", "no_floor", "collective")
-_FOR_FUSION = ["time_us", "label", "phase", "kind", "timing", "op", "calls", "launches", "bound", "sol_pct", "total_us"]
-_FOR_GAINS = ("time_us", "own_us", "calls", "total_us", "total_own_us", "timing")
+_FUSION_COLUMNS = [
+    "time_us",
+    "label",
+    "phase",
+    "kind",
+    "timing",
+    "op",
+    "calls",
+    "launches",
+    "bound",
+    "sol_pct",
+    "total_us",
+]
+_GAIN_COLUMNS = ("time_us", "own_us", "calls", "total_us", "total_own_us", "timing")
 # Shares of the regime's GPU time, in percent.
 _NEGLIGIBLE_PCT = 0.1
 _NOTABLE_PCT = 0.5
 
 
 def rank(rows: pd.DataFrame, listed: Iterable[Mapping[str, Any]]) -> pd.DataFrame:
-    """Sorts the rows: those with a whole floor, then those with part of one, then those with none.
+    """Sorts the rows: those with a full floor, then those with only a memory floor, then those with none.
 
     In a group, rows that one of the `listed` findings is about come in the findings' order, so that `top` and `advise`
     agree. The rest follow by recoverable time. Collectives come last, since their times include waiting.
@@ -38,7 +50,7 @@ def rank(rows: pd.DataFrame, listed: Iterable[Mapping[str, Any]]) -> pd.DataFram
     positions = {row["measurement_id"]: row["position"] for row in reversed(list(listed)) if not row["pointless_after"]}
     finding = rows["id"].map(positions).astype(float)
     total_us = rows["recoverable_total_us"]
-    # Records state a rounded share, which is all that makes their regimes comparable.
+    # A record may state only a rounded share, which is then the only way to compare rows across its regimes.
     recoverable = total_us if rows["total_own_us"].notna().all() else rows["recoverable_pct"]
     keys = pd.DataFrame(
         {
@@ -56,9 +68,9 @@ def rank(rows: pd.DataFrame, listed: Iterable[Mapping[str, Any]]) -> pd.DataFram
 
 
 def _fusions(rows: pd.DataFrame) -> "pd.Series[str]":
-    """Returns a hint for each row on which the finding `tune` would say to fuse."""
+    """Returns a fusion hint for each row that the `tune` detector would recommend fusing."""
     hints = []
-    for columns in records(rows[_FOR_FUSION]):
+    for columns in records(rows[_FUSION_COLUMNS]):
         row = Row(**columns)
         way = tune.way(row) if row.kind in ("op", "kernel") and row.timing != "benchmark" else ""
         launches = (row.launches or 1) / (row.calls or 1)
@@ -67,9 +79,9 @@ def _fusions(rows: pd.DataFrame) -> "pd.Series[str]":
 
 
 def gains(rows: pd.DataFrame, target_sol_pct: float) -> pd.DataFrame:
-    """Adds what each row would save at that speed of light: per call, per step, and as a share of its regime."""
+    """Adds what each row would save at the target SOL: per call, per step, and as a share of its regime."""
     check_target(target_sol_pct)
-    columns = [*_FOR_GAINS, "floor_us", "latency_floor_us", "recoverable_total_us"]
+    columns = [*_GAIN_COLUMNS, "floor_us", "latency_floor_us", "recoverable_total_us"]
     saved = [_saved_us(row, target_sol_pct) for row in records(rows[columns])]
     per_call_us = pd.Series([per_call for per_call, _ in saved], rows.index, float)
     total_us = pd.Series([total for _, total in saved], rows.index, float)
@@ -82,12 +94,12 @@ def gains(rows: pd.DataFrame, target_sol_pct: float) -> pd.DataFrame:
 
 
 def _saved_us(row: Record, target_sol_pct: float) -> tuple[float | None, float | None]:
-    """Returns the time saved per call, and in all."""
+    """Returns the time saved per call and in total."""
     if row["floor_us"] is None or row["recoverable_total_us"] is None:
         return None, None
     target_us = row["floor_us"] * 100 / target_sol_pct
     latency_us = row["latency_floor_us"]
-    total_us = recoverable_total_us(Row(**{name: row[name] for name in _FOR_GAINS}), target_us, latency_us)
+    total_us = recoverable_total_us(Row(**{name: row[name] for name in _GAIN_COLUMNS}), target_us, latency_us)
     return recoverable_us(row["time_us"], row["own_us"], target_us, latency_us), total_us
 
 
@@ -104,7 +116,7 @@ class Focus:
 
     @property
     def plan_us(self) -> float | None:
-        """The time of all its steps in the kernels of a plan, if one applies."""
+        """The time in the plan's kernels, summed over all steps, or None if no plan applies."""
         planned = self.rows[self.rows["section"] == "plan"]
         own_us = planned["weight_us"].sum() - planned["comm_us"].sum()
         return float(own_us) if self.rows["plan"].notna().any() else None
@@ -113,13 +125,14 @@ class Focus:
         return self.rows[self.rows["group"] == name]
 
     def unranked(self) -> pd.DataFrame:
-        """Returns the rows that cannot be ranked and are too large to overlook, the largest first."""
+        """Returns the rows that cannot be ranked but are too large to ignore, largest first."""
         own_us = self.rows["weight_us"]
         is_large = (self.rows["group"] != "ranked") & (own_us >= _NOTABLE_PCT / 100 * own_us.sum())
         large: pd.DataFrame = self.rows[is_large]
         return large.sort_values("weight_us", ascending=False, kind="stable")
 
     def worthwhile(self) -> pd.DataFrame:
+        """Returns the ranked rows that have a finding or more than a negligible recoverable time."""
         ranked = self.group("ranked")
         is_notable = (ranked["recoverable_total_us"] > 0) & ~(ranked["recoverable_pct"] < _NEGLIGIBLE_PCT)
         return ranked[is_notable | ranked["finding"].notna()]
@@ -134,7 +147,7 @@ class Ranking(NamedTuple):
 
 
 def ranking(connection: Connection, focus: Focus, rows: int, target_sol_pct: float | None = None) -> Ranking:
-    """The step is replayed only for a target that the user asks about. What kperf expects is in the findings."""
+    """Returns the focus's best rows. The step is replayed only if a target SOL is given."""
     best = focus.worthwhile().head(rows)
     tuned = None
     if target_sol_pct is not None and len(best):
@@ -143,19 +156,19 @@ def ranking(connection: Connection, focus: Focus, rows: int, target_sol_pct: flo
 
 
 def across(connection: Connection, focus: Focus, rows: pd.DataFrame) -> Focus:
-    """Returns the focus with all of the rows ranked together, though they are of several regimes, models or ranks."""
+    """Returns the focus with all of `rows` ranked together, even if they span several regimes, models or ranks."""
     rows = without_leftovers(rows)
     return focus if len(rows) == len(focus.rows) else Focus(focus.regime, rank(rows, findings.of(connection, rows)))
 
 
 def by_wall_time(regimes: pd.DataFrame) -> pd.DataFrame:
-    """Sorts regimes by their time, with what is outside all regimes last. Records have no wall time."""
+    """Sorts regimes longest first, with the unnamed regime last. Records have no wall time, so GPU time is used."""
     keyed = regimes.assign(_named=regimes["regime"] != "", _time=regimes["wall_us"].fillna(regimes["own_us"]))
     return regimes.loc[keyed.sort_values(["_named", "_time"], ascending=False, kind="stable").index]
 
 
 def focuses(connection: Connection, rows: pd.DataFrame, limit: int) -> tuple[list[Focus], int]:
-    """Returns at most `limit` regimes, the newest run's first, and how many more runs or regimes there are at least."""
+    """Returns at most `limit` regimes, newest run first, and a lower bound on the number that are not shown."""
     rows = jobs.at_pace(connection, without_leftovers(rows), by=["run_id"])
     run_ids = sorted(set(rows["run_id"].tolist()))
     selected = set(rows["id"].tolist())

@@ -1,4 +1,4 @@
-"""What several changes to a stored run save together: findings, and rows that reach a speed of light."""
+"""Predicts the combined saving of several changes to a stored run: fixed findings, and rows tuned to a target SOL."""
 
 from collections.abc import Collection
 
@@ -22,7 +22,7 @@ def what_if(
     row_ids: Collection[int] = (),
     target_sol_pct: float = 80,
 ) -> predictions.WhatIf | None:
-    """Returns None where the rows state no share of the regime's time."""
+    """Returns the prediction, or None if the rows have no recorded share of the regime's time."""
     check_target(target_sol_pct)
     position_of = {row.id: row.position for row in regime.rows}
     if missing := set(row_ids) - set(position_of):

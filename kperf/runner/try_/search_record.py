@@ -152,7 +152,7 @@ def conclusion(search: Search) -> str:
     return f"{change}, which is {before_us / after_us:.2f}× as fast."
 
 
-def for_a_person(search: Search) -> list[Finding]:
+def manual_findings(search: Search) -> list[Finding]:
     """Returns the findings of the last trace that no attempt has confirmed or refuted."""
     decided = {
         remedy
