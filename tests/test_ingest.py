@@ -69,7 +69,7 @@ def test_a_folder_skips_what_is_not_a_measurement(cli, tmp_path):
 
 
 def test_workers_read_the_same_as_one_process(cli, tmp_path, monkeypatch):
-    monkeypatch.setattr("kperf.workflows.reading._WORTH_WORKERS", 0)
+    monkeypatch.setattr("kperf.workflows.reading._MIN_BYTES_FOR_WORKERS", 0)
     paths = [*sorted(DEMO.glob("*.sqlite")), write(tmp_path / "bad.toml", record(time_us=0))]
     serial = Cli(tmp_path / "serial.db")
     assert cli.refuses("ingest", *paths, "-j2") == serial.refuses("ingest", *paths, "-j1")

@@ -1,4 +1,4 @@
-"""What the runs of one job say together: each rank's share of the step, the collectives, and the pace's findings."""
+"""Analyses a job's runs together: each rank's step breakdown, the collectives, and the pace setter's findings."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -28,25 +28,26 @@ from kperf.roofline.hardware import Catalog
 from kperf.trace import vocabulary
 from kperf.trace.tables import NONE
 
-_STRAGGLERS, _OTHERS = 2, 3  # are replayed with the pace: those that wait least, since the rest hold nobody up
+# Only the ranks that wait least are replayed with the pace setter, since the others delay nobody.
+_STRAGGLERS_REPLAYED = 2
+_OTHERS_REPLAYED = 3
 _NUMBERED = "The files do not say which ranks they are, so they are numbered in the order of their names and devices."
 
 
 def _rank_lanes(run: Run) -> list[Lane]:
-    """The lanes that communicate, or else the one that the file calls a rank, or else all."""
+    """Returns the lanes that count as ranks: those with collectives, or else those with a rank number, or else all."""
     lanes = sorted(run.lanes, key=lambda lane: (lane.device, lane.process))
     return [lane for lane in lanes if lane.collectives] or [lane for lane in lanes if lane.rank is not None] or lanes
 
 
 def candidate(runs: Iterable[Run], job_id: int | None = None) -> grouping.Candidate:
-    """Runs that are known to belong together."""
-    first, *others = (
-        grouping.Candidate.of(
-            run.id, run.path, lanes[0].rank, lanes[0].world_size, [messages.unpack(e.log) for e in lanes]
-        )
-        for run in runs
-        if (lanes := _rank_lanes(run))
-    )
+    """Returns one candidate job for runs that are known to belong together."""
+    candidates = []
+    for run in runs:
+        if lanes := _rank_lanes(run):
+            logs = [messages.unpack(lane.log) for lane in lanes]
+            candidates.append(grouping.Candidate.of(run.id, run.path, lanes[0].rank, lanes[0].world_size, logs))
+    first, *others = candidates
     for other in others:
         first.take_in(other)
     first.job_id = job_id
@@ -56,65 +57,75 @@ def candidate(runs: Iterable[Run], job_id: int | None = None) -> grouping.Candid
 def grouped(
     runs: Iterable[Run], stored: Sequence[grouping.Candidate] = (), is_asked: bool = False
 ) -> list[grouping.Candidate]:
-    """The jobs that these runs form with each other and with stored ones. `is_asked`: the user called them one job."""
+    """Returns the jobs that these runs form with each other and with the stored jobs.
+
+    `is_asked` means that the user declared them to be one job.
+    """
     new = [candidate([run]) for run in runs if run.lanes and (is_asked or run.communicates)]
-    alone = [each for each in new if not is_asked and not each.ranks]  # nothing says whose ranks they are
-    return grouping.candidates([*stored, *(each for each in new if is_asked or each.ranks)], is_asked) + alone
+    groupable = [job for job in new if is_asked or job.ranks]
+    alone = [job for job in new if not is_asked and not job.ranks]  # with no rank numbers, they cannot be matched
+    return grouping.candidates([*stored, *groupable], is_asked) + alone
 
 
 def regime_of(run: Run, rank: RankStep) -> Regime:
-    return next(each for each in run.regimes if each.line == rank.line)
+    return next(regime for regime in run.regimes if regime.line == rank.line)
 
 
 class Job:
-    def __init__(self, runs: Sequence[Run], whole: Callable[[int], Run]) -> None:
-        """The runs need neither rows nor samples.
+    def __init__(self, runs: Sequence[Run], load_run: Callable[[int], Run]) -> None:
+        """`runs` may be outlines, with no rows or samples.
 
-        `whole` gives those, by id, for the few ranks that are looked into.
+        `load_run` returns a whole run by its id. It is called only for the few ranks that are examined in detail.
         """
-        self.runs, self._whole = {run.id: run for run in runs}, cache(whole)
+        self.runs = {run.id: run for run in runs}
+        self._load_run = cache(load_run)
         lanes = [(run, lane) for run in runs for lane in _rank_lanes(run)]
-        self.is_numbered = any(lane.rank is None for _, lane in lanes)  # by kperf, since the files do not say
-        lanes.sort(key=lambda each: (natural(each[0].name) if self.is_numbered else [], each[1].rank or 0))
+        self.is_numbered = any(lane.rank is None for _, lane in lanes)  # by kperf, since the files have no rank numbers
+        lanes.sort(key=lambda pair: (natural(pair[0].name) if self.is_numbered else [], pair[1].rank or 0))
         self.world_size = None if self.is_numbered else lanes[0][1].world_size
-        self.ranks, self._is_cut, self._lines = [], False, []
+        self.ranks = []
+        self._is_cut = False
+        self._lines = []
         for index, (run, lane) in enumerate(lanes):
             log = messages.unpack(lane.log)
             number = index if self.is_numbered else lane.rank or 0
             self.ranks.append(Rank(number, lane.host, run.id, log.messages, Entries.of(log)))
             self._is_cut |= log.is_cut
-            own = [
+            lane_lines = [
                 shares.Line(index, position, line.regime, line.steps, line.span_us, line.busy_us, line.comm_us)
                 for position, line in enumerate(run.timelines)
                 if line.span_us and (line.process, line.device) == (lane.process, lane.device)
             ]
-            self._lines += [line for line in own if line.steps] or own
+            self._lines += [line for line in lane_lines if line.steps] or lane_lines
         self.matched = match(self.ranks, self.world_size)
         self.is_complete = self.world_size in (None, len(self.ranks))
 
     @cached_property
     def steps(self) -> list[RankStep]:
-        """The regime with the most time decides which rank sets the pace."""
-        regimes, by_rank = defaultdict(list), defaultdict(list)
+        """Each rank's step in each regime. The longest regime decides which rank sets the pace."""
+        by_regime = defaultdict(list)
+        by_rank = defaultdict(list)
         for line in self._lines:
-            regimes[line.regime].append(line)
+            by_regime[line.regime].append(line)
             by_rank[line.rank].append(line)
-        found, pace = [], None
-        for lines in sorted(regimes.values(), key=lambda lines: -sum(line.span_us for line in lines)):
+        steps = []
+        pace_rank = None
+        for lines in sorted(by_regime.values(), key=lambda lines: -sum(line.span_us for line in lines)):
             parts = [shares.share(line, self.ranks[line.rank], self.matched, by_rank[line.rank]) for line in lines]
-            late = shares.stragglers(lines, parts)
-            pace = lines[shares.pace(lines, parts, late)].rank if pace is None else pace
+            stragglers = shares.stragglers(lines, parts)
+            if pace_rank is None:
+                pace_rank = lines[shares.pace(lines, parts, stragglers)].rank
             for index, (line, part) in enumerate(zip(lines, parts, strict=True)):
                 rank = self.ranks[line.rank]
                 place = (rank.run_id, line.position, line.regime, rank.number, rank.host)
-                found.append(RankStep._make((*place, *part[:-1], line.rank == pace, index in late)))
-        return found
+                steps.append(RankStep._make((*place, *part[:-1], line.rank == pace_rank, index in stragglers)))
+        return steps
 
     @property
     def pace(self) -> Run | None:
         """The whole run of the rank that sets the pace."""
         run_id = next((step.run_id for step in self.steps if step.sets_pace), None)
-        return None if run_id is None else replace(self._whole(run_id), ranks=self.steps)
+        return None if run_id is None else replace(self._load_run(run_id), ranks=self.steps)
 
     def collectives(self, catalog: Catalog, timed: Sequence[Timed]) -> list[Traffic]:
         hardware = Counter(row.hardware for row in (self.pace.rows if self.pace else ())).most_common(1)
@@ -122,63 +133,80 @@ class Job:
         return traffic(self.ranks, self.matched, self.is_complete and len(self.ranks) > 1, profile, timed)
 
     def notes(self) -> list[str]:
-        found = warnings(self.ranks, self.matched, self.world_size, self._is_cut)
-        return found + ([_NUMBERED] if self.is_numbered and len({rank.run_id for rank in self.ranks}) > 1 else [])
+        notes = warnings(self.ranks, self.matched, self.world_size, self._is_cut)
+        if self.is_numbered and len({rank.run_id for rank in self.ranks}) > 1:
+            return [*notes, _NUMBERED]
+        return notes
 
     def advised(self, catalog: Catalog) -> Run | None:
-        """The run that sets the pace, with the findings of the ranks together."""
-        replays = {step.line: found for step in self.steps if step.sets_pace and (found := self.replay(step))}
+        """Returns the run that sets the pace, with findings from replaying the ranks together."""
+        replays = {step.line: replay for step in self.steps if step.sets_pace and (replay := self.replay(step))}
         return self.pace and findings.with_findings(self.pace, catalog, replays)
 
     def replay(self, pace: RankStep) -> JobReplay | None:
-        """None unless the pace's collectives are matched with those of another rank that has samples."""
-        same = [step for step in self.steps if step.regime == pace.regime and step.wait_us is not None]
-        same.sort(key=lambda step: (step.wait_us, step.rank))
-        if pace not in same:
+        """Returns None unless this rank's collectives are matched with those of another rank that has samples."""
+        regime_steps = [step for step in self.steps if step.regime == pace.regime and step.wait_us is not None]
+        regime_steps.sort(key=lambda step: (step.wait_us, step.rank))
+        if pace not in regime_steps:
             return None
-        late, others = [step for step in same if step.is_straggler], [step for step in same if not step.is_straggler]
-        chosen = [pace, *(step for step in late[:_STRAGGLERS] + others[:_OTHERS] if step != pace)]
-        own, *rest = map(self._samples, chosen)
-        if not own or not any(rest):
+        stragglers = [step for step in regime_steps if step.is_straggler][:_STRAGGLERS_REPLAYED]
+        others = [step for step in regime_steps if not step.is_straggler][:_OTHERS_REPLAYED]
+        pace_samples = self._samples(pace)
+        peer_samples = [samples for step in stragglers + others if step != pace and (samples := self._samples(step))]
+        if not pace_samples or not peer_samples:
             return None
-        return JobReplay([own, *filter(None, rest)], lateness_among(same, self.runs, self._whole), self.is_complete)
+        late = lateness_among(regime_steps, self.runs, self._load_run)
+        return JobReplay([pace_samples, *peer_samples], late, self.is_complete)
 
     def _samples(self, step: RankStep) -> RankSamples | None:
-        """None if the rank has no samples, or its log does not reach that far."""
-        run = self._whole(step.run_id)
-        if not (found := rank_samples(regime_of(run, step))):
+        """Returns the rank's samples with their collectives. None if it has no samples, or its log ends too early."""
+        run = self._load_run(step.run_id)
+        if not (samples := rank_samples(regime_of(run, step))):
             return None
         index = next(index for index, rank in enumerate(self.ranks) if rank.number == step.rank)
-        rendezvous = [self._rendezvous(index, step, each, run) for each in found.samples]
-        if any(each is None for each in rendezvous):
-            return None
-        return found._replace(rendezvous=[each or {} for each in rendezvous], is_late=step.is_straggler)
+        rendezvous = []
+        for sample in samples.samples:
+            by_launch = self._rendezvous(index, step, sample, run)
+            if by_launch is None:
+                return None
+            rendezvous.append(by_launch)
+        return samples._replace(rendezvous=rendezvous, is_late=step.is_straggler)
 
     def _rendezvous(self, index: int, step: RankStep, sample: SampleStep, run: Run) -> dict[int, Rendezvous] | None:
-        rank, transfer = self.ranks[index], self.matched.transfer[index]
-        is_collective = [each.kind == "kernel" and vocabulary.is_collective(each.name) for each in sample.kernels]
+        """Returns the sample's matched collectives by launch, or None if the log has a different number of them."""
+        rank = self.ranks[index]
+        transfer_ns = self.matched.transfer[index]
+        is_collective = [kernel.kind == "kernel" and vocabulary.is_collective(kernel.name) for kernel in sample.kernels]
         launches = [
             number
             for number, launch in enumerate(sample.launches)
             if is_collective[launch.kernel] and run.rows[launch.measurement].regime == step.regime
         ]
         entries = np.flatnonzero((rank.entries.line == step.line) & (rank.entries.step == sample.number)).tolist()
-        entries = entries[sample.collectives_before :][: len(launches) if sample.is_part else None]
+        entries = entries[sample.collectives_before :]
+        if sample.is_part:
+            entries = entries[: len(launches)]
         if len(launches) != len(entries):
             return None
-        exposed = rank.entries.exposed_in_last(np.maximum(transfer, 0))
-        found, seen = {}, Counter[int]()
+        exposed_ns = rank.entries.exposed_in_last(np.maximum(transfer_ns, 0))
+        by_launch = {}
+        count_by_group = Counter[int]()
         for launch, entry in zip(launches, entries, strict=True):
-            if transfer[entry] != NONE:
-                # The ranks' samples may be different steps, so a collective is known by its place in the step.
-                group, message = int(self.matched.group[index][entry]), rank.messages[rank.entries.message[entry]]
-                seen[group] += 1
-                times = int(transfer[entry]) / 1e3, int(exposed[entry]) / 1e3
-                found[launch] = Rendezvous(group, seen[group], message.kind, message.bytes, *times)
-        return found
+            if transfer_ns[entry] == NONE:
+                continue
+            # The ranks' samples may be different steps, so a collective is identified by its position in the step.
+            group = int(self.matched.group[index][entry])
+            count_by_group[group] += 1
+            message = rank.messages[rank.entries.message[entry]]
+            transfer_us = int(transfer_ns[entry]) / 1e3
+            exposed_us = int(exposed_ns[entry]) / 1e3
+            by_launch[launch] = Rendezvous(
+                group, count_by_group[group], message.kind, message.bytes, transfer_us, exposed_us
+            )
+        return by_launch
 
 
-def lateness_among(steps: Sequence[RankStep], runs: dict[int, Run], whole: Callable[[int], Run]) -> Lateness | None:
-    """`steps` are of one regime, and `runs` hold their timelines."""
-    lines = [(step, runs[step.run_id].timelines[step.line]) for step in steps]
-    return lateness(lines, lambda step: regime_of(whole(step.run_id), step))
+def lateness_among(steps: Sequence[RankStep], runs: dict[int, Run], load_run: Callable[[int], Run]) -> Lateness | None:
+    """Returns why the worst straggler is late. `steps` are of one regime, and `runs` contain their timelines."""
+    timelines = [(step, runs[step.run_id].timelines[step.line]) for step in steps]
+    return lateness(timelines, lambda step: regime_of(load_run(step.run_id), step))

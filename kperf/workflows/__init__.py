@@ -1,1 +1,1 @@
-"""What changes the database or reads a source again: ingest, plans, verify, export, copy."""
+"""Operations that change the database or re-read a source file, such as ingest, refresh, verify, export and copy."""

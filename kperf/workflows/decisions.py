@@ -1,4 +1,4 @@
-"""Saves a comparison or a record as an experiment, and adds what was decided."""
+"""Saves a comparison or a record as an experiment, and amends it with a decision."""
 
 import hashlib
 import itertools
@@ -19,11 +19,14 @@ from kperf.records import Cell, EvidenceHash, Experiment, Reading
 from kperf.redaction import redact
 from kperf.workflows import folders, ingest, storing
 
+_MAX_NAME_CHARS = 250
+_STATED_TOLERANCE = 1e-9  # the saved values are not rounded
+
 
 def save(
     store: Store, comparison: Comparison, name: str, decision: str | None, change: str | None, conclusion: str
 ) -> None:
-    """The base is the reference arm."""
+    """Stores the comparison as an experiment, with the base runs as the reference arm."""
     name = redact(name)
     change = change and redact(change)
     decision = decision and redact(decision)
@@ -32,13 +35,16 @@ def save(
     cells = []
     for row in rows:
         params = " ".join(filter(None, (row["program"], row["label"], row["shape"], row.get("phase"), row.get("impl"))))
-        paired = row["base_times"] if row["repeats_faster"] is not None else []
-        for arm in (arm for arm in sides if row[f"{arm}_times"]):
+        paired_times = row["base_times"] if row["repeats_faster"] is not None else []
+        for arm in sides:
             times = row[f"{arm}_times"]
+            if not times:
+                continue
             stated = {"median_us": statistics.median(times)}
             if arm == "new" and row["change_pct"] is not None:
                 stated["geomean_change_pct"] = row["change_pct"]
-            cells.append(Cell(row["regime"], arm, "base", params, times, paired, stated, dict.fromkeys(stated, 1e-9)))
+            tolerances = dict.fromkeys(stated, _STATED_TOLERANCE)
+            cells.append(Cell(row["regime"], arm, "base", params, times, paired_times, stated, tolerances))
     arms = {arm: ", ".join(run.name for run in side) for arm, side in sides.items()}
     text = json.dumps({"name": name, "change": change, "decision": decision, "arms": arms, "rows": rows}, indent=1)
     experiment = Experiment(
@@ -59,16 +65,16 @@ def save(
 
 
 def check_name(connection: Connection, name: str) -> None:
-    if not name.strip() or len(name) > 250 or runs.is_taken(connection, redact(name)):
+    if not name.strip() or len(name) > _MAX_NAME_CHARS or runs.is_taken(connection, redact(name)):
         raise KperfError(f"cannot save as {name!r}: the name is empty, too long or taken; `kperf rm` frees one")
 
 
 def free_name(store: Store, name: str) -> str:
-    """A new experiment must not become a version of an earlier one."""
+    """Returns the first unused name of NAME, NAME-2, …, so that a new experiment is not a version of an old one."""
     name = redact(name)
     with store.reading() as connection:
         numbered = (f"{name}-{number}" if number > 1 else name for number in itertools.count(1))
-        return next(each for each in numbered if not runs.is_taken(connection, each))
+        return next(candidate for candidate in numbered if not runs.is_taken(connection, candidate))
 
 
 def as_json(record: dict[str, Any]) -> str:
@@ -77,7 +83,10 @@ def as_json(record: dict[str, Any]) -> str:
 
 
 def amend(store: Store, name: str, values: dict[str, str]) -> str:
-    """A record gets a new version, in a file of its own: the first may be someone's, and stays as it is."""
+    """Sets fields of an experiment, and returns its name.
+
+    An ingested record gets a new version in a new file, because the original file may belong to the user.
+    """
     with store.reading() as connection:
         about = experiments.detail(connection, name).about
     values = {key: redact(value) for key, value in values.items()}

@@ -12,9 +12,9 @@ FOLDER = files.DATA / "demo"
 def load(store: Store) -> None:
     manifest = files.read_toml(FOLDER / "demo.toml")
     for step in manifest["ingest"]:
-        named = {name: FOLDER / step[name] for name in FILES if name in step}
-        lists = {name: [FOLDER / each for each in step[name]] for name in FILE_LISTS if name in step}
-        options = ReadOptions.of(step.get("options", {}) | named | lists)
+        single_files = {name: FOLDER / step[name] for name in FILES if name in step}
+        file_lists = {name: [FOLDER / file for file in step[name]] for name in FILE_LISTS if name in step}
+        options = ReadOptions.of(step.get("options", {}) | single_files | file_lists)
         paths = [path for pattern in step["paths"] for path in sorted(FOLDER.glob(pattern))]
         for outcome in ingest(store, paths, Request(options, commit=step.get("commit"), tags=("demo",))):
             if outcome.error:

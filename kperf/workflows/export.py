@@ -1,11 +1,11 @@
-"""Writes a run as `measurements.toml`, or an experiment as JSON, which ingests to the same figures."""
+"""Exports a run as `measurements.toml`, or an experiment as JSON. Ingesting the output gives the same values."""
 
 import json
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
-from sqlalchemy import Connection, Table, select
+from sqlalchemy import Connection, Select, Table, select
 
 from kperf.db import profiles, schema
 from kperf.db.store import Store
@@ -17,12 +17,15 @@ from kperf.records import Launch
 from kperf.redaction import redact
 
 
+def _rows_of_run(table: Table, run_id: int) -> Select[Any]:
+    return select(table).where(table.c.run_id == run_id).order_by(table.c.position)
+
+
 def export(store: Store, name: str) -> str:
-    m, line = schema.measurement, schema.timeline
     with store.reading() as connection:
         run = one_run(connection, name)
-        rows = connection.execute(select(m).where(m.c.run_id == run.id).order_by(m.c.position)).mappings().all()
-        lines = connection.execute(select(line).where(line.c.run_id == run.id).order_by(line.c.position)).all()
+        rows = connection.execute(_rows_of_run(schema.measurement, run.id)).mappings().all()
+        timelines = connection.execute(_rows_of_run(schema.timeline, run.id)).all()
         kernels = _children(connection, schema.measurement_kernel, run.id)
         keys = _children(connection, schema.measurement_key, run.id)
         catalog = profiles.catalog(connection)
@@ -34,9 +37,9 @@ def export(store: Store, name: str) -> str:
         if (profile := catalog.find(gpu)) and profile.source == "reported":
             bandwidth = profile.ceilings["bandwidth"].value
             parts.append(toml_table("gpu", {"name": gpu, "bandwidth_gbs": bandwidth, "l2_bytes": profile.l2_bytes}))
-    for each in lines:
-        figures = {key: getattr(each, key) for key in REGIME if key != "name"}
-        parts.append(toml_table("regime", {"name": each.regime, **figures}))
+    for timeline in timelines:
+        values = {key: getattr(timeline, key) for key in REGIME if key != "name"}
+        parts.append(toml_table("regime", {"name": timeline.regime, **values}))
     parts += [
         toml_table("m", _record(row, kernels[row["id"]], keys[row["id"]], run.format == "records")) for row in rows
     ]
@@ -44,6 +47,7 @@ def export(store: Store, name: str) -> str:
 
 
 def _children(connection: Connection, table: Table, run_id: int) -> dict[int, list[Any]]:
+    """Returns the run's rows in a child table of `measurement`, by measurement id."""
     query = select(table).join(schema.measurement).where(schema.measurement.c.run_id == run_id)
     children = defaultdict(list)
     for row in connection.execute(query.order_by(table.c.position)):
@@ -58,11 +62,14 @@ def _record(row: Mapping[Any, Any], kernels: list[Any], keys: list[Any], from_re
     record |= {name: row[name] for name in (*FIELDS, "kind", "timing", "dtype")}
     record["comparable"] = None if row["comparable"] else False
     record["leftover"] = True if row["leftover"] else None
-    for each in keys:
-        # A column of someone's table may have the name of a key that means something here.
-        clashes = not from_records and each.key.lower() in KEYS
-        record[f"source_{each.key}" if clashes else each.key] = json.loads(each.value) if each.is_json else each.value
-    record["kernels"] = [known({"name": k.name, "launches": k.launches, "total_us": k.total_us}) for k in kernels]
+    for entry in keys:
+        # A column of an imported table may have the same name as a key that is reserved in this format.
+        is_reserved = not from_records and entry.key.lower() in KEYS
+        key = f"source_{entry.key}" if is_reserved else entry.key
+        record[key] = json.loads(entry.value) if entry.is_json else entry.value
+    record["kernels"] = [
+        known({"name": kernel.name, "launches": kernel.launches, "total_us": kernel.total_us}) for kernel in kernels
+    ]
     if launch := known({name: row[name] for name in Launch._fields}):
         record["launch"] = launch
     return record

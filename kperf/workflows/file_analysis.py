@@ -1,4 +1,4 @@
-"""Analyses files as an ingest does, and stores nothing. It loads none of the database's libraries."""
+"""Analyses files as ingest does, but stores nothing. It does not import the database libraries."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -18,7 +18,7 @@ from kperf.workflows import inputs, reading
 def runs(
     paths: Iterable[Path], options: ReadOptions, profiles: Sequence[Profile], notify: Callable[[str], None]
 ) -> list[Run]:
-    """Returns a run for each file, and stops at a bad one. `notify` hears of progress and warnings."""
+    """Returns a run for each file, and raises at the first bad one. `notify` receives progress and warnings."""
     inputs.check_options(options)
     files = inputs.expand(paths)
     options = replace(
@@ -64,9 +64,10 @@ def _form_jobs(by_id: dict[int, Run], catalog: Catalog) -> None:
         members = [by_id[run_id] for run_id in candidate.run_ids]
         job = job_analysis.Job(members, by_id.__getitem__)
         name = grouping.name_for([run.name for run in members], [run.path for run in members])
-        pace = job.advised(catalog)
-        for run in members:
-            run = replace(pace if pace and pace.id == run.id else run, job=name, ranks=job.steps)
+        pace_run = job.advised(catalog)
+        for member in members:
+            run = pace_run if pace_run and pace_run.id == member.id else member
+            run = replace(run, job=name, ranks=job.steps)
             is_waiting = run.id in findings.waiting_runs(job.steps)
             by_id[run.id] = findings.with_findings(run, catalog) if is_waiting else run
 
@@ -81,13 +82,13 @@ def advice(
     """Returns the advice on the regimes that these names or globs select."""
     regimes = _selected_regimes(analysed, run, job, regime)
     shown = leading(regimes)
-    findings = (part.finding_columns(finding) for part in regimes for finding in part.findings)
-    assessments = [assess(part) for part in shown[:most_shown]]
+    findings = (selected.finding_columns(finding) for selected in regimes for finding in selected.findings)
+    assessments = [assess(selected) for selected in shown[:most_shown]]
     return Advice(assessments, in_listing_order(findings), not_shown=len(shown) - len(assessments))
 
 
 def _selected_regimes(runs: list[Run], run: str | None, job: str | None, regime: str | None) -> list[Regime]:
-    """Returns the regimes that these names or globs select, the last file's first. A job's pace stands for it."""
+    """Returns the regimes that these names or globs select, last file first."""
     job_names = {candidate.job for candidate in runs if candidate.job}
     if run is not None:
         wanted = choose("run", run, {candidate.name for candidate in runs} | job_names)
@@ -95,9 +96,22 @@ def _selected_regimes(runs: list[Run], run: str | None, job: str | None, regime:
     if job is not None:
         wanted = choose("job", job, job_names)
         runs = [candidate for candidate in runs if candidate.job in wanted]
-    regimes = [part for candidate in reversed(runs) for part in candidate.regimes]
+    regimes = [found for candidate in reversed(runs) for found in candidate.regimes]
     if regime is not None:
-        wanted = choose("regime", regime, {part.name for part in regimes})
-        regimes = [part for part in regimes if part.name in wanted]
-    paces = {(part.run.id, part.place[:2]): part.run.job for part in regimes if part.rank and part.rank.sets_pace}
-    return [part for part in regimes if part.run.job not in paces.values() or (part.run.id, part.place[:2]) in paces]
+        wanted = choose("regime", regime, {candidate.name for candidate in regimes})
+        regimes = [candidate for candidate in regimes if candidate.name in wanted]
+    return _at_pace(regimes)
+
+
+def _at_pace(regimes: list[Regime]) -> list[Regime]:
+    """Returns the regimes with only the pace-setting rank of each job, where that rank is among them."""
+
+    def rank_key(regime: Regime) -> tuple[object, ...]:
+        process, device, _ = regime.place
+        return regime.run.id, process, device
+
+    job_by_pace_setter = {
+        rank_key(regime): regime.run.job for regime in regimes if regime.rank and regime.rank.sets_pace
+    }
+    jobs = set(job_by_pace_setter.values())
+    return [regime for regime in regimes if regime.run.job not in jobs or rank_key(regime) in job_by_pace_setter]

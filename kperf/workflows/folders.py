@@ -1,4 +1,4 @@
-"""Where captures are kept: beside the database, since `verify` and `sites` read them again."""
+"""Creates the folders for captures. They are kept next to the database, since `verify` and `sites` re-read them."""
 
 import re
 import tempfile
@@ -10,7 +10,7 @@ from kperf.redaction import redact
 
 
 def new_folder(store: Store, name: str, parent: Path | None = None) -> Path:
-    """Only its owner can read it, and git ignores it: a capture holds paths and the program's output."""
+    """Returns a new folder that is private and ignored by git, since captures contain paths and program output."""
     parent = parent or (store.path.parent if store.path else Path()) / "kperf-traces"
     parent.mkdir(parents=True, exist_ok=True)
     folder = Path(tempfile.mkdtemp(prefix=f"{file_name(name)}-{datetime.now(UTC):%Y%m%d-%H%M%S}-", dir=parent))

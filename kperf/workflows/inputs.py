@@ -1,4 +1,4 @@
-"""The files that some paths stand for, and faults in the options that they are to be read with."""
+"""Expands the user's paths into files to read, and validates those files and the read options."""
 
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -17,23 +17,23 @@ NOTHING_READ = "found no file that kperf can read; docs/formats.md lists the for
 
 
 def expand(paths: Iterable[Path], is_database: Callable[[Path], bool] = lambda path: False) -> dict[Path, bool]:
-    """The files to read, and whether the user named each."""
-    found: dict[Path, bool] = {}
+    """Maps each file to read to whether the user named it, as opposed to its being found in a folder."""
+    is_named: dict[Path, bool] = {}
     for path in paths:
         if not path.is_dir():
-            found[path] = True
+            is_named[path] = True
             continue
-        for each in sorted(path.rglob("*"), key=lambda each: natural(str(each))):
-            hidden = any(part.startswith(".") for part in each.relative_to(path).parts)
-            wanted = each.is_file() and not hidden and not formats.is_exported(each) and formats.is_wanted(each)
-            if wanted and not is_database(each):
-                found.setdefault(each, False)
-    companions = {companion for path in found for companion in formats.companions(path)}
-    return {path: named for path, named in found.items() if path not in companions}
+        for file in sorted(path.rglob("*"), key=lambda file: natural(str(file))):
+            is_hidden = any(part.startswith(".") for part in file.relative_to(path).parts)
+            is_wanted = file.is_file() and not is_hidden and not formats.is_exported(file) and formats.is_wanted(file)
+            if is_wanted and not is_database(file):
+                is_named.setdefault(file, False)
+    companions = {companion for path in is_named for companion in formats.companions(path)}
+    return {path: named for path, named in is_named.items() if path not in companions}
 
 
 def is_skipped(error: KperfError, is_named: bool) -> bool:
-    """A folder may hold other things beside its traces."""
+    """Returns whether to skip a file instead of failing. A folder may contain other files besides traces."""
     return isinstance(error, NotForIngest) and not is_named
 
 
@@ -44,6 +44,7 @@ def check_file(path: Path, is_database: bool = False) -> None:
 
 
 def check_options(options: ReadOptions) -> None:
+    """Raises if an option, or a file that it names, is invalid."""
     result_rows.check(options)
     if options.model_config:
         step_limits.read(options)
@@ -57,4 +58,5 @@ def check_options(options: ReadOptions) -> None:
 
 
 def progress_line(path: Path, number: int, total: int) -> str:
-    return f"{f'[{number}/{total}] ' if total > 1 else ''}Reading {path} ({path.stat().st_size / 1e6:,.1f} MB)"
+    counter = f"[{number}/{total}] " if total > 1 else ""
+    return f"{counter}Reading {path} ({path.stat().st_size / 1e6:,.1f} MB)"

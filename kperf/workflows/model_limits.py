@@ -1,4 +1,4 @@
-"""How fast a model can decode at best, from its config alone. It loads none of the database's libraries."""
+"""Computes a model's peak decode speed from its config alone. It does not import the database libraries."""
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Declares a plan from a file or from a run."""
+"""Adds a plan from a file or from a run."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,6 +14,8 @@ from kperf.name_matching import choose
 from kperf.parsing import files
 from kperf.queries.selection import NO_PLAN, one_run
 from kperf.records import Plan
+
+_MAX_NAME_CHARS = 250
 
 
 class Declared(NamedTuple):
@@ -33,11 +35,13 @@ def add_plan(
     model: str | None = None,
 ) -> Declared:
     if (file is None) == (from_run is None) or (regime is not None and file):
-        raise KperfError("give either a FILE of kernel names or --from-run RUN; --regime goes with --from-run")
-    if not name.strip() or len(name) > 250 or name == NO_PLAN:
-        raise KperfError("a plan's name has 1 to 250 characters, and is not `none`")
+        raise KperfError("pass either a FILE of kernel names or --from-run RUN; --regime requires --from-run")
+    if not name.strip() or len(name) > _MAX_NAME_CHARS or name == NO_PLAN:
+        raise KperfError(f"a plan's name must have 1 to {_MAX_NAME_CHARS} characters, and must not be `none`")
     if file:
-        plan, source, sha256 = read_plan(file), file.name, files.sha256(file)
+        plan = read_plan(file)
+        source = file.name
+        sha256 = files.sha256(file)
     else:
         plan, source, sha256 = _from_run(store, from_run or "", regime)
     with store.writing() as connection:
@@ -47,18 +51,24 @@ def add_plan(
 
 
 def _from_run(store: Store, name: str, regime: str | None) -> tuple[Plan, str, str]:
-    m, kernel = schema.measurement.c, schema.measurement_kernel.c
+    """Returns the plan of a run's kernels, a description of its source, and the source's hash."""
+    measurement = schema.measurement.c
+    kernel = schema.measurement_kernel.c
     with store.reading() as connection:
         run = one_run(connection, name)
-        query = select(kernel.name, m.label, m.regime, m.timing).where(m.run_id == run.id)
-        query = query.select_from(schema.measurement.outerjoin(schema.measurement_kernel))
-        found = connection.execute(query.order_by(m.id, kernel.position)).all()
+        query = (
+            select(kernel.name, measurement.label, measurement.regime, measurement.timing)
+            .select_from(schema.measurement.outerjoin(schema.measurement_kernel))
+            .where(measurement.run_id == run.id)
+            .order_by(measurement.id, kernel.position)
+        )
+        rows = connection.execute(query).all()
     if regime is not None:
-        wanted = choose("regime", regime, {row.regime for row in found})
-        found = [row for row in found if row.regime in wanted]
-    if not any(row.name for row in found):
+        wanted = choose("regime", regime, {row.regime for row in rows})
+        rows = [row for row in rows if row.regime in wanted]
+    if not any(row.name for row in rows):
         raise KperfError(f"run {run.name!r} names no kernels")
-    traced = all(row.timing != "record" for row in found)
-    kernels = list(dict.fromkeys(row.name for row in found if row.name))
-    others = list(dict.fromkeys(row.label for row in found if not row.name))
-    return Plan(kernels, traced, labels=others), f"run {run.name}", run.source_sha256
+    is_traced = all(row.timing != "record" for row in rows)
+    kernels = list(dict.fromkeys(row.name for row in rows if row.name))
+    labels_without_kernels = list(dict.fromkeys(row.label for row in rows if not row.name))
+    return Plan(kernels, is_traced, labels=labels_without_kernels), f"run {run.name}", run.source_sha256

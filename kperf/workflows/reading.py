@@ -1,4 +1,4 @@
-"""From a file to a reading with its work filled in; several files at once in worker processes."""
+"""Reads a file into a `Reading` with its FLOPs and bytes filled in. Several files are read in worker processes."""
 
 import multiprocessing
 import os
@@ -24,74 +24,80 @@ from kperf.trace.ops.shapes_from import Stretch
 from kperf.trace.order import Ordered, ordered
 from kperf.trace.tables import Trace
 
-_WORTH_WORKERS = 16 * limits.MIB  # below this, starting them takes longer than reading
-_SHARED_MEMORY = 4096 * limits.MIB
+_MIN_BYTES_FOR_WORKERS = 16 * limits.MIB  # below this, starting the workers takes longer than reading
+_WORKERS_MEMORY_BYTES = 4096 * limits.MIB  # the budget for all workers together
+_MIN_WORKERS = 4  # that the memory budget allows, however large the files are
 
 
 def read(path: Path, options: ReadOptions) -> Reading:
     with formats.naming(path):
-        found = _parsed(path, options)
-        if isinstance(found, Ordered):
-            model = step_limits.given(found.trace, options)
-            analysis = analyse(found, options, _lent(options), _with_counters(options), model)
-            found = summarize(analysis)
-            found = step_limits.with_limits(found, analysis, model.model) if model else found
-    if len(found.measurements) > limits.MEASUREMENTS:
+        parsed = _parse(path, options)
+        reading = _read_trace(parsed, options) if isinstance(parsed, Ordered) else parsed
+    if len(reading.measurements) > limits.MEASUREMENTS:
         raise InputError.too_many(path, limits.MEASUREMENTS)
-    if unused := [
-        f"--{name}" for name in TABLE_OPTIONS if getattr(options, name) and found.format not in RESULT_FORMATS
-    ]:
-        warning = f"Only tables of benchmark results take {' and '.join(unused)}, so this file is read without."
-        found = replace(found, warnings=[*found.warnings, warning])
-    reading = with_work(correctness.marked(found), ops.OpLibrary(options.ops) if options.ops else ops.bundled())
+    table_flags = [f"--{name}" for name in TABLE_OPTIONS if getattr(options, name)]
+    if table_flags and reading.format not in RESULT_FORMATS:
+        warning = f"Only tables of benchmark results take {' and '.join(table_flags)}, so this file is read without."
+        reading = replace(reading, warnings=[*reading.warnings, warning])
+    reading = with_work(correctness.marked(reading), ops.OpLibrary(options.ops) if options.ops else ops.bundled())
     return _with_subject(path, reading, options.subject or reading.subject)
 
 
-def _parsed(path: Path, options: ReadOptions) -> Reading | Ordered:
-    """A function of its own, so that the unsorted launches are freed before the analysis."""
-    found = formats.parse(path, options)
-    return ordered(found) if isinstance(found, Trace) else found
+def _parse(path: Path, options: ReadOptions) -> Reading | Ordered:
+    """Parses a file, and sorts a trace's launches. The unsorted ones are freed on return, before the analysis."""
+    parsed = formats.parse(path, options)
+    return ordered(parsed) if isinstance(parsed, Trace) else parsed
 
 
-def _lent(options: ReadOptions) -> list[Stretch]:
-    found = []
+def _read_trace(trace: Ordered, options: ReadOptions) -> Reading:
+    model = step_limits.given(trace.trace, options)
+    analysis = analyse(trace, options, _shape_segments(options), _counter_traces(options), model)
+    reading = summarize(analysis)
+    return step_limits.with_limits(reading, analysis, model.model) if model else reading
+
+
+def _shape_segments(options: ReadOptions) -> list[Stretch]:
+    """Returns the segments of the --shapes-from traces, from which ops and shapes are copied."""
+    all_segments = []
     for path in options.shapes_from:
         with formats.naming(path):
             trace = formats.parse(path)
-            lent = lend(trace, options) if isinstance(trace, Trace) else []
-            if not any(site and not site.shapeless for stretch in lent for site in stretch.sites):
-                raise KperfError("has no ops with shapes to give; trace with record_shapes=True, or declare the ops")
-            found += lent
-    return found
+            segments = lend(trace, options) if isinstance(trace, Trace) else []
+            if not any(site and not site.shapeless for segment in segments for site in segment.sites):
+                raise KperfError("has no ops with shapes to copy; trace with record_shapes=True, or declare the ops")
+            all_segments += segments
+    return all_segments
 
 
-def _with_counters(options: ReadOptions) -> list[Trace]:
-    found = []
+def _counter_traces(options: ReadOptions) -> list[Trace]:
+    traces = []
     for path in options.counters_from:
         with formats.naming(path):
-            if not isinstance(trace := formats.parse(path), Trace) or not trace.counters:
-                raise KperfError("holds no counters; give the output of `ncu --set full` or of `rocprofv3 --pmc`")
-            found.append(trace)
-    return found
+            trace = formats.parse(path)
+            if not isinstance(trace, Trace) or not trace.counters:
+                raise KperfError("holds no counters; pass the output of `ncu --set full` or of `rocprofv3 --pmc`")
+            traces.append(trace)
+    return traces
 
 
 def analysed(path: Path, options: ReadOptions) -> Analysis:
+    """Returns the per-launch analysis of a trace, without summarizing it into measurements."""
     with formats.naming(path):
-        found = _parsed(path, options)
-        if not isinstance(found, Ordered):
-            raise KperfError("is not a trace: it holds no single launches")
-        return analyse(found, options, _lent(options), model=step_limits.given(found.trace, options))
+        parsed = _parse(path, options)
+        if not isinstance(parsed, Ordered):
+            raise KperfError("is not a trace: it has no individual launches")
+        return analyse(parsed, options, _shape_segments(options), model=step_limits.given(parsed.trace, options))
 
 
 def _with_subject(path: Path, reading: Reading, wanted: str | None) -> Reading:
-    """Spells each implementation one way, and chooses the one to judge."""
-    spellings: dict[str, str] = {}
-    rows = [
-        row._replace(subject=row.subject._replace(impl=spellings.setdefault(impl.casefold(), impl)))
-        if (impl := row.subject.impl)
-        else row
-        for row in reading.measurements
-    ]
+    """Gives each implementation's name one capitalization, and chooses the subject."""
+    spellings: dict[str, str] = {}  # the first one seen, by its case-folded form
+    rows = []
+    for row in reading.measurements:
+        if impl := row.subject.impl:
+            spelling = spellings.setdefault(impl.casefold(), impl)
+            row = row._replace(subject=row.subject._replace(impl=spelling))
+        rows.append(row)
     if not spellings:
         return reading
     if wanted and wanted.casefold() not in spellings:
@@ -99,7 +105,8 @@ def _with_subject(path: Path, reading: Reading, wanted: str | None) -> Reading:
         raise InputError.at(
             path, None, f"has no implementation {wanted!r}{suggest(wanted, spellings)}; it has {listed}"
         )
-    first, warnings = reading.first_impl or next(iter(spellings)), list(reading.warnings)
+    first = reading.first_impl or next(iter(spellings))
+    warnings = list(reading.warnings)
     if not wanted and first.casefold() not in spellings:
         warnings.append(f"The first implementation, {first}, has no usable time.")
     subject = spellings.get((wanted or first).casefold(), next(iter(spellings.values())))
@@ -109,12 +116,13 @@ def _with_subject(path: Path, reading: Reading, wanted: str | None) -> Reading:
 
 
 def attempt(path: Path, options: ReadOptions) -> Reading | KperfError:
+    """Returns the reading, or the error instead of raising it."""
     try:
         return read(path, options)
     except KperfError as error:
         return error
     except MemoryError:
-        return InputError.at(path, None, "needs more memory than there is; capture a shorter window")
+        return InputError.at(path, None, "needs more memory than is available; capture a shorter window")
 
 
 def _die_with_parent() -> None:
@@ -126,16 +134,19 @@ def _die_with_parent() -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
-def _workers(sizes: list[int]) -> int:
-    """One per core that this process may use, but few for large files, each of which takes about its size in memory."""
-    return min(limits.cores(), len(sizes), max(_SHARED_MEMORY // max(*sizes, 1), 4)) if sizes else 1
+def _worker_count(sizes: list[int]) -> int:
+    """Returns one worker per available core, or fewer for large files, since each needs about its size in memory."""
+    if not sizes:
+        return 1
+    fit_in_memory = _WORKERS_MEMORY_BYTES // max(*sizes, 1)
+    return min(limits.cores(), len(sizes), max(fit_in_memory, _MIN_WORKERS))
 
 
 def read_all(paths: Mapping[Path, ReadOptions], jobs: int | None) -> Iterator[Reading | KperfError]:
-    """Results in the order of the paths, each of which has its options."""
+    """Reads each path with its options, and yields the results in the order of the paths."""
     sizes = sorted(map(files.likely_size, paths))
-    jobs = jobs or _workers(sizes)
-    if jobs < 2 or sum(sizes[:-1]) < _WORTH_WORKERS:
+    jobs = jobs or _worker_count(sizes)
+    if jobs < 2 or sum(sizes[:-1]) < _MIN_BYTES_FOR_WORKERS:
         yield from (attempt(path, options) for path, options in paths.items())
         return
     with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"), _die_with_parent) as pool:

@@ -1,4 +1,4 @@
-"""Reads runs again that older code has read, from their sources and with their options."""
+"""Re-reads the runs that an older version of kperf ingested, from their source files and with their options."""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
@@ -31,34 +31,44 @@ class Refreshed(NamedTuple):
 def refresh(
     store: Store, patterns: tuple[str, ...] = (), progress: Callable[[str], None] = lambda message: None
 ) -> Iterator[Refreshed]:
-    """Each run keeps its name, id, commit and tags. One that cannot be read stays as it is."""
+    """Yields each run's outcome. A run keeps its name, id, commit and tags; one that cannot be read is unchanged."""
     with store.reading() as connection:
         chosen = {run.id: run for pattern in patterns or (None,) for run in current_runs(connection, pattern)}
         communicating = set(connection.scalars(select(schema.measurement.c.run_id).where(_COMMUNICATES).distinct()))
         job_of = {row.run_id: row.job_id for row in connection.execute(select(schema.job_run))}
     _update_profiles(store, progress)
-    together: dict[Hashable, list[tuple[Row[Any], ReadOptions]]] = defaultdict(list)
+    groups: dict[Hashable, list[tuple[Row[Any], ReadOptions]]] = defaultdict(list)
     for run in chosen.values():
         if not is_outdated(run):
             yield Refreshed(run.name, "current")
-        elif altered := next((each for each in sources.states(store, run) if each[1] != "same"), None):
-            state = "is missing" if altered[1] == "missing" else "has changed since it was ingested"
-            yield Refreshed(run.name, "failed", f"{altered[0]} {state}")
+        elif problem := _file_problem(store, run):
+            yield Refreshed(run.name, "failed", problem)
         else:
-            # Which command brought a run is not known any more, so a folder and a commit stand for it.
+            # Which command ingested a run is not stored, so ranks with the same folder and commit are read together.
             origin = store.located(run.source_path).parent, run.commit_sha
             is_rank = run.id in communicating or run.id in job_of
-            together[origin if is_rank else run.id].append((run, sources.stored_options(store, run)))
-    for group in together.values():
-        with store.writing() as connection:  # an interruption must not leave part of a job
-            outcomes = {run.id: _read_again(store, connection, run, options, progress) for run, options in group}
-            job_updates.gather(connection, [run_id for run_id, each in outcomes.items() if each.outcome == "refreshed"])
-        yield from outcomes.values()
+            groups[origin if is_rank else run.id].append((run, sources.stored_options(store, run)))
+    for group in groups.values():
+        with store.writing() as connection:  # one transaction, so that an interruption cannot leave half a job
+            results = {run.id: _read_again(store, connection, run, options, progress) for run, options in group}
+            refreshed_ids = [run_id for run_id, result in results.items() if result.outcome == "refreshed"]
+            job_updates.gather(connection, refreshed_ids)
+        yield from results.values()
     _update_advice(store, set(chosen), progress)
 
 
+def _file_problem(store: Store, run: Row[Any]) -> str | None:
+    """Describes the first of the run's files that is missing or has changed, if any."""
+    for path, state in sources.states(store, run):
+        if state == "missing":
+            return f"{path} is missing"
+        if state == "changed":
+            return f"{path} has changed since it was ingested"
+    return None
+
+
 def _update_advice(store: Store, run_ids: set[int], progress: Callable[[str], None]) -> None:
-    """The advice needs only what is stored, so it is updated even where a run's file is gone."""
+    """Recomputes outdated findings. This needs only stored data, so it works even if a run's file is gone."""
     with store.reading() as connection:
         versions = connection.execute(select(schema.run.c.id, schema.run.c.advised_by)).all()
     stale = [run.id for run in versions if run.id in run_ids and version.is_older_advice(run.advised_by)]
@@ -74,11 +84,12 @@ def _update_advice(store: Store, run_ids: set[int], progress: Callable[[str], No
 
 
 def _update_profiles(store: Store, progress: Callable[[str], None]) -> None:
-    """The database keeps its own copy of each profile that it uses."""
+    """Updates the database's own copies of the hardware profiles that it uses."""
     with store.writing() as connection:
-        if newer := [latest for each in profiles.stored(connection) if (latest := hardware.updated(each)) != each]:
+        newer = [latest for stored in profiles.stored(connection) if (latest := hardware.updated(stored)) != stored]
+        if newer:
             storing.change_profiles(connection, newer)
-            progress(f"Updated the hardware profiles {', '.join(each.name for each in newer)}.")
+            progress(f"Updated the hardware profiles {', '.join(profile.name for profile in newer)}.")
 
 
 def _read_again(
@@ -86,10 +97,10 @@ def _read_again(
 ) -> Refreshed:
     path = store.located(run.source_path)
     progress(f"Reading {path}")
-    found = reading.attempt(path, options)
-    if isinstance(found, KperfError):
-        return Refreshed(run.name, "failed", str(found))
-    if not runs.clear(connection, run.id, found, version.current()):
+    result = reading.attempt(path, options)
+    if isinstance(result, KperfError):
+        return Refreshed(run.name, "failed", str(result))
+    if not runs.clear(connection, run.id, result, version.current()):
         return Refreshed(run.name, "failed", "it was removed meanwhile")
-    storing.fill(connection, Run(run.id, run.name, found.format, run.source_path), found, options)
+    storing.fill(connection, Run(run.id, run.name, result.format, run.source_path), result, options)
     return Refreshed(run.name, "refreshed")

@@ -1,4 +1,4 @@
-"""Going back to a run's source: whether it is still there, and its launches."""
+"""Checks whether a run's source files still exist unchanged, and re-reads them for site rules and launches."""
 
 import json
 from pathlib import Path
@@ -21,27 +21,33 @@ from kperf.workflows.reading import analysed
 
 
 def state_of(path: Path, sha256: str) -> str:
-    return "missing" if not path.is_file() else "same" if files.sha256(path) == sha256 else "changed"
+    """Returns `same`, `changed` or `missing`."""
+    if not path.is_file():
+        return "missing"
+    return "same" if files.sha256(path) == sha256 else "changed"
 
 
-def beside(store: Store, run: Row[Any]) -> list[tuple[str, Path, str]]:
-    """The role, path and state of each file that the run was read with."""
+def companion_states(store: Store, run: Row[Any]) -> list[tuple[str, Path, str]]:
+    """Returns the role, path and state of each extra file that the run was read with."""
     with store.reading() as connection:
         companions = runs.companions(connection, run.id)
-    return [
-        (each.role, store.located(each.path), state_of(store.located(each.path), each.sha256)) for each in companions
-    ]
+    result = []
+    for companion in companions:
+        path = store.located(companion.path)
+        result.append((companion.role, path, state_of(path, companion.sha256)))
+    return result
 
 
 def states(store: Store, run: Row[Any]) -> list[tuple[Path, str]]:
-    """Whether the run's file, and each that it was read with, is the same, changed or missing."""
-    path = store.located(run.source_path)
-    return [(path, state_of(path, run.source_sha256)), *((path, state) for _, path, state in beside(store, run))]
+    """Returns the path and state of the run's source file, and of each extra file that it was read with."""
+    source = store.located(run.source_path)
+    companions = [(path, state) for _, path, state in companion_states(store, run)]
+    return [(source, state_of(source, run.source_sha256)), *companions]
 
 
 def stored_options(store: Store, run: Row[Any]) -> ReadOptions:
-    """Without the files that have changed: a rules file is usually edited after it is used."""
-    same = [(role, path) for role, path, state in beside(store, run) if state == "same"]
+    """Returns the run's options without the files that have changed. A rules file is often edited after use."""
+    same = [(role, path) for role, path, state in companion_states(store, run) if state == "same"]
     named: dict[str, Any] = {role: path for role, path in same if role in FILES}
     named |= {name: [path for role, path in same if role == name] for name in FILE_LISTS}
     return ReadOptions.of(json.loads(run.options) | named)
@@ -57,8 +63,12 @@ def site_rules(store: Store, name: str, source: Path | None = None) -> str:
 
 
 def launches(path: Path, options: ReadOptions) -> pd.DataFrame:
-    found = analysed(path, options)
-    columns, symbols, placed, sites = found.trace.launches, found.trace.symbols, found.placed, found.calls.sites
+    """Returns a row per launch of a trace."""
+    analysis = analysed(path, options)
+    columns = analysis.trace.launches
+    symbols = analysis.trace.symbols
+    placed = analysis.placed
+    sites = analysis.calls.sites
 
     def named(names: list[str], codes: Ints) -> "pd.Categorical[Any]":
         distinct, inverse = np.unique(np.array(names, object), return_inverse=True)
@@ -66,22 +76,22 @@ def launches(path: Path, options: ReadOptions) -> pd.DataFrame:
 
     return pd.DataFrame(
         {
-            "process": found.process_numbers(),
+            "process": analysis.process_numbers(),
             "device": columns.device,
             "stream": columns.stream,
             "regime": named(placed.names, placed.regime),
             "phase": named(placed.names, placed.phase),
             "step_start_ns": pd.Series(pick(placed.steps.start, placed.step), dtype="Int64").where(placed.step >= 0),
-            "label": named([site.label for site in sites], found.calls.site),
-            "shape": named([site.shape for site in sites], found.calls.site),
-            "call": found.calls.leader,
+            "label": named([site.label for site in sites], analysis.calls.site),
+            "shape": named([site.shape for site in sites], analysis.calls.site),
+            "call": analysis.calls.leader,
             "kind": named([symbol.kind for symbol in symbols], columns.symbol),
             "name": named([symbol.name for symbol in symbols], columns.symbol),
             "grid": named([symbol.grid for symbol in symbols], columns.symbol),
             "start_ns": columns.start,
             "end_ns": columns.end,
             "time_us": (columns.end - columns.start) / 1e3,
-            "own_us": found.own / 1e3,
+            "own_us": analysis.own / 1e3,
             "source_row": columns.row,
             "leftover": placed.leftover,
         }

@@ -1,4 +1,4 @@
-"""Has a reading analysed with the database's profiles, and writes the result."""
+"""Analyses a reading with the database's hardware profiles, and stores the result."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -21,7 +21,7 @@ from kperf.workflows import job_updates
 def store(
     connection: Connection, source: runs.Source, reading: Reading | None, options: ReadOptions | None = None
 ) -> runs.Stored | None:
-    """Without a reading it can only confirm a stored run, and returns None if there is none."""
+    """Stores the reading as a run. With no reading, it only returns the matching stored run, or None."""
     stored = runs.store(connection, source, reading)
     if reading and stored and stored.outcome != "unchanged":
         fill(connection, Run(stored.id, stored.name, reading.format, source.path), reading, options or ReadOptions())
@@ -29,8 +29,8 @@ def store(
 
 
 def fill(connection: Connection, run: Run, reading: Reading, options: ReadOptions) -> None:
-    """Writes a reading into a run that holds nothing."""
-    _retire_reported(connection)
+    """Analyses a reading, and writes it into an empty run."""
+    _replace_reported_profiles(connection)
     run, reading, contexts, reported_profiles = analyse(reading, options, run, profiles.stored(connection))
     if reported_profiles:
         change_profiles(connection, reported_profiles)
@@ -46,8 +46,8 @@ def fill(connection: Connection, run: Run, reading: Reading, options: ReadOption
     plans.store_of_run(connection, run.name, reading.plan)
 
 
-def _retire_reported(connection: Connection) -> None:
-    """A profile made from a file's figures gives way once kperf has one of its own for that GPU."""
+def _replace_reported_profiles(connection: Connection) -> None:
+    """Replaces each profile that was built from a file's device properties, if kperf now bundles one for that GPU."""
     bundled = hardware.bundled()
     reported = (profile.name for profile in profiles.stored(connection) if profile.source == "reported")
     if better := [bundled[name] for name in reported if name in bundled]:
@@ -55,7 +55,7 @@ def _retire_reported(connection: Connection) -> None:
 
 
 def _store_used_profiles(connection: Connection, gpus: Iterable[str | None]) -> None:
-    """A bundled profile is stored on first use, so that every version of kperf shows the same floors."""
+    """Stores each bundled profile on first use, so that every version of kperf shows the same floors."""
     stored = profiles.stored(connection)
     catalog = Catalog(stored)
     used = {profile.name: profile for gpu in gpus if gpu and (profile := catalog.find(gpu))}
@@ -65,7 +65,7 @@ def _store_used_profiles(connection: Connection, gpus: Iterable[str | None]) -> 
 
 
 def change_profiles(connection: Connection, add: Iterable[Profile] = (), remove: str | None = None) -> int:
-    """Returns how many measurements got new floors."""
+    """Adds or removes profiles and recomputes what depends on them. Returns how many measurements got new floors."""
     before = profiles.catalog(connection)
     if remove is not None:
         if before.require(remove).source != "user":

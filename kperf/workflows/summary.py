@@ -1,4 +1,4 @@
-"""What an ingest found, as the database now has it."""
+"""Summarizes a stored run or job, for ingest to report."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -27,21 +27,21 @@ class Summary:
     format: str
     run_id: int
     commit_sha: str | None
-    changes: list[str] = field(default_factory=list)  # of its options
+    changes: list[str] = field(default_factory=list)  # how its options differ from those of the previous ingest
     measurements: int = 0
     launches: int = 0
     hardware: list[str] = field(default_factory=list)
     regimes: list[str] = field(default_factory=list)
     steps: list[Row[Any]] = field(default_factory=list)  # of `all_regimes`: each regime's slowest rank, longest first
-    leftovers: int = 0  # launches
-    floor_pct: float | None = None  # of the GPU time
-    partial_pct: float = 0  # of the GPU time, which has only a memory floor
-    gaps: dict[str, float] = field(default_factory=dict)  # why the rest has no floor, with its share
+    leftovers: int = 0  # launches from before the capture began
+    floor_pct: float | None = None  # the share of GPU time that has a floor
+    partial_pct: float = 0  # the share of GPU time that has only a memory floor
+    gaps: dict[str, float] = field(default_factory=dict)  # the share of GPU time that has no floor, by reason
     subject: str | None = None
-    cells: dict[bool | None, int] = field(default_factory=dict)  # an experiment's, by whether they agree
-    warnings: list[str] = field(default_factory=list)  # the reader's
-    derived_warnings: list[str] = field(default_factory=list)  # those that depend on what was computed
-    finding: Finding | None = None  # the first of the regime with the most time
+    cells: dict[bool | None, int] = field(default_factory=dict)  # an experiment's cell counts, by their `agrees`
+    warnings: list[str] = field(default_factory=list)  # from the reader
+    derived_warnings: list[str] = field(default_factory=list)  # from the analysis
+    finding: Finding | None = None  # the top finding of the longest regime
 
     def next_command(self) -> list[str]:
         if not self.measurements:
@@ -65,31 +65,35 @@ class JobSummary:
 
 
 def summarize_job(connection: Connection, job_id: int) -> JobSummary:
-    job, note = connection.execute(select(schema.job).where(schema.job.c.id == job_id)).one(), schema.job_note.c
+    job = connection.execute(select(schema.job).where(schema.job.c.id == job_id)).one()
+    note = schema.job_note.c
     ranks = connection.execute(text(_RANKS), {"job": job.name}).all()
     pace = next((row for row in ranks if row.sets_pace), None)
     return JobSummary(
-        job.name,
-        job.asked_name,
-        len({row.rank for row in ranks}),
-        [row.rank for row in ranks if row.is_straggler and pace and row.regime == pace.regime],
-        list(connection.scalars(select(note.note).where(note.job_id == job_id).order_by(note.position))),
-        summarize(connection, Stored(pace.run_id, pace.run, "unchanged")) if pace else None,
+        name=job.name,
+        asked_name=job.asked_name,
+        ranks=len({row.rank for row in ranks}),
+        stragglers=[row.rank for row in ranks if row.is_straggler and pace and row.regime == pace.regime],
+        notes=list(connection.scalars(select(note.note).where(note.job_id == job_id).order_by(note.position))),
+        pace=summarize(connection, Stored(pace.run_id, pace.run, "unchanged")) if pace else None,
     )
 
 
-def _first_finding(connection: Connection, run_id: int, line: Row[Any] | None) -> Finding | None:
+def _first_finding(connection: Connection, run_id: int, timeline: Row[Any] | None) -> Finding | None:
+    """Returns the top finding of the timeline, or the largest of the run's top findings if there is no timeline."""
     advised_by = connection.scalar(select(schema.run.c.advised_by).where(schema.run.c.id == run_id))
     is_stale = version.is_older_advice(advised_by)
     findings = advised.run(connection, run_id).findings if is_stale else loading.findings(connection, run_id)
     firsts = [finding for finding in findings if finding.position == 1]
-    if line:
-        firsts = [finding for finding in firsts if finding.place == (line.process, line.device, line.regime)]
+    if timeline:
+        place = (timeline.process, timeline.device, timeline.regime)
+        firsts = [finding for finding in firsts if finding.place == place]
     return max(firsts, key=lambda finding: finding.gain_us, default=None)
 
 
 def summarize(connection: Connection, stored: Stored) -> Summary:
-    run, warning = schema.run.c, schema.run_warning.c
+    run = schema.run.c
+    warning = schema.run_warning.c
     format, subject, commit = connection.execute(
         select(run.format, run.subject, run.commit_sha).where(run.id == stored.id)
     ).one()
@@ -103,23 +107,25 @@ def summarize(connection: Connection, stored: Stored) -> Summary:
     summary.hardware = sorted({row.hardware for row in rows if row.hardware})
     summary.regimes = sorted({row.regime for row in rows if row.regime})
     summary.leftovers = sum(int(row.launches or 0) for row in rows if row.leftover)
-    lines = connection.execute(text(_STEPS), {"run": stored.id})
-    slowest = {line.regime: line for line in sorted(lines, key=lambda line: (bool(line.sets_pace), line.step_us))}
-    summary.steps = sorted(slowest.values(), key=lambda line: -line.wall_us)
+    timelines = connection.execute(text(_STEPS), {"run": stored.id})
+    slowest_last = sorted(timelines, key=lambda timeline: (bool(timeline.sets_pace), timeline.step_us))
+    slowest_by_regime = {timeline.regime: timeline for timeline in slowest_last}
+    summary.steps = sorted(slowest_by_regime.values(), key=lambda timeline: -timeline.wall_us)
 
     summary.finding = _first_finding(connection, stored.id, summary.steps[0] if summary.steps else None)
 
     by_reason: dict[str | None, float] = defaultdict(float)
-    for row in (row for row in rows if not row.leftover):
-        by_reason[row.reason] += row.weight_us
+    for row in rows:
+        if not row.leftover:
+            by_reason[row.reason] += row.weight_us
     if total := sum(by_reason.values()):
         summary.floor_pct = 100 * by_reason[None] / total
         summary.partial_pct = 100 * sum(row.partial_us for row in rows if not row.leftover) / total
         ranked = sorted(by_reason.items(), key=lambda item: -item[1])
         summary.gaps = {reason: 100 * time_us / total for reason, time_us in ranked if reason}
 
-    owner = select(schema.experiment.c.id).where(schema.experiment.c.run_id == stored.id).scalar_subquery()
+    experiment_id = select(schema.experiment.c.id).where(schema.experiment.c.run_id == stored.id).scalar_subquery()
     cell = schema.experiment_cell.c
-    for agrees in connection.scalars(select(cell.agrees).where(cell.experiment_id == owner)):
+    for agrees in connection.scalars(select(cell.agrees).where(cell.experiment_id == experiment_id)):
         summary.cells[agrees] = summary.cells.get(agrees, 0) + 1
     return summary

@@ -1,4 +1,4 @@
-"""Removing runs, changing hardware profiles, and copying a database."""
+"""Removes runs, changes hardware profiles, and copies a database."""
 
 from pathlib import Path
 
@@ -17,13 +17,14 @@ from kperf.workflows.storing import change_profiles
 
 
 def remove_runs(store: Store, patterns: tuple[str, ...]) -> list[str]:
-    """If any pattern matches nothing, nothing is removed."""
+    """Removes the matching runs, and returns their names. If any pattern matches nothing, nothing is removed."""
     with store.reading() as connection:
         names = named_runs(connection, patterns)
     with store.writing() as connection:
-        doomed = connection.execute(select(schema.run).where(schema.run.c.name.in_(names))).all()
-        were_ceilings = any(run.format == nccl_tests.FORMAT for run in doomed)
-        affected = of_runs(connection, None if were_ceilings else {run.id for run in doomed})
+        removed = connection.execute(select(schema.run).where(schema.run.c.name.in_(names))).all()
+        # Results of nccl-tests are the ceilings for collectives, so removing them affects every job.
+        affects_all_jobs = any(run.format == nccl_tests.FORMAT for run in removed)
+        affected = of_runs(connection, None if affects_all_jobs else {run.id for run in removed})
         runs.remove(connection, names)
         job_updates.update(connection, affected)
     return names
@@ -42,16 +43,18 @@ def remove_profile(store: Store, name: str) -> int:
 
 
 def copy(source: Store, target: Store) -> int:
-    """Copies one consistent state, ids included, into an empty database. Returns the number of runs."""
-    occupied = KperfError(f"{target.name} already holds data; copy into a new or empty database")
+    """Copies a consistent snapshot, including ids, into an empty database. Returns the number of runs."""
+    not_empty = KperfError(f"{target.name} already holds data; copy into a new or empty database")
     if target.path and source.is_at(target.path):
-        raise occupied
-    with source.reading() as theirs, target.filling() as ours:
-        if any(ours.execute(select(table).limit(1)).first() for table in (schema.run, schema.plan, schema.profile)):
-            raise occupied
-        clone(theirs, ours)
-        for column in (schema.run.c.source_path, schema.run_file.c.path):  # relative ones were to the other folder
-            paths = {path: target.stored_path(source.located(path)) for path in ours.scalars(select(column))}
-            for old, new in ((old, new) for old, new in paths.items() if old != new):
-                ours.execute(column.table.update().where(column == old).values({column: new}))
-        return ours.scalars(select(func.count()).select_from(schema.run)).one()
+        raise not_empty
+    with source.reading() as reader, target.filling() as writer:
+        if any(writer.execute(select(table).limit(1)).first() for table in (schema.run, schema.plan, schema.profile)):
+            raise not_empty
+        clone(reader, writer)
+        # A relative path is relative to its database's folder, so it has to be rewritten for the target.
+        for column in (schema.run.c.source_path, schema.run_file.c.path):
+            paths = {path: target.stored_path(source.located(path)) for path in writer.scalars(select(column))}
+            for old, new in paths.items():
+                if old != new:
+                    writer.execute(column.table.update().where(column == old).values({column: new}))
+        return writer.scalars(select(func.count()).select_from(schema.run)).one()
