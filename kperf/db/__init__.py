@@ -1,1 +1,1 @@
-"""The schema, connections and writes."""
+"""The database layer: the schema, connections, and the code that writes and loads runs."""

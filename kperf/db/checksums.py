@@ -1,4 +1,4 @@
-"""A hash of a run's stored figures, by which `verify` sees that one was altered."""
+"""Hashes a run's stored values, so that `kperf verify` can detect an edit."""
 
 import hashlib
 
@@ -7,8 +7,10 @@ from sqlalchemy import Connection, text
 
 from kperf.db.schema import run
 
-# What was read, as opposed to what depends on a profile. Changing these lists would break every stored checksum.
-_FIGURES = (
+_BATCH_ROWS = 5000  # part of the checksum's definition, since each batch is encoded as one list
+# Only values read from the file, not those that depend on a hardware profile.
+# Changing these queries would invalidate every stored checksum.
+_HASHED_QUERIES = (
     """SELECT label, shape, regime, phase, gpu, model, impl, calls, launches, steps, time_us, p10_us, p90_us,
         trimmed_us, own_us, total_own_us, total_us, bytes, flops, record_hash
         FROM measurement WHERE run_id = :run ORDER BY position""",
@@ -21,8 +23,8 @@ _FIGURES = (
 
 def of(connection: Connection, run_id: int) -> str:
     digest = hashlib.sha256()
-    for query in _FIGURES:
-        for batch in connection.execute(text(query), {"run": run_id}).partitions(5000):
+    for query in _HASHED_QUERIES:
+        for batch in connection.execute(text(query), {"run": run_id}).partitions(_BATCH_ROWS):
             digest.update(msgspec.msgpack.encode(list(map(tuple, batch))))
     return digest.hexdigest()
 

@@ -1,17 +1,20 @@
-"""Copies all rows between two databases of one schema revision, whatever their engines."""
+"""Copies all rows between two databases with the same schema revision, even across SQLite and PostgreSQL."""
 
 from sqlalchemy import Connection, MetaData, Table, select, text
 
+_BATCH_ROWS = 5000
+
 
 def clone(source: Connection, target: Connection) -> None:
-    """The tables are reflected, so that an older database can be backed up before it is migrated."""
-    theirs, ours = MetaData(), MetaData()
-    ours.reflect(target)
-    theirs.reflect(source, only=list(ours.tables))
-    for table in ours.sorted_tables:
+    """Copies every table. They are reflected, so that an older database can be backed up before it is migrated."""
+    source_schema = MetaData()
+    target_schema = MetaData()
+    target_schema.reflect(target)
+    source_schema.reflect(source, only=list(target_schema.tables))
+    for table in target_schema.sorted_tables:
         if table.name == "alembic_version":
             continue
-        rows = source.execute(select(theirs.tables[table.name]), execution_options={"yield_per": 5000})
+        rows = source.execute(select(source_schema.tables[table.name]), execution_options={"yield_per": _BATCH_ROWS})
         for batch in rows.mappings().partitions():
             target.execute(table.insert(), [dict(row) for row in batch])
         if "id" in table.c and (last := _last_id(source, table)):
@@ -19,7 +22,7 @@ def clone(source: Connection, target: Connection) -> None:
 
 
 def _last_id(connection: Connection, table: Table) -> int | None:
-    """The highest id ever given out, which may belong to a deleted row."""
+    """Returns the highest id ever assigned, which may belong to a deleted row."""
     if connection.dialect.name == "sqlite":
         query = "SELECT seq FROM sqlite_sequence WHERE name = :name"
     else:

@@ -1,4 +1,4 @@
-"""Writes what a run holds: measurements, timelines and an experiment."""
+"""Writes a run's contents: measurements, timelines, findings, warnings and its experiment."""
 
 import json
 from collections.abc import Collection, Sequence
@@ -24,36 +24,36 @@ from kperf.records import (
 from kperf.records.runs import Run
 from kperf.records.steps import Timeline
 
-_DESCRIPTION = ("change", "decision", "date", "commit_sha", "conclusion", "correctness")
+_EXPERIMENT_COLUMNS = ("change", "decision", "date", "commit_sha", "conclusion", "correctness")
 
 
 def write(connection: Connection, run: Run, reading: Reading, contexts: Sequence[Context]) -> None:
-    """`run` holds what was computed from the reading."""
+    """Writes a reading together with `run`, which holds the results of its analysis."""
     warnings = ({"warning": text, "is_derived": False} for text in reading.warnings)
     rows.insert_list(connection, schema.run_warning, run.id, warnings)
-    _timelines(connection, run.id, run.timelines)
-    _measurements(connection, run, reading, contexts)
-    rows.insert_list(connection, schema.lane, run.id, (each._asdict() for each in run.lanes))
+    _write_timelines(connection, run.id, run.timelines)
+    _write_measurements(connection, run, reading, contexts)
+    rows.insert_list(connection, schema.lane, run.id, (lane._asdict() for lane in run.lanes))
 
 
 def replace_findings(connection: Connection, run: Run) -> None:
-    """Also writes what else the advice works out for a step: its time with no profiler, and the model's limit."""
+    """Replaces the findings, and the values computed with them: each step's untraced time and model floor."""
     _clear_findings(connection, [run.id])
     listed = (
         finding._asdict() | {"position": position, "place": finding.position, "measurement": finding.row}
         for position, finding in enumerate(run.findings)
     )
     rows.insert_list(connection, schema.finding, run.id, listed)
-    timeline = schema.timeline
-    for position, line in enumerate(run.timelines):
-        if line.samples or line.model_bytes:
-            which = (timeline.c.run_id == run.id) & (timeline.c.position == position)
-            values = {name: getattr(line, name) for name in ("untraced_step_us", "model_floor_us", "model_roof")}
-            connection.execute(timeline.update().where(which).values(values))
+    table = schema.timeline
+    for position, timeline in enumerate(run.timelines):
+        if timeline.samples or timeline.model_bytes:
+            is_this_timeline = (table.c.run_id == run.id) & (table.c.position == position)
+            values = {name: getattr(timeline, name) for name in ("untraced_step_us", "model_floor_us", "model_roof")}
+            connection.execute(table.update().where(is_this_timeline).values(values))
 
 
 def drop_findings(connection: Connection, run_ids: Collection[int]) -> None:
-    """Leaves these runs without advice, and without loading them."""
+    """Deletes these runs' findings and untraced step times, without loading the runs."""
     _clear_findings(connection, run_ids)
     connection.execute(
         schema.timeline.update().where(schema.timeline.c.run_id.in_(run_ids)).values(untraced_step_us=None)
@@ -75,31 +75,35 @@ def replace_derived_warnings(connection: Connection, run_id: int, texts: list[st
     rows.insert_list(connection, table, run_id, new)
 
 
-def _timelines(connection: Connection, run_id: int, lines: Sequence[Timeline]) -> None:
-    figures = [field.name for field in fields(Timeline) if field.name in schema.timeline.c]
-    totals, steps, waits, samples = [], [], [], []
-    for position, line in enumerate(lines):
-        steady = line.without_left_out()
+def _write_timelines(connection: Connection, run_id: int, timelines: Sequence[Timeline]) -> None:
+    columns = [field.name for field in fields(Timeline) if field.name in schema.timeline.c]
+    totals = []
+    steps = []
+    waits = []
+    samples = []
+    for position, timeline in enumerate(timelines):
+        steady = timeline.without_left_out()
         kept = {f"kept_{name}": getattr(steady, name) for name in ("span_us", "busy_us", "other_us", "host_us")}
-        totals.append({name: getattr(line, name) for name in figures} | kept | {"kept_steps": line.steady_steps})
+        kept["kept_steps"] = timeline.steady_steps
+        totals.append({name: getattr(timeline, name) for name in columns} | kept)
         key = {"run_id": run_id, "line": position}
-        steps += [key | step._asdict() for step in line.listed]
-        for number, (wait, steady_wait) in enumerate(zip(line.waits, steady.waits, strict=True)):
+        steps += [key | step._asdict() for step in timeline.listed]
+        for number, (wait, steady_wait) in enumerate(zip(timeline.waits, steady.waits, strict=True)):
             waits.append(key | wait._asdict() | {"position": number, "kept_us": steady_wait.total_us})
-        if line.samples:
-            samples.append(key | {"data": line.samples})
+        if timeline.samples:
+            samples.append(key | {"data": timeline.samples})
     rows.insert_list(connection, schema.timeline, run_id, totals)
     rows.insert(connection, schema.timeline_step, steps)
     rows.insert(connection, schema.timeline_wait, waits)
     rows.insert(connection, schema.timeline_sample, samples)
 
 
-def _hashed(raw_text: str) -> dict[str, str]:
+def _text_and_hash(raw_text: str) -> dict[str, str]:
     text = rows.storable(raw_text)
     return {"raw_text": text, "record_hash": record_hash(text)}
 
 
-def _measurements(connection: Connection, run: Run, reading: Reading, contexts: Sequence[Context]) -> None:
+def _write_measurements(connection: Connection, run: Run, reading: Reading, contexts: Sequence[Context]) -> None:
     table = schema.measurement
     values = (
         (*measured(row, work, context), record_hash(rows.storable(row.origin.raw_text)), run.id, position)
@@ -118,16 +122,16 @@ def _measurements(connection: Connection, run: Run, reading: Reading, contexts: 
         for id_, row in stored
         for index, (key, value) in enumerate(row.keys.items())
     )
-    for part, fields_, listed in (
+    for child_table, columns, child_rows in (
         (schema.measurement_kernel, (*KernelUse._fields, "short_name"), kernels),
         (schema.measurement_module, ("module", "own_us"), modules),
         (schema.measurement_key, ("key", "value", "is_json", "number"), keys),
     ):
-        rows.insert_tuples(connection, part, ("measurement_id", "position", *fields_), listed)
+        rows.insert_tuples(connection, child_table, ("measurement_id", "position", *columns), child_rows)
 
 
 def _key_value(value: Any) -> tuple[str, bool, float | None]:
-    """Its text, whether that is JSON, and its number."""
+    """Returns the value as text, whether that text is JSON, and the value as a number if it is one."""
     if isinstance(value, str):
         return value, False, None
     if hasattr(value, "isoformat"):
@@ -136,23 +140,23 @@ def _key_value(value: Any) -> tuple[str, bool, float | None]:
 
 
 def amend_experiment(connection: Connection, experiment_id: int, values: dict[str, str]) -> None:
-    """Sets these keys in a record that kperf wrote itself, and keeps the rest as it is stored."""
+    """Sets these keys in a record that kperf itself wrote, and leaves its other keys unchanged."""
     table = schema.experiment
     stored = connection.execute(select(table.c.raw_text).where(table.c.id == experiment_id)).scalar_one()
     text = json.dumps(json.loads(stored) | values, indent=1)
-    update = table.update().where(table.c.id == experiment_id).values(**values, **_hashed(text))
+    update = table.update().where(table.c.id == experiment_id).values(**values, **_text_and_hash(text))
     checksums.store(connection, connection.execute(update.returning(table.c.run_id)).scalar_one())
 
 
 def write_experiment(connection: Connection, run_id: int, experiment: Experiment, checks: list[dict[str, Any]]) -> None:
-    """`checks` holds each cell's recomputed figures."""
-    owner = rows.insert_one(
+    """Writes an experiment. `checks` holds the recomputed statistics of each cell."""
+    experiment_id = rows.insert_one(
         connection,
         schema.experiment,
         run_id=run_id,
         arms=json.dumps(experiment.arms),
-        **{name: getattr(experiment, name) for name in _DESCRIPTION},
-        **_hashed(experiment.raw_text),
+        **{name: getattr(experiment, name) for name in _EXPERIMENT_COLUMNS},
+        **_text_and_hash(experiment.raw_text),
     )
     cells = (
         {
@@ -162,6 +166,6 @@ def write_experiment(connection: Connection, run_id: int, experiment: Experiment
         }
         for cell, check in zip(experiment.cells, checks, strict=True)
     )
-    rows.insert_list(connection, schema.experiment_cell, owner, cells)
-    hashes = ({**each._asdict(), "is_empty": each.sha256 == EMPTY_SHA256} for each in experiment.hashes)
-    rows.insert_list(connection, schema.experiment_hash, owner, hashes)
+    rows.insert_list(connection, schema.experiment_cell, experiment_id, cells)
+    hashes = ({**entry._asdict(), "is_empty": entry.sha256 == EMPTY_SHA256} for entry in experiment.hashes)
+    rows.insert_list(connection, schema.experiment_hash, experiment_id, hashes)

@@ -1,4 +1,4 @@
-"""Stores floors, and finds the runs whose floors a change of profile outdates."""
+"""Stores floors, and finds the runs whose floors must be recomputed when a hardware profile changes."""
 
 from collections.abc import Iterable
 
@@ -20,9 +20,10 @@ def runs_on(connection: Connection, names: list[str]) -> list[int]:
     return list(connection.scalars(select(measurement.c.run_id).where(measurement.c.gpu.in_(names)).distinct()))
 
 
-def write(connection: Connection, ids: Iterable[int | None], judged: Iterable[Row]) -> None:
-    listed = ((id_, *row[-len(_COLUMNS) :]) for id_, row in zip(ids, judged, strict=True))
-    rows.insert_tuples(connection, measurement_floor, ("measurement_id", *_COLUMNS), listed)
+def write(connection: Connection, ids: Iterable[int | None], rows_with_floors: Iterable[Row]) -> None:
+    # `_COLUMNS` are the last fields of `Row`.
+    values = ((id_, *row[-len(_COLUMNS) :]) for id_, row in zip(ids, rows_with_floors, strict=True))
+    rows.insert_tuples(connection, measurement_floor, ("measurement_id", *_COLUMNS), values)
 
 
 def replace(connection: Connection, run: Run) -> None:

@@ -6,25 +6,25 @@ from kperf.db import rows, schema
 from kperf.errors import KperfError, suggest
 from kperf.records import Plan, names
 
-OF_A_MODEL = "--model-config"  # the source of a run's own plan, which holds the kernels of its model's layers
+FROM_MODEL_CONFIG = "--model-config"  # the source of a plan derived from a run's model: the kernels of its layers
 
 
 def store_of_run(connection: Connection, run: str, plan: Plan | None) -> None:
-    """It has the run's name, unless a person's plan has that."""
-    same = schema.plan.c.name == run
-    connection.execute(schema.plan.delete().where(same, schema.plan.c.source == OF_A_MODEL))
-    if plan and connection.scalar(select(schema.plan.c.id).where(same)) is None:
-        store(connection, run, plan, OF_A_MODEL, None)
+    """Stores the plan derived from a run's model under the run's name, unless a user's plan has that name."""
+    has_name = schema.plan.c.name == run
+    connection.execute(schema.plan.delete().where(has_name, schema.plan.c.source == FROM_MODEL_CONFIG))
+    if plan and connection.scalar(select(schema.plan.c.id).where(has_name)) is None:
+        store(connection, run, plan, FROM_MODEL_CONFIG, None)
 
 
 def store(connection: Connection, name: str, plan: Plan, source: str, sha256: str | None) -> bool:
     """Returns whether it replaced a plan of that name."""
     replaced = connection.execute(schema.plan.delete().where(schema.plan.c.name == name)).rowcount
     scope = {"full_names": plan.full_names, "hardware": plan.hardware, "model": plan.model}
-    owner = rows.insert_one(connection, schema.plan, name=name, source=source, source_sha256=sha256, **scope)
+    plan_id = rows.insert_one(connection, schema.plan, name=name, source=source, source_sha256=sha256, **scope)
     entries = [{"name": kernel, "short_name": names.short_name(kernel), "is_label": False} for kernel in plan.kernels]
     entries += [{"name": label, "short_name": "", "is_label": True} for label in plan.labels]
-    rows.insert_list(connection, schema.plan_entry, owner, entries)
+    rows.insert_list(connection, schema.plan_entry, plan_id, entries)
     return bool(replaced)
 
 

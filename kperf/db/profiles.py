@@ -1,4 +1,4 @@
-"""Hardware profiles in the database."""
+"""Reads and writes the hardware profiles in the database."""
 
 import json
 from collections import defaultdict
@@ -13,7 +13,7 @@ _SETTINGS = ("name", "source", "l2_bytes", "llc_bytes", "latency_max_floor_us", 
 
 
 def stored(connection: Connection) -> list[Profile]:
-    """It reads a database of any schema, whose table may lack a later setting."""
+    """Returns the stored profiles. It also works on an older schema, whose table may lack newer columns."""
     ceilings: dict[int, dict[str, Ceiling]] = defaultdict(dict)
     for row in connection.execute(select(profile_ceiling)):
         ceilings[row.profile_id][row.name] = Ceiling(row.value, row.origin, row.note, row.datasheet)
@@ -34,8 +34,8 @@ def catalog(connection: Connection) -> Catalog:
 def write(connection: Connection, entry: Profile) -> None:
     remove(connection, entry.name)
     settings = {name: getattr(entry, name) for name in _SETTINGS}
-    owner = rows.insert_one(connection, profile, **settings, reported_names=json.dumps(entry.reported_names))
-    listed = ({"profile_id": owner, "name": name, **ceiling._asdict()} for name, ceiling in entry.ceilings.items())
+    profile_id = rows.insert_one(connection, profile, **settings, reported_names=json.dumps(entry.reported_names))
+    listed = ({"profile_id": profile_id, "name": name, **ceiling._asdict()} for name, ceiling in entry.ceilings.items())
     rows.insert(connection, profile_ceiling, listed)
 
 

@@ -1,4 +1,4 @@
-"""Users' own SQL: one query, which cannot write, attach or read files."""
+"""Runs a user's SQL: a single query, which cannot write, attach a database or read files."""
 
 import re
 import sqlite3
@@ -38,25 +38,27 @@ def execute(connection: Connection, query: str, seconds: float, max_rows: int | 
     run = _sqlite if connection.dialect.name == "sqlite" else _postgres
     try:
         cursor = run(connection, query.encode(errors="replace").decode(), seconds)
-        rows, size, deadline = [], 0, time.monotonic() + seconds
+        rows = []
+        size = 0
+        deadline = time.monotonic() + seconds
         for row in islice(cursor, None if max_rows is None else max_rows + 1):
             size += sum(len(value) if isinstance(value, str | bytes) else 8 for value in row)
             if size > limits.QUERY_BYTES:
                 raise KperfError(f"the result is over the limit of {limits.QUERY_BYTES >> 20} MiB; add a LIMIT")
             if time.monotonic() > deadline:
-                raise KperfError(_explained("interrupted", seconds))
+                raise KperfError(_error_message("interrupted", seconds))
             rows.append(tuple(row))
         columns = [column[0] for column in cursor.description or ()]
         cursor.close()
     except connection.dialect.loaded_dbapi.Error as error:
-        raise KperfError(_explained(str(error), seconds)) from None
+        raise KperfError(_error_message(str(error), seconds)) from None
     except MemoryError:
-        raise KperfError("the query ran out of memory; ask for less, or add a LIMIT") from None
+        raise KperfError("the query ran out of memory; select fewer columns, or add a LIMIT") from None
     shown = [tuple(row) for row in secrets.redact_rows(columns, rows[:max_rows], known_secrets)]
     return Result(columns, shown, max_rows is not None and len(rows) > max_rows)
 
 
-def _explained(cause: str, seconds: float) -> str:
+def _error_message(cause: str, seconds: float) -> str:
     cause = cause.strip().split("\n")[0]
     if "interrupted" in cause or "statement timeout" in cause:
         return f"the query ran past the limit of {seconds:g} s"
@@ -67,14 +69,14 @@ def _explained(cause: str, seconds: float) -> str:
 
 def _authorize(action: int, first: str | None, second: str | None, *_: object) -> int:
     allowed = action in _SQLITE_ALLOWED and second not in ("load_extension", "fts3_tokenizer")
-    describes = action == sqlite3.SQLITE_PRAGMA and (first or "").lower() in _SQLITE_PRAGMAS
-    # Opening a table-valued function such as json_each asks for this; query_only stops a real update.
+    is_schema_pragma = action == sqlite3.SQLITE_PRAGMA and (first or "").lower() in _SQLITE_PRAGMAS
+    # Opening a table-valued function such as json_each needs this permission. query_only still blocks a real update.
     opens_function = action == sqlite3.SQLITE_UPDATE and first == "sqlite_master"
-    return sqlite3.SQLITE_OK if allowed or describes or opens_function else sqlite3.SQLITE_DENY
+    return sqlite3.SQLITE_OK if allowed or is_schema_pragma or opens_function else sqlite3.SQLITE_DENY
 
 
 def _sqlite(connection: Connection, query: str, seconds: float) -> Any:
-    """The time limit stays on the connection, so the caller must not use it again."""
+    """Returns the query's cursor. The time limit stays on the connection, so the caller must not reuse it."""
     raw: Any = connection.connection.driver_connection
     deadline = time.monotonic() + seconds
     raw.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, limits.DOCUMENT_BYTES)
@@ -83,7 +85,7 @@ def _sqlite(connection: Connection, query: str, seconds: float) -> Any:
     try:
         return raw.execute(query)
     finally:
-        raw.set_authorizer(None)  # it is asked only while a statement is prepared, and would refuse the rollback
+        raw.set_authorizer(None)  # it is needed only to prepare the statement, and would deny the rollback
 
 
 def _postgres(connection: Connection, query: str, seconds: float) -> Any:

@@ -7,12 +7,14 @@ from typing import Any
 
 from sqlalchemy import Boolean, Connection, Table, Text
 
-# PostgreSQL refuses NUL, and no engine takes half a surrogate pair. JSON escapes can produce both.
+# PostgreSQL rejects NUL, and no engine accepts an unpaired surrogate. JSON escapes can produce both.
 _UNSTORABLE = re.compile("[\0\ud800-\udfff]")
-_MARKS = 999  # in one statement; every version of SQLite takes as many
+_MAX_PARAMETERS = 999  # per statement; the lowest limit of any SQLite version
+_BATCH_ROWS = 5000
 
 
 def storable(value: Any) -> Any:
+    """Returns the value, with any characters that a database rejects replaced by U+FFFD."""
     return _UNSTORABLE.sub("\ufffd", value) if type(value) is str and not _is_storable(value) else value
 
 
@@ -24,7 +26,7 @@ def _is_storable(text: str) -> bool:
 
 
 def insert(connection: Connection, table: Table, rows: Iterable[dict[str, Any]]) -> None:
-    """All rows have the same keys."""
+    """Inserts rows that all have the same keys."""
     rest = iter(rows)
     if first := next(rest, None):
         names = [name for name in first if name in table.c]
@@ -32,12 +34,12 @@ def insert(connection: Connection, table: Table, rows: Iterable[dict[str, Any]])
 
 
 def insert_tuples(connection: Connection, table: Table, names: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-    """For tables of numbers, text and bytes. Names that the table lacks are skipped; of two alike, the later holds.
+    """Inserts rows of numbers, text and bytes. Names that the table lacks are skipped; of repeats, the last is used.
 
-    It works a column at a time and goes straight to the driver, which is five times as fast as SQLAlchemy's own way.
+    It converts a column at a time and calls the driver directly, which is five times as fast as SQLAlchemy's insert.
     """
     rest = iter(rows)
-    while batch := list(islice(rest, 5000)):
+    while batch := list(islice(rest, _BATCH_ROWS)):
         columns: dict[str, Sequence[Any]] = {}
         for name, values in dict(zip(names, zip(*batch, strict=True), strict=True)).items():
             if name not in table.c or (values[0] is None and values.count(None) == len(values)):
@@ -52,14 +54,17 @@ def insert_tuples(connection: Connection, table: Table, names: Sequence[str], ro
 
 
 def _execute(connection: Connection, table: Table, columns: dict[str, Sequence[Any]]) -> None:
-    """Many rows to a statement, since running a statement costs more than a short row does."""
-    quote, width = connection.dialect.identifier_preparer.quote, len(columns)
-    opening = f"INSERT INTO {quote(table.name)} ({', '.join(map(quote, columns))}) VALUES "
-    marks = "(" + ", ".join(["?" if connection.dialect.name == "sqlite" else "%s"] * width) + ")"
-    values, size = tuple(chain.from_iterable(zip(*columns.values(), strict=True))), _MARKS // width * width
-    parts = (values[start : start + size] for start in range(0, len(values), size))
-    for length, alike in groupby(parts, len):
-        connection.exec_driver_sql(opening + ", ".join([marks] * (length // width)), list(alike))
+    """Inserts many rows per statement, since the cost of a statement exceeds that of a short row."""
+    quote = connection.dialect.identifier_preparer.quote
+    width = len(columns)
+    prefix = f"INSERT INTO {quote(table.name)} ({', '.join(map(quote, columns))}) VALUES "
+    placeholder = "?" if connection.dialect.name == "sqlite" else "%s"
+    row_placeholders = "(" + ", ".join([placeholder] * width) + ")"
+    values = tuple(chain.from_iterable(zip(*columns.values(), strict=True)))
+    chunk_size = _MAX_PARAMETERS // width * width
+    chunks = (values[start : start + chunk_size] for start in range(0, len(values), chunk_size))
+    for length, equal_chunks in groupby(chunks, len):  # only the last chunk can be shorter
+        connection.exec_driver_sql(prefix + ", ".join([row_placeholders] * (length // width)), list(equal_chunks))
 
 
 def insert_one(connection: Connection, table: Table, **values: Any) -> int:
@@ -70,6 +75,6 @@ def insert_one(connection: Connection, table: Table, **values: Any) -> int:
 
 
 def insert_list(connection: Connection, table: Table, owner: int, rows: Iterable[dict[str, Any]]) -> None:
-    """For tables whose key is an owner's id and a position."""
+    """Inserts numbered rows into a child table whose key is its owner's id and a position."""
     owner_column = table.columns[0].name
     insert(connection, table, ({owner_column: owner, "position": index, **row} for index, row in enumerate(rows)))

@@ -1,4 +1,4 @@
-"""Which run a file is: a new one, a new version of one, or one that is already stored."""
+"""Decides whether a file is a new run, a new version of a run, or already stored, and writes the table `run`."""
 
 import hashlib
 import json
@@ -26,11 +26,14 @@ from kperf.db.schema import (
 )
 from kperf.records import Reading, names
 
-# Documents that people edit. Every other file is a capture, and never replaces another.
+# The formats that people edit, so a changed file is a new version. Any other file is a capture, and replaces nothing.
 VERSIONED = ("records", "experiment")
+_MIN_SHORT_HASH_CHARS = 4
 
 
 class Companion(NamedTuple):
+    """An extra file that a run was read with. `role` is the option that named it, or `capture`."""
+
     role: str
     path: str
     sha256: str
@@ -38,7 +41,7 @@ class Companion(NamedTuple):
 
 @dataclass
 class Source:
-    """A file, and what the user said about it."""
+    """A file to ingest, with the options and metadata that the user gave for it."""
 
     path: str
     sha256: str
@@ -50,12 +53,14 @@ class Source:
     tags: tuple[str, ...] = ()
     source_url: str | None = None
     commit_depth: int | None = None
-    replaces: frozenset[str] = frozenset()  # of `commit` and `tags`: what is stored gives way to what is given
-    beside: frozenset[str] = frozenset()  # the paths and hashes of its command's files, whose runs it must not replace
+    replaces: frozenset[str] = frozenset()  # `commit` and/or `tags`, if the given value overwrites the stored one
+    beside: frozenset[str] = (
+        frozenset()
+    )  # paths and hashes of the files in the same command, whose runs it must not replace
 
     @property
     def options_sha256(self) -> str:
-        identity = [self.options, [(each.role, each.sha256) for each in self.companions]]
+        identity = [self.options, [(companion.role, companion.sha256) for companion in self.companions]]
         return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
 
     @property
@@ -69,14 +74,15 @@ class Stored(NamedTuple):
     outcome: str  # new, renamed (new, under a suffix), version, reread, refreshed or unchanged
 
 
-def _document(connection: Connection, source: Source) -> Row[Any] | None:
-    """The edited document that this file is a version of."""
+def _earlier_version(connection: Connection, source: Source) -> Row[Any] | None:
+    """Returns the stored run of a `VERSIONED` format that this file is a version of, if any."""
     newest = select(run).where(run.c.format.in_(VERSIONED)).order_by(run.c.is_current.desc(), run.c.id.desc())
     at_path = connection.execute(newest.where(run.c.source_path == source.path)).all()
     if not source.name:
         return next(iter(at_path), None)
-    if own := next((row for row in at_path if row.is_current and _is_suffixed(connection, row, source.name)), None):
-        return own
+    for row in at_path:
+        if row.is_current and _is_suffixed(connection, row, source.name):
+            return row
     named = connection.execute(newest.where(run.c.name == source.name)).first()
     if named is None or named.source_path == source.path or named.source_sha256 == source.sha256:
         return named
@@ -84,26 +90,28 @@ def _document(connection: Connection, source: Source) -> Row[Any] | None:
 
 
 def predecessor(connection: Connection, source: Source) -> Row[Any] | None:
-    """The stored run that this file is, or is a new version of."""
-    return _same_bytes(connection, source) or _document(connection, source)
+    """Returns the stored run that has this file's contents, or that this file is a new version of."""
+    return _same_bytes(connection, source) or _earlier_version(connection, source)
 
 
 def companions(connection: Connection, run_id: int) -> list[Companion]:
-    found = connection.execute(select(run_file).where(run_file.c.run_id == run_id).order_by(run_file.c.position))
-    return [Companion(row.role, row.path, row.sha256) for row in found]
+    files = connection.execute(select(run_file).where(run_file.c.run_id == run_id).order_by(run_file.c.position))
+    return [Companion(row.role, row.path, row.sha256) for row in files]
 
 
 def _same_bytes(connection: Connection, source: Source) -> Row[Any] | None:
-    document = _document(connection, source)
+    """Returns the stored run with this file's hash and name, preferring one that was read with the same options."""
+    document = _earlier_version(connection, source)
     name = document.name if document else source.name
-    found = connection.execute(select(run).where(run.c.source_sha256 == source.sha256).order_by(run.c.id)).all()
+    matches = connection.execute(select(run).where(run.c.source_sha256 == source.sha256).order_by(run.c.id)).all()
     if name is not None:
         # A capture whose name clashed is stored under that name and a number.
-        found = [row for row in found if row.name == name or (not document and _is_suffixed(connection, row, name))]
-    return min(found, key=lambda row: row.options_sha256 != source.options_sha256, default=None)
+        matches = [row for row in matches if row.name == name or (not document and _is_suffixed(connection, row, name))]
+    return min(matches, key=lambda row: row.options_sha256 != source.options_sha256, default=None)
 
 
 def _is_suffixed(connection: Connection, row: Row[Any], name: str) -> bool:
+    """Returns whether the run is named NAME-2, NAME-3, … because `name` was taken."""
     stem, _, number = row.name.rpartition("-")
     return stem == name and number.isdigit() and is_taken(connection, name)
 
@@ -113,12 +121,12 @@ def is_taken(connection: Connection, name: str) -> bool:
 
 
 def is_stored(connection: Connection, source: Source) -> bool:
-    found = _same_bytes(connection, source)
-    return found is not None and found.options_sha256 == source.options_sha256 and not version.is_older(found.read_by)
+    old = _same_bytes(connection, source)
+    return old is not None and old.options_sha256 == source.options_sha256 and not version.is_older(old.read_by)
 
 
 def clear(connection: Connection, run_id: int, reading: Reading, read_by: str) -> bool:
-    """Empties a run, to be filled with a new reading of the same file. False if the run is gone."""
+    """Empties a run so that it can be filled from a new reading of its file. Returns False if the run is gone."""
     for table in (run_warning, finding, timeline, measurement, lane, experiment):
         connection.execute(table.delete().where(table.c.run_id == run_id))
     values = {"format": reading.format, "subject": reading.subject, "read_by": read_by}
@@ -126,10 +134,10 @@ def clear(connection: Connection, run_id: int, reading: Reading, read_by: str) -
 
 
 def store(connection: Connection, source: Source, reading: Reading | None) -> Stored | None:
-    """Finds or makes the run; a new one is still empty. Without a reading it can only find one, or return None."""
+    """Finds the run, or creates an empty one. With no reading, it only finds the run, or returns None."""
     old = _same_bytes(connection, source)
     if old is not None and old.options_sha256 == source.options_sha256:
-        _describe(connection, old.id, old.name, source)
+        _update_metadata(connection, old.id, old.name, source)
         if reading is None or not version.is_older(old.read_by):
             return Stored(old.id, old.name, "unchanged")
         clear(connection, old.id, reading, version.current())
@@ -137,9 +145,11 @@ def store(connection: Connection, source: Source, reading: Reading | None) -> St
     if reading is None:
         return None
     kept: dict[str, Any] = {"ingested_at": datetime.now(UTC).replace(tzinfo=None)}
-    tags, jobs = source.tags, []
+    tags = source.tags
+    jobs = []
     if old is not None:
-        name, outcome = old.name, "reread"
+        name = old.name
+        outcome = "reread"
         kept = {
             key: getattr(old, key)
             for key in ("ingested_at", "commit_sha", "committed_at", "commit_depth", "source_url")
@@ -148,8 +158,9 @@ def store(connection: Connection, source: Source, reading: Reading | None) -> St
             tags += tuple(connection.scalars(select(run_tag.c.tag).where(run_tag.c.run_id == old.id)))
         jobs = list(connection.scalars(select(job_run.c.job_id).where(job_run.c.run_id == old.id)))
         connection.execute(run.delete().where(run.c.id == old.id))
-    elif (document := _document(connection, source)) is not None and document.format == reading.format:
-        name, outcome = document.name, "version"
+    elif (document := _earlier_version(connection, source)) is not None and document.format == reading.format:
+        name = document.name
+        outcome = "version"
     else:
         wanted = rows.storable(source.name or source.stem)
         candidates = (f"{wanted}-{number}" if number > 1 else wanted for number in count(1))
@@ -170,17 +181,17 @@ def store(connection: Connection, source: Source, reading: Reading | None) -> St
         options=json.dumps(source.options),
         options_sha256=source.options_sha256,
     )
-    rows.insert_list(connection, run_file, run_id, (each._asdict() for each in source.companions))
+    rows.insert_list(connection, run_file, run_id, (companion._asdict() for companion in source.companions))
     rows.insert(connection, job_run, ({"run_id": run_id, "job_id": job} for job in jobs))
-    _describe(connection, run_id, name, replace(source, tags=tags))
+    _update_metadata(connection, run_id, name, replace(source, tags=tags))
     return Stored(run_id, name, outcome)
 
 
-def _describe(connection: Connection, run_id: int, name: str, source: Source) -> None:
-    """Makes the run current and adds what the user said, writing nothing that is already so."""
+def _update_metadata(connection: Connection, run_id: int, name: str, source: Source) -> None:
+    """Makes the run current, and sets its commit, source URL and tags. Only values that differ are written."""
     row = connection.execute(select(run).where(run.c.id == run_id)).one()
     wanted: dict[str, Any] = {"is_current": True}
-    if "commit" in source.replaces or (source.commit_sha and _may_take(row, source)):
+    if "commit" in source.replaces or (source.commit_sha and _accepts_commit(row, source)):
         wanted |= {name: getattr(source, name) for name in ("commit_sha", "committed_at", "commit_depth")}
     if source.source_url:
         wanted["source_url"] = source.source_url
@@ -193,18 +204,20 @@ def _describe(connection: Connection, run_id: int, name: str, source: Source) ->
     rows.insert(connection, run_tag, ({"run_id": run_id, "tag": tag} for tag in sorted(set(source.tags) - known)))
 
 
-def _may_take(row: Row[Any], source: Source) -> bool:
-    """A run that has a commit keeps it. It only learns its full hash, and its place in git's history."""
+def _accepts_commit(row: Row[Any], source: Source) -> bool:
+    """Returns whether to store the given commit. A run keeps its commit, but may gain its full hash and git date."""
     if row.commit_sha is None:
         return True
-    given, is_short = source.commit_sha or "", len(row.commit_sha) >= 4 and "-" not in (source.commit_sha or "")
-    return bool(source.committed_at) and (given == row.commit_sha or (is_short and given.startswith(row.commit_sha)))
+    given = source.commit_sha or ""
+    may_be_abbreviated = len(row.commit_sha) >= _MIN_SHORT_HASH_CHARS and "-" not in given
+    is_same_commit = given == row.commit_sha or (may_be_abbreviated and given.startswith(row.commit_sha))
+    return bool(source.committed_at) and is_same_commit
 
 
 def relocate(connection: Connection, run_id: int, path: str) -> None:
     connection.execute(run.update().where(run.c.id == run_id).values(source_path=rows.storable(path)))
 
 
-def remove(connection: Connection, doomed: list[str]) -> int:
+def remove(connection: Connection, run_names: list[str]) -> int:
     """Removes the runs with all their versions."""
-    return connection.execute(run.delete().where(run.c.name.in_(doomed))).rowcount
+    return connection.execute(run.delete().where(run.c.name.in_(run_names))).rowcount

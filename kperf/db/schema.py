@@ -1,4 +1,4 @@
-"""Today's tables. Only migrations create them; a test keeps the two in step."""
+"""The current tables. Only migrations create them; a test checks that the two agree."""
 
 from typing import Any
 
@@ -172,7 +172,7 @@ job = Table(
     sqlite_autoincrement=True,
 )
 job_run = Table("job_run", metadata, _owner("run", primary_key=True), _owner("job", index=True))
-# The next three are worked out from a job's runs, whenever those change.
+# The next three tables are computed from a job's runs, and recomputed whenever those change.
 job_note = Table("job_note", metadata, _owner("job", primary_key=True), _position(), *_required(Text, "note"))
 job_rank = _part_of_a_timeline(
     "job_rank",
@@ -198,7 +198,7 @@ job_collective = Table(
     *_required(Boolean, "includes_waiting"),
 )
 
-# As it was read. What depends on a hardware profile is in `measurement_floor`.
+# The values as they were read. Those that depend on a hardware profile are in `measurement_floor`.
 measurement = Table(
     "measurement",
     metadata,

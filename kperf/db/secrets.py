@@ -1,4 +1,4 @@
-"""Keeps the secrets that stored records hold out of what is shown. The records themselves stay whole."""
+"""Redacts the secrets in stored records from query results. The stored records are not changed."""
 
 import json
 from collections.abc import Collection, Sequence
@@ -11,7 +11,7 @@ from kperf.db import schema
 
 
 def stored_values(connection: Connection) -> set[str]:
-    """Returns the secrets in the experiments' command lines, which a failure message may repeat with no name."""
+    """Returns the secrets in the experiments' command lines. A failure message may repeat one without its flag."""
     if "secrets" not in connection.info:
         lines = []
         for arms, change in connection.execute(select(schema.experiment.c.arms, schema.experiment.c.change)):
@@ -24,14 +24,14 @@ def stored_values(connection: Connection) -> set[str]:
 def redact_rows(
     names: Sequence[str], rows: Sequence[Sequence[Any]], values: Collection[str]
 ) -> Sequence[Sequence[Any]]:
-    """Returns a query's rows without secrets, and the same object if they hold none."""
+    """Returns a query's rows with secrets redacted, or the same object if they contain none."""
     columns = list(zip(*rows, strict=True))
     redacted = [redaction.redact_column(column, values) for column in columns]
     if rows and "key" in names and "value" in names:  # as in the view `record_keys`
-        place = names.index("value")
+        value_index = names.index("value")
         keys = columns[names.index("key")]
-        redacted[place] = [
-            redaction.redact_setting(str(key), value) for key, value in zip(keys, redacted[place], strict=True)
+        redacted[value_index] = [
+            redaction.redact_setting(str(key), value) for key, value in zip(keys, redacted[value_index], strict=True)
         ]
     if all(new is old for new, old in zip(redacted, columns, strict=True)):
         return rows

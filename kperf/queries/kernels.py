@@ -7,7 +7,7 @@ import pandas as pd
 from sqlalchemy import Connection, Row, func, select
 
 from kperf.db import profiles, schema
-from kperf.db.plans import OF_A_MODEL
+from kperf.db.plans import FROM_MODEL_CONFIG
 from kperf.errors import KperfError
 from kperf.name_matching import choose
 from kperf.queries.frames import Record, id_list, query
@@ -67,8 +67,8 @@ def _plans(connection: Connection, name: str | None, runs: list[str]) -> list[Ro
     plans = {row.name: row for row in connection.execute(select(schema.plan).order_by(schema.plan.c.id.desc()))}
     if name is not None:
         return [plans[choose("plan", name, plans)[0]]]
-    declared = [plan for plan in plans.values() if plan.source != OF_A_MODEL]
-    return declared + [plan for plan in plans.values() if plan.source == OF_A_MODEL and [plan.name] == runs]
+    declared = [plan for plan in plans.values() if plan.source != FROM_MODEL_CONFIG]
+    return declared + [plan for plan in plans.values() if plan.source == FROM_MODEL_CONFIG and [plan.name] == runs]
 
 
 def _fits(connection: Connection, plan: Row[Any], runs: str, sections: "pd.Series[str]") -> bool:

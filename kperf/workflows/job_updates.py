@@ -53,7 +53,7 @@ def _store_membership(connection: Connection, candidates: list[grouping.Candidat
     for job in sorted(candidates, key=lambda job: min(job.run_ids)):
         runs = connection.execute(select(run.name, run.source_path).where(run.id.in_(job.run_ids))).all()
         name = asked_name or grouping.name_for([row.name for row in runs], [row.source_path for row in runs])
-        job_tables.enrol(connection, job.job_id or job_tables.create(connection, name, asked_name), job.run_ids)
+        job_tables.add_runs(connection, job.job_id or job_tables.create(connection, name, asked_name), job.run_ids)
 
 
 def _advise_alone(connection: Connection, run_id: int) -> None:
