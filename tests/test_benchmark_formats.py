@@ -301,7 +301,7 @@ def test_a_folder_skips_other_tables_and_other_formats_ignore_the_flags(cli):
     for name, text in {"a.csv": LABELLED, "b.csv": "x,x\n1,2\n", "c.jsonl": "{}\n[", "d.toml": record()}.items():
         write(Path("all", name), text)
     told = cli("ingest", "all", "--op", NORM).stderr
-    assert (told.count("Skipped"), told.count("d.toml: Only tables of benchmark results take --op")) == (2, 1)
+    assert (told.count("Skipped"), told.count("d.toml: Ignored --op")) == (2, 1)
 
 
 def test_options_are_remembered_and_runs_refresh_verify_export_and_compare(cli, monkeypatch):
@@ -327,7 +327,7 @@ def test_options_are_remembered_and_runs_refresh_verify_export_and_compare(cli, 
     )
     before = figures("t")
     assert "again" not in cli("ingest", "t.csv", *flags).stdout
-    assert "It keeps --column" in cli("ingest", "t.csv", "--model", "m").stdout
+    assert "Kept --column" in cli("ingest", "t.csv", "--model", "m").stdout
     monkeypatch.setattr("kperf.version.current", lambda: "999.x")
     monkeypatch.setattr("kperf.version.READER", 999)
     assert "Runs read again: 1." in cli("refresh").output

@@ -9,7 +9,7 @@ def test_ingest_summarises_and_names_the_next_command(cli):
         "  decode: 20 steps of 3.38 ms, 76 % idle (74 % waiting for the host).\n"
         "  prefill: 3 steps of 6.53 ms, 14 % idle (13 % waiting for the host).\n"
         "  97.5 % of the GPU time has a floor.\n"
-        "  2.5 % has none: no op or bytes are declared for it.\n"
+        "  2.5 % has no floor: no op or bytes are declared for it.\n"
         "First finding: The step is limited by kernel launch overhead. "
         "It wins about 1.6 ms a step (1.36 ms to 1.65 ms), which makes the step 2.85× as fast.\n"
         'Capture the step with `torch.cuda.graph` and replay it, or use `model = torch.compile(model, mode="reduce-overhead")`. '
@@ -24,7 +24,7 @@ def test_the_same_bytes_change_nothing_and_a_trace_never_replaces_another(either
     )
     before = either.load(first, "--commit", "abc", "--tag", "b", "--tag", "a")
     assert either.load(first) == before
-    assert "this is run t-2" in either("ingest", second).stdout
+    assert "stored as run t-2" in either("ingest", second).stdout
     assert "Already stored" in either("ingest", second, "--run", "t").stdout
     again = either.load(first, "--hardware", "h100")
     assert min(row["id"] for row in again) > max(row["id"] for row in before)

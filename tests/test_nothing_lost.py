@@ -33,7 +33,7 @@ def test_options_that_are_left_out_stay_and_changed_ones_are_named(either):
     assert either.load(trace, "--tag", "t") == before
     said = either("ingest", trace, "--model", "n").stdout
     assert "--model was m, and is now n." in said
-    assert "It keeps --sites" in said
+    assert "Kept --sites" in said
     assert [row["floor_us"] for row in either.sql("SELECT * FROM kernels ORDER BY id")] == [
         r["floor_us"] for r in before
     ]

@@ -128,7 +128,7 @@ def test_broadcast_and_expanded_inputs_are_read_once(cli, tmp_path):
 def test_two_kernels_under_one_graph_launch_are_two_rows(cli, tmp_path):
     events = [event("cpu_op", "aten::mm", 0, 9), event("cuda_runtime", "cudaGraphLaunch", 1, 1, correlation=1)]
     events += [event("kernel", name, ts, 2, correlation=1) for name, ts in (("a", 5), ("b", 8))]
-    assert "100.0 % has none: no op or bytes are declared" in cli("ingest", trace(tmp_path, *events)).stdout
+    assert "100.0 % has no floor: no op or bytes are declared" in cli("ingest", trace(tmp_path, *events)).stdout
     assert [row["label"] for row in cli.rows("table")] == ["a", "b"]
 
 

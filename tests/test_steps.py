@@ -68,10 +68,7 @@ def test_the_inner_loop_of_generate_is_its_decode_steps(cli, name):
 
 
 def test_leftovers_are_kept_but_count_nowhere(cli):
-    assert (
-        "Left over from before the capture, and not counted: 142 launches."
-        in cli("ingest", DEMO / "bert-fp32.json.gz").stdout
-    )
+    assert "Ignored 142 launches from before the capture began." in cli("ingest", DEMO / "bert-fp32.json.gz").stdout
     [step] = cli.sql("SELECT * FROM regimes")
     assert (round(step["step_us"]), step["host_wait_us"]) == (32_760, 0)
     [left] = cli.sql(

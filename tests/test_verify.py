@@ -37,7 +37,7 @@ def test_an_altered_figure_fails(cli, name, change):
     cli("verify")
     with closing(sqlite3.connect(cli.db)) as db, db:
         db.execute(f"UPDATE {change}")
-    assert re.search("altered|not what its text says", cli("verify", code=1).stdout)
+    assert re.search("altered|does not match its stored text", cli("verify", code=1).stdout)
 
 
 def test_a_source_that_has_changed_is_never_ok(cli, tmp_path):

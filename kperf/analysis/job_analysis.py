@@ -31,7 +31,7 @@ from kperf.trace.tables import NONE
 # Only the ranks that wait least are replayed with the pace setter, since the others delay nobody.
 _STRAGGLERS_REPLAYED = 2
 _OTHERS_REPLAYED = 3
-_NUMBERED = "The files do not say which ranks they are, so they are numbered in the order of their names and devices."
+_NUMBERED = "The files have no rank numbers, so the ranks are numbered in order of file name and device."
 
 
 def _rank_lanes(run: Run) -> list[Lane]:

@@ -59,7 +59,7 @@ def lateness(ranks: Sequence[tuple[RankStep, Timeline]], regime_of: Callable[[Ra
     elif part == "idle":
         cause = "idle"
         site = ""
-        explanation = f"{idle}. With its launches issued, it is idle for {comparison}."
+        explanation = f"{idle}. Although its kernels are already launched, it is idle for {comparison}."
     else:
         cause = "host"
         detail, site = _explain_host(timeline, timelines[peer], late_us[part] - median_us[part])
@@ -77,7 +77,7 @@ def _explain_host(late: Timeline, peer: Timeline, excess_us: float) -> tuple[str
         return "", ""
     largest = max(extra_us, key=extra_us.__getitem__)
     if extra_us[largest] < excess_us / 3:
-        return f" Its host is slower all along; the largest part is {largest.place}.", ""
+        return f" Its host is slower throughout; the largest part is {largest.place}.", ""
     return f" Of the difference, {duration(min(extra_us[largest], excess_us))} is {largest.place}.", largest.site
 
 

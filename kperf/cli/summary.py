@@ -11,11 +11,11 @@ from kperf.workflows.summary import JobSummary, Summary
 
 _OUTCOMES = {
     "new": "Stored run {}",
-    "renamed": "That name is taken, so this is run {}",
+    "renamed": "That name is taken; stored as run {}",
     "version": "Stored a new version of run {}",
-    "reread": "Read run {} again, with other options",
-    "refreshed": "Read run {} again, since an older kperf had read it",
-    "unchanged": "Already stored, and current, as run {}",
+    "reread": "Read run {} again with different options",
+    "refreshed": "Read run {} again, since an older kperf had ingested it",
+    "unchanged": "Already stored and up to date as run {}",
 }
 _REGIMES_SHOWN = 6
 _WARNINGS_SHOWN = 20
@@ -33,7 +33,7 @@ def lines(summary: Summary) -> list[str]:
     if summary.cells:
         cells = count(sum(summary.cells.values()), "cell")
         if set(summary.cells) != {None}:
-            cells += f", of which {summary.cells.get(True, 0)} were checked and agree"
+            cells += f", of which {summary.cells.get(True, 0)} were recomputed and match"
         parts.append(cells)
     outcome = _OUTCOMES[summary.outcome].format(summary.run)
     headline = f"{outcome} ({summary.format}): {', '.join(parts) or 'no times'}."
@@ -49,7 +49,7 @@ def _regimes(summary: Summary) -> list[str]:
         more = "; …" if len(summary.regimes) > _REGIMES_SHOWN else ""
         result.append(f"Regimes: {'; '.join(summary.regimes[:_REGIMES_SHOWN])}{more}")
     if summary.leftovers:
-        result.append(f"Left over from before the capture, and not counted: {count(summary.leftovers, 'launch')}.")
+        result.append(f"Ignored {count(summary.leftovers, 'launch')} from before the capture began.")
     return result
 
 
@@ -73,14 +73,14 @@ def _floors(summary: Summary) -> list[str]:
         return []
     result = [f"{summary.floor_pct:.1f} % of the GPU time has a floor."]
     if summary.partial_pct >= _MIN_SHARE_PCT:
-        result.append(f"{summary.partial_pct:.1f} % has only a memory floor, so kperf cannot judge it.")
+        result.append(f"{summary.partial_pct:.1f} % has only a memory floor, so its efficiency is unknown.")
     for reason, share_pct in list(summary.gaps.items())[:_NO_FLOOR_REASONS_SHOWN]:
         if share_pct >= _MIN_SHARE_PCT:
-            result.append(f"{share_pct:.1f} % has none: {reason}.")
+            result.append(f"{share_pct:.1f} % has no floor: {reason}.")
     if summary.gaps.get(UNDECLARED, 0) >= _MIN_UNDECLARED_PCT and summary.format in TRACE_FORMATS:
-        fix = f"fill in what `kperf sites {shlex.quote(summary.run)}` prints"
+        fix = f"fill in the rules that `kperf sites {shlex.quote(summary.run)}` prints"
         if summary.format != "xla":
-            fix = f"pass --shapes-from a PyTorch trace of the graph's capture or of an eager run, or {fix}"
+            fix = f"pass --shapes-from with a PyTorch trace of the graph capture or of an eager run, or {fix}"
         result.append(f"To give those kernels floors, {fix}.")
     return result
 

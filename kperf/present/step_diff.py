@@ -57,7 +57,7 @@ def gone(diff: StepDiff) -> list[str]:
         f"{estimate(diff.predicted.gain_high_us)}), and is {measured} at {estimate(measured_gain_us(diff))}."
     )
     listed = [f"Gone: {finding.title} ({finding.kind})." for finding in diff.gone]
-    return [f"{listed[0]} Its gain {gain}"] if len(listed) == 1 else [*listed, f"Their gain together {gain}"]
+    return [f"{listed[0]} Its gain {gain}"] if len(listed) == 1 else [*listed, f"Their combined gain {gain}"]
 
 
 def summary(diff: StepDiff) -> list[str]:

@@ -19,7 +19,10 @@ from kperf.queries.kernels import Selection
 from kperf.queries.selection import Filter
 from kperf.records.runs import Regime
 
-_RECOMPUTED = "The advice has changed since this was ingested, so it was recomputed; `kperf refresh` stores it for SQL."
+_RECOMPUTED = (
+    "kperf's rules have changed since this run was ingested, so its findings were recomputed; "
+    "`kperf refresh` stores them for SQL."
+)
 
 
 class Answer(NamedTuple):

@@ -126,7 +126,7 @@ def _by_size(rows: pd.DataFrame) -> pd.DataFrame:
 def fold(rows: pd.DataFrame, by: str) -> pd.DataFrame:
     """Groups the rows by `by`, summing over shapes. Times per step and shares are averaged over the ranks."""
     if by not in ("label", "phase", "module"):
-        raise KperfError(f"rows can be folded by label, phase or module, not by {by!r}")
+        raise KperfError(f"rows can be grouped by label, phase or module, not by {by!r}")
     regime = ["run", "hardware", "model", "regime"]
     rows = without_leftovers(rows)
     has_floor = rows["floor_us"].notna()

@@ -20,7 +20,9 @@ def split(connection: Connection, rows: pd.DataFrame) -> pd.DataFrame:
         f"JOIN measurement m ON m.id = x.measurement_id WHERE m.run_id IN ({id_list(rows['run_id'].unique())})",
     )
     if parts.empty and len(rows):
-        raise KperfError("these runs name no modules; capture with the PyTorch profiler and `with_stack=True`")
+        raise KperfError(
+            "these runs have no module information; capture with the PyTorch profiler and `with_stack=True`"
+        )
     merged = rows.merge(parts, on="id", how="left")
     by_row = merged.groupby("id")["module_us"]
     share = (merged["module_us"] / by_row.transform("sum")).fillna(1 / by_row.transform("size"))

@@ -66,7 +66,7 @@ def save(
 
 def check_name(connection: Connection, name: str) -> None:
     if not name.strip() or len(name) > _MAX_NAME_CHARS or runs.is_taken(connection, redact(name)):
-        raise KperfError(f"cannot save as {name!r}: the name is empty, too long or taken; `kperf rm` frees one")
+        raise KperfError(f"cannot save as {name!r}: the name is empty, too long or taken; `kperf rm` removes a run")
 
 
 def free_name(store: Store, name: str) -> str:

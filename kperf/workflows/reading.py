@@ -37,7 +37,7 @@ def read(path: Path, options: ReadOptions) -> Reading:
         raise InputError.too_many(path, limits.MEASUREMENTS)
     table_flags = [f"--{name}" for name in TABLE_OPTIONS if getattr(options, name)]
     if table_flags and reading.format not in RESULT_FORMATS:
-        warning = f"Only tables of benchmark results take {' and '.join(table_flags)}, so this file is read without."
+        warning = f"Ignored {' and '.join(table_flags)}, since this file is not a table of benchmark results."
         reading = replace(reading, warnings=[*reading.warnings, warning])
     reading = with_work(correctness.marked(reading), ops.OpLibrary(options.ops) if options.ops else ops.bundled())
     return _with_subject(path, reading, options.subject or reading.subject)
@@ -111,7 +111,7 @@ def _with_subject(path: Path, reading: Reading, wanted: str | None) -> Reading:
         warnings.append(f"The first implementation, {first}, has no usable time.")
     subject = spellings.get((wanted or first).casefold(), next(iter(spellings.values())))
     if not wanted and len(spellings) > 1:
-        warnings.append(f"The subject is {subject}, the first implementation; --subject names another.")
+        warnings.append(f"The subject is {subject}, the first implementation; use --subject to choose another.")
     return replace(reading, measurements=rows, subject=subject, warnings=warnings)
 
 
@@ -159,4 +159,4 @@ def read_all(paths: Mapping[Path, ReadOptions], jobs: int | None) -> Iterator[Re
             while waiting:
                 yield waiting.popleft().result()
         except BrokenProcessPool as error:
-            raise KperfError("a reader was killed, probably for memory; run it again with --jobs 1") from error
+            raise KperfError("a reader process was killed, probably for lack of memory; retry with --jobs 1") from error

@@ -101,6 +101,6 @@ def _read_again(
     if isinstance(result, KperfError):
         return Refreshed(run.name, "failed", str(result))
     if not runs.clear(connection, run.id, result, version.current()):
-        return Refreshed(run.name, "failed", "it was removed meanwhile")
+        return Refreshed(run.name, "failed", "the run was removed during the refresh")
     storing.fill(connection, Run(run.id, run.name, result.format, run.source_path), result, options)
     return Refreshed(run.name, "refreshed")

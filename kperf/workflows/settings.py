@@ -78,7 +78,7 @@ def settle(
     source = _with_options(store, path, source, options)
     changes = _changes(stored, source)
     if left_out := [_flag(name) for name in kept if not getattr(given, name)]:
-        changes.append(f"It keeps {', '.join(left_out)} from its last ingest; --clear drops an option.")
+        changes.append(f"Kept {', '.join(left_out)} from the previous ingest; use --clear to drop an option.")
     return Settled(source, options, changes)
 
 
@@ -94,7 +94,7 @@ def _changes(old: Source, new: Source) -> list[str]:
         if name == "capture" or before.get(name) == after.get(name):
             continue
         if shown(old, name) == shown(new, name):
-            changes.append(f"The file of {_flag(name)}, {shown(new, name)}, has changed.")
+            changes.append(f"The {_flag(name)} file, {shown(new, name)}, has changed.")
         else:
             changes.append(f"{_flag(name)} was {shown(old, name)}, and is now {shown(new, name)}.")
     return changes

@@ -53,9 +53,9 @@ def _check_stored(connection: Connection, run: Row[Any]) -> tuple[int, int, list
             if record_hash(row.raw_text) != row.record_hash:
                 bad.append(f"the text of {place} does not match its hash")
             elif table is schema.measurement and (altered := list(_altered_columns(run, row))):
-                bad.append(f"{' and '.join(altered)} of {place} is not what its text says")
+                bad.append(f"{' and '.join(altered)} of {place} does not match its stored text")
     if not bad and run.figures_sha256 not in (None, checksums.of(connection, run.id)):
-        return count, 0, ["a stored figure was altered after the ingest"]
+        return count, 0, ["a stored value was altered after the ingest"]
     return count, len(bad), bad[:_PROBLEMS_SHOWN]
 
 
