@@ -13,8 +13,8 @@ from kperf import limits
 from kperf.ingest.nsys import sqlite_tables
 from kperf.records import ReadOptions
 from kperf.records.names import short_name
-from kperf.workflows import prefetch, reading
-from tests.support import CORPUS, H200, Cli, Export, by_label, h200, needs_corpus, read_csv, write
+from kperf.workflows import reading
+from tests.support import CORPUS, H200, Export, by_label, h200, needs_corpus, read_csv, write
 
 FIGURES = ("calls", "launches", "time_us", "own_us", "total_own_us", "bytes", "flops")
 
@@ -96,13 +96,6 @@ def test_a_truncated_export_is_refused(cli, tmp_path):
     assert "truncated or damaged" in cli.refuses(
         "ingest", write(tmp_path / "t.sqlite", h200("fused.sqlite").read_bytes()[:200_000])
     )
-
-
-def test_reading_early_changes_neither_results_nor_refusals(cli, tmp_path, monkeypatch):
-    expected = Cli(tmp_path / "plain.db").load(h200("fused.sqlite"))
-    monkeypatch.setattr(prefetch, "_WORTHWHILE", range(2**40))
-    assert cli.load(h200("fused.sqlite")) == expected
-    assert "no format" in cli.refuses("ingest", write(tmp_path / "text.sqlite", "hello"))
 
 
 def test_control_characters_in_a_range_do_not_shift_the_others(cli, tmp_path):

@@ -86,8 +86,9 @@ def main(ctx: click.Context, db: str | None) -> None:
     ctx.meta["db"] = db
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="replace")  # names, units and exports, whatever the locale
-    gc.set_threshold(1_000_000, 100)  # imports and ingest make many objects and almost no cycles
-    atexit.register(gc.freeze)  # nor is it worth looking for any on the way out
+    # Imports and ingest make many objects and almost no cycles. docs/benchmarks.md has what these two lines save.
+    gc.set_threshold(1_000_000, 100)
+    atexit.register(gc.freeze)
 
 
 for _module in (ingest, advice, limit, analysis, job_commands, changes, upkeep, web, gpu, measuring, try_command):

@@ -26,7 +26,6 @@ if TYPE_CHECKING:
     from kperf.db.store import Store
     from kperf.records import ReadOptions
     from kperf.workflows.ingest import Outcome, Request
-    from kperf.workflows.prefetch import Begun
 
 read_options = options(
     click.option(
@@ -117,11 +116,11 @@ def request_of(arguments: dict[str, Any]) -> "Request":
     return Request(options_of(arguments), **fields)
 
 
-def ingest_files(batches: "Iterable[tuple[Iterable[Path], Request]]", begun: "Begun | None" = None) -> None:
+def ingest_files(batches: "Iterable[tuple[Iterable[Path], Request]]") -> None:
     from kperf.cli import summary
     from kperf.workflows import ingest as workflow
 
-    outcomes = [_report(outcome) for batch in batches for outcome in workflow.ingest(open_store(), *batch, note, begun)]
+    outcomes = [_report(outcome) for batch in batches for outcome in workflow.ingest(open_store(), *batch, note)]
     if stored := [outcome.summary for outcome in outcomes if outcome.summary]:
         jobs = [outcome.job for outcome in outcomes if outcome.job]
         job = next((candidate for candidate in reversed(jobs) if candidate.ranks > 1), None)
@@ -198,13 +197,7 @@ def ingest(paths: tuple[Path, ...], **arguments: Any) -> None:
     PATHS are files or folders; the format is detected from the content. Each file is stored whole or not at all.
     A file that is ingested again keeps its commit and any options that you do not pass again.
     """
-    from kperf.cli import tuning
-
-    tuning.for_ingest()
-    from kperf.workflows import prefetch
-
-    begun = prefetch.begin(paths, options_of(arguments))
-    ingest_files([(paths, request_of(arguments))], begun)
+    ingest_files([(paths, request_of(arguments))])
 
 
 @click.command()

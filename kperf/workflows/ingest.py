@@ -20,7 +20,7 @@ from kperf.models import model_config
 from kperf.parsing import files
 from kperf.records import FILE_LISTS, Reading, ReadOptions
 from kperf.redaction import redact
-from kperf.workflows import inputs, job_updates, prefetch, settings, storing
+from kperf.workflows import inputs, job_updates, settings, storing
 from kperf.workflows import reading as readers
 from kperf.workflows.summary import JobSummary, Summary, summarize, summarize_job
 
@@ -55,53 +55,59 @@ def ingest(
     paths: Iterable[Path],
     request: Request,
     progress: Callable[[str], None] = lambda message: None,
-    begun: prefetch.Begun | None = None,
 ) -> Iterator[Outcome]:
-    """`begun` is a lone file's reading, started with the request's options, before this module was loaded."""
-    found = inputs.expand(paths, store.is_at)
+    """Yields an outcome for each file, and then one for each job that the files form."""
+    inputs_found = inputs.expand(paths, store.is_at)
     with ThreadPoolExecutor(2) as pool:  # hashing releases the GIL, so it runs while the database opens
-        hashing = {path: pool.submit(_hash, store, path, begun) for path in found}
+        hashing = {path: pool.submit(_hash, store, path) for path in inputs_found}
         options = prepare(store, request)
-    hashes = {path: each.result() for path, each in hashing.items() if not each.exception()}
-    template, described, refused = _template(store, request, hashes), {}, []
+    hashes = {path: future.result() for path, future in hashing.items() if not future.exception()}
+    template = _source_template(store, request, hashes)
+    accepted = {}
+    refused = []
     with store.reading() as connection:
         for path, sha256 in hashing.items():
             try:
                 source = replace(template, path=store.stored_path(path), sha256=sha256.result())
-                described[path] = settings.settle(store, connection, path, source, options, request.clear)
+                accepted[path] = settings.settle(store, connection, path, source, options, request.clear)
             except KperfError as error:
                 refused.append(Outcome(path, error=error))
-        unread = {path: each.options for path, each in described.items() if not runs.is_stored(connection, each.source)}
+        unread = {
+            path: settled.options
+            for path, settled in accepted.items()
+            if not runs.is_stored(connection, settled.source)
+        }
     yield from refused
     readings = readers.read_all(unread, request.jobs)
-    if begun and all(each == options for each in unread.values()):
-        readings = (begun.reading.result() for _ in unread)
-    usable, stored = len(described) < len(found), []
-    for number, (path, settled) in enumerate(described.items(), 1):
+    has_input = bool(refused)
+    stored = []
+    for number, (path, settled) in enumerate(accepted.items(), 1):
+        reading = None
         if path in unread:
-            progress(inputs.progress_line(path, number, len(described)))
-        result = next(readings) if path in unread else None
-        if isinstance(result, KperfError):
-            outcome = Outcome(path, error=result, skipped=inputs.is_skipped(result, found[path]))
+            progress(inputs.progress_line(path, number, len(accepted)))
+            reading = next(readings)
+        if isinstance(reading, KperfError):
+            outcome = Outcome(path, error=reading, skipped=inputs.is_skipped(reading, inputs_found[path]))
         else:
-            outcome = _store(store, path, settled, result)
-        usable |= not outcome.skipped
-        stored += [outcome] if outcome.summary else []
+            outcome = _store(store, path, settled, reading)
+        has_input |= not outcome.skipped
+        if outcome.summary:
+            stored.append(outcome)
         yield outcome
-    yield from _jobs(store, stored, request.as_job and redact(request.as_job))
-    if not usable:
+    yield from _form_jobs(store, stored, request.as_job and redact(request.as_job))
+    if not has_input:
         raise KperfError(inputs.NOTHING_READ)
 
 
 def one(store: Store, path: Path, request: Request) -> Summary:
-    """For a file that kperf wrote itself."""
+    """Ingests a file that kperf wrote itself, and raises if that fails."""
     outcome, *_ = ingest(store, [path], request)
     if not outcome.summary:
         raise outcome.error or KperfError(inputs.NOTHING_READ)
     return outcome.summary
 
 
-def _jobs(store: Store, stored: list[Outcome], as_job: str | None) -> Iterator[Outcome]:
+def _form_jobs(store: Store, stored: list[Outcome], as_job: str | None) -> Iterator[Outcome]:
     summaries = [outcome.summary for outcome in stored if outcome.summary]
     run_ids = {summary.run_id for summary in summaries}
     has_ceilings = any(summary.format == nccl_tests.FORMAT for summary in summaries)
@@ -114,28 +120,28 @@ def _jobs(store: Store, stored: list[Outcome], as_job: str | None) -> Iterator[O
         formed = job_updates.gather(connection, run_ids, as_job)
         if has_ceilings:
             job_updates.update(connection, of_runs(connection) - set(formed))
-        found = [summarize_job(connection, job_id) for job_id in formed]
-    yield from (Outcome(stored[-1].path, job=each) for each in found)
+        jobs = [summarize_job(connection, job_id) for job_id in formed]
+    yield from (Outcome(stored[-1].path, job=job) for job in jobs)
 
 
 def prepare(store: Store, request: Request) -> ReadOptions:
-    """Finds faults in the options and the database before any file is read. Returns the options, spelt one way."""
+    """Checks the options and the database before any file is read, and returns the options in canonical form."""
     _check(request)
     store.prepare()
     options = request.options
     if options.model_config and options.model_config.is_dir():
         options = replace(options, model_config=model_config.files_of(options.model_config)[0])
     for name in FILE_LISTS:
-        lenders: Any = tuple(path for given in getattr(options, name) for path in _lenders(store, name, given))
-        options = replace(options, **{name: lenders})
+        paths: Any = tuple(path for given in getattr(options, name) for path in _files_named(store, name, given))
+        options = replace(options, **{name: paths})
     if not options.hardware:
         return options
     with store.reading() as connection:
         return replace(options, hardware=profiles.catalog(connection).require(options.hardware).name)
 
 
-def _lenders(store: Store, option: str, given: Path) -> list[Path]:
-    """The files that a value of an option such as --shapes-from stands for."""
+def _files_named(store: Store, option: str, given: Path) -> list[Path]:
+    """Returns the files that a value of an option such as --shapes-from stands for."""
     flag = f"--{option.replace('_', '-')}"
     if given.exists():
         return list(inputs.expand([given], store.is_at))
@@ -165,13 +171,13 @@ def _check(request: Request) -> None:
             raise KperfError(f"--source-url has the field {{{name}}}{suggest(name, LINK_FIELDS)}; use {LINK_FIELDS}")
 
 
-def _hash(store: Store, path: Path, begun: prefetch.Begun | None) -> str:
+def _hash(store: Store, path: Path) -> str:
     inputs.check_file(path, store.is_at(path))
-    return begun.sha256.result() if begun else files.sha256(path)
+    return files.sha256(path)
 
 
-def _template(store: Store, request: Request, hashes: dict[Path, str]) -> Source:
-    """What the sources of one command have in common."""
+def _source_template(store: Store, request: Request, hashes: dict[Path, str]) -> Source:
+    """Returns the fields that all sources of one command share."""
     commit = vcs.resolve(request.commit) if request.commit else vcs.Commit("")
     replaces = {"commit", "tags"}.intersection(request.clear) | ({"commit"} if request.replace_commit else set())
     name = request.run and redact(request.run)
@@ -197,7 +203,7 @@ def _store(store: Store, path: Path, settled: settings.Settled, reading: Reading
             f"Its run stays at commit {summary.commit_sha}; --replace-commit would move it."
         )
     elif source.commit_sha and not source.committed_at and re.match(r"HEAD\b", source.commit_sha):
-        summary.derived_warnings.append(f"git cannot resolve {source.commit_sha} here, so that is kept as a mere name.")
+        summary.derived_warnings.append(f"git cannot resolve {source.commit_sha} here, so it is stored only as a name.")
     return Outcome(path, summary)
 
 
