@@ -1,4 +1,4 @@
-"""Runs what the docs show. In a `console` block, each line below a command must be in its output; `…` skips text."""
+"""Runs what the docs show. In a `console` block, the lines below a command must match its whole output."""
 
 import re
 import shlex
@@ -26,8 +26,37 @@ def expanded(word):
     return sorted(map(str, Path().glob(word))) if "/" in word and "*" in word else [word]
 
 
-def squeezed(text):
-    return " ".join(text.split())
+def normalised(text):
+    """Ignores the widths of a table's columns."""
+    lines = (re.sub(r"--+", "--", re.sub(r"  +", "  ", line.strip())) for line in text.strip().splitlines())
+    return "".join(f"{line}\n" for line in lines)
+
+
+def is_shown(output, shown):
+    """`…` stands for whole paragraphs, or for rows and columns of a table. It cannot cut a sentence from a paragraph."""
+    paragraphs = []
+    for paragraph in re.split(r"(?<=\n)\n", normalised(shown)):
+        if paragraph == "…\n":
+            paragraphs.append(r"(?s:.+\n)")
+            continue
+        pattern = ""
+        for line in paragraph.splitlines():
+            if line == "…":
+                pattern += r"(?:.*  .*\n)+"
+            else:
+                parts = line.split("…") if "  " in line else [line]
+                pattern += ".*".join(map(re.escape, parts)) + r"\n"
+        paragraphs.append(pattern)
+    return bool(re.fullmatch(r"\n".join(paragraphs), normalised(output)))
+
+
+def test_an_example_cannot_leave_out_a_sentence():
+    output = "Title\n\nIt saves 3 ms. It is pointless.\nChange: this.\n\na  b  c\n1  2  3\n4  5  6\n"
+    assert is_shown(output, "…\n\nIt saves 3 ms. It is pointless.\nChange: this.\n\n…")
+    assert is_shown(output, "Title\n\n…\n\na  …  c\n…\n4    5    6")
+    assert not is_shown(output, "…\n\nIt saves 3 ms. …\nChange: this.\n\n…")
+    assert not is_shown(output, "…\n\n…\nChange: this.\n\n…")
+    assert not is_shown(output, "Title")
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "console")], ids=lambda page: page.name)
@@ -38,15 +67,10 @@ def test_console_examples(page, tmp_path):
         write(tmp_path / text.split()[1], text)
     cli = Cli("kperf.db")
     for example in re.split(r"^\$ kperf ", "".join(blocks(page, "console")), flags=re.M)[1:]:
-        command, *shown = example.splitlines()
-        words = [each for word in shlex.split(command, comments=True) for each in expanded(word)]
-        output = squeezed(cli(*words, code=1 if command.endswith("exits 1") else 0).output)
-        for line in shown:
-            assert re.search(".*".join(re.escape(squeezed(part)) for part in line.split("…")), output), (
-                command,
-                line,
-                output,
-            )
+        command, _, shown = example.partition("\n")
+        words = [argument for word in shlex.split(command, comments=True) for argument in expanded(word)]
+        output = cli(*words, code=1 if command.endswith("exits 1") else 0).stdout
+        assert not shown or is_shown(output, shown), f"$ kperf {command}\n{output}"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
