@@ -50,7 +50,7 @@ def test_a_comparison_adds_up_and_names_the_finding_that_went(cli):
     assert "Its gain was predicted at 23.4 ms (19.9 ms to 27 ms), and is measured at 23.5 ms." in text
     table = text.split("moved µs\n")[1].split("\n\n")[0].splitlines()[1:]
     *parts, whole = (float(line.split()[-1].replace(",", "")) for line in table)
-    assert table[0].startswith("matrix product")
+    assert table[0].startswith("GEMM")
     assert sum(parts) == pytest.approx(whole, abs=1)
 
 

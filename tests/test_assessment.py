@@ -20,7 +20,7 @@ from kperf.db.store import Store
 from kperf.migrations.versions import r0004_steady_step_and_advice_version as migration
 from kperf.parsing import files
 from kperf.queries import provenance
-from tests.support import ADD, CORPUS, DEMO, Cli, PyTorch, h200, needs_corpus, record, steps, write
+from tests.support import ADD, CORPUS, DEMO, ENCODER, Cli, PyTorch, h200, needs_corpus, record, steps, write
 
 on_sqlite = pytest.mark.parametrize("demo", ["sqlite"], indirect=True)
 GLM = ("--run", "gb10-glm", "--regime", "decode KV≈1k")
@@ -270,3 +270,12 @@ def test_the_migration_gives_stored_runs_their_steady_step(cli):
     with Store(cli.db).writing() as connection, Operations.context(MigrationContext.configure(connection)):
         migration._fill_steady_totals()
     assert cli.sql(query) == [pytest.approx(row) for row in expected]
+
+
+def test_explain_gives_the_finding_that_advise_gives_for_a_row(cli):
+    cli("ingest", ENCODER / "eager-1.sqlite")
+    first, *_ = cli.rows("advise")
+    [explained] = cli.rows("explain", cli.value("SELECT id FROM kernels WHERE label = 'attention'"))
+    assert first["remedy"] == "fused-attention"
+    assert explained["cause"].startswith(first["title"])
+    assert f"Change: {first['change']} It is finding 1," in explained["cause"]

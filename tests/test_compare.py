@@ -33,7 +33,7 @@ def test_a_comparison_opens_with_its_verdict_and_gives_one_figure_for_the_step(d
         "The step has no verdict yet (-27.9 to +9.2 %): it needs about 22 more runs.",
     ]
     assert re.findall(r"step(?: \(wall time\))? +([\d,]+) +([\d,]+) ", text) == [("3,536", "3,139")] * 2
-    assert re.search(r"^matrix product +716.58 +717.0", text, re.M)  # a steady part keeps its mean
+    assert re.search(r"^GEMM +716.58 +717.0", text, re.M)  # a steady part keeps its mean
     text = demo("compare", "--base", "base-5", "--new", "base-7").stdout
     assert text.startswith("There are too few runs for a verdict.\n")
     assert text.index("10 unknown") < text.index("The step went from 4.20 ms to 2.95 ms (this may be noise).")

@@ -209,7 +209,7 @@ def test_a_saved_comparison_keeps_the_step_and_the_gain(cli):
     loops(cli, "b", [("gemm", 100)], idle_us=[0])
     cli("compare", "--base", "a-0", "--new", "b-0", "--save", "trial")
     said = cli.value("SELECT conclusion FROM experiment")
-    assert re.match(r"train: The step went from 609 µs to 104 µs .* The time moved in: matrix product −500 µs", said)
+    assert re.match(r"train: The step went from 609 µs to 104 µs .* The time moved in: GEMM −500 µs", said)
 
 
 @pytest.mark.parametrize("names", [("host_101.1700000001", "host_102.1700000002"), ("run-1", "run-2")])

@@ -90,7 +90,7 @@ def test_ranks_splits_the_step_and_names_the_straggler(either):
         parts = ("compute_us", "exposed_comm_us", "wait_us", "host_wait_us", "other_idle_us")
         assert sum(row[part] for part in parts) == pytest.approx(row["step_us"])
     page = either("ranks").stdout
-    assert "Rank 2 is the straggler: it is last in 15 of 15 collectives. The others wait 1.50 ms a step" in page
+    assert "Rank 2 is the straggler: it arrives last in 15 of 15 collectives. The others wait 1.50 ms per step" in page
     assert "It runs the same calls more slowly." in page
     assert "Shown: rank 2, which the others wait for" in either("top").stdout
     first = either.rows("advise")[0]
@@ -111,7 +111,7 @@ def test_a_late_host_is_named_with_its_site(cli):
 
 def test_no_straggler_is_named_if_the_late_rank_keeps_changing(cli):
     cli("ingest", training(lambda step: {(0, 1, 2, 3, 1)[step]: 2000}).save("job"))
-    assert "No one rank is at fault: lateness wanders" in cli("ranks").stdout
+    assert "There is no single straggler" in cli("ranks").stdout
     assert "straggler" not in {row["kind"] for row in cli.rows("advise")}
 
 

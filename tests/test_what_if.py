@@ -29,7 +29,7 @@ def test_a_remedy_that_went_for_one_target_stays_for_the_other(cli):
     cli("ingest", before, mixed("after", "sm90_xmma_fprop_implicit_gemm_f32f32_tf32f32_f32", 1000))
     text = cli("compare", "--base", "before", "--new", "after").stdout
     assert "Gone: Convolutions run in fp32" in text
-    assert "Gone: Matrix products" not in text
+    assert "Gone: GEMMs" not in text
 
 
 def test_two_programs_have_no_predicted_gain(cli):

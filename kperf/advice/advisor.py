@@ -134,8 +134,7 @@ class Advisor:
             for detect in DETECTORS:
                 for proposal in [proposal for proposal in detect(step) if proposal.remedy in offered]:
                     proposals[proposal.remedy, json.dumps(proposal.target, sort_keys=True)][index] = proposal
-                    explained = proposal.calls if proposal.explains is None else proposal.explains
-                    step.explained.update(launch for call in explained for launch in call.launches)
+                    step.explained.update(launch for call in proposal.explained_calls for launch in call.launches)
                     step.explained_waits.update(proposal.waits)
         return [self._change(remedy, target, by_step) for (remedy, target), by_step in proposals.items()]
 

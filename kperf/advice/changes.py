@@ -37,6 +37,11 @@ class Change:
             [proposal.edit(scenario) if proposal else Edit() for proposal in self.proposals] for scenario in SCENARIOS
         ]
 
+    def explains(self, row: Row) -> bool:
+        """Returns whether this change is the fix for the row, so that the row gets no finding of its own."""
+        calls = (call for proposal in self.proposals if proposal for call in proposal.explained_calls)
+        return any(call.row.position == row.position for call in calls)
+
     def utmost(self) -> Edits:
         """Returns edits that remove all the time that the change touches."""
         by_sample = zip(self.proposals, zip(*self.edits, strict=True), strict=True)

@@ -27,6 +27,10 @@ class Proposal:
     utmost: Edit | None = None  # bounds the gain; None means that everything it touches could take no time
     row: Row | None = None  # set if it concerns a single measurement
 
+    @property
+    def explained_calls(self) -> Sequence[Call]:
+        return self.calls if self.explains is None else self.explains
+
 
 def shortened(calls: Iterable[Call], new_us: Callable[[Call], float]) -> Edit:
     """Returns an edit that gives each call a new time, but never a longer one or less than the shortest kernel."""

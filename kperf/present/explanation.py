@@ -5,103 +5,134 @@ from kperf.present.document import Block, Code, Heading, Table, WithCode
 from kperf.queries import inventory
 from kperf.queries.frames import Record, records
 from kperf.queries.provenance import Explanation
+from kperf.records.runs import Finding, Row
 from kperf.roofline.floors import FLAGS, RECOVERABLE, peak_for
-from kperf.roofline.hardware import Ceiling
+from kperf.roofline.hardware import Ceiling, Profile
 from kperf.wording import estimate, micros, place
 
 
-def _peak(found: Explanation, peak_class: str | None) -> Ceiling | None:
-    kernel = next(iter(found.kernels["name"]), None)
-    return peak_for(found.profile, peak_class, kernel) if found.profile else None
+def _peak(explanation: Explanation, peak_class: str | None) -> Ceiling | None:
+    kernel = next(iter(explanation.kernels["name"]), None)
+    return peak_for(explanation.profile, peak_class, kernel) if explanation.profile else None
 
 
-def working(found: Explanation) -> str:
-    row, profile = found.row, found.profile
+def working(explanation: Explanation) -> str:
+    """Returns the op's formula, and then each step from its bytes and FLOPs to its recoverable time."""
+    row = explanation.row
     lines = [row["formula"]] if row["formula"] else []
-    if row["floor_us"] is None or profile is None:
-        rate = (
-            [f"rate = {row['bytes']:,} B / {row['time_us']:.3f} µs = {row['rate_gbs']:,.1f} GB/s"]
-            if row["bytes"]
-            else []
-        )
-        return "\n".join([*lines, *rate, f"floor = unknown: {row['floor_note']}"])
-    counted = "counted" in row["flags"]
-    flops = row["counted_flops"] if counted else row["flops"]
-    peak_class = "fp32" if counted else row["peak_class"]
-    over_link = row["roof"] == "link"
-    bandwidth, peak = profile.ceilings[peak_class if over_link else "bandwidth"], _peak(found, peak_class)
-    moving_us = row["floor_us"] if over_link else row["memory_floor_us"]
-    moved = round(moving_us * bandwidth.value * 1e3)  # the counted, the modelled, or the latter with shared inputs
-    if row["compute_floor_us"] is None:
-        compute = f"unknown: {row['floor_note']}"
-    elif (
-        counted
-        and row["compute_floor_us"]
-        and not (flops and peak and row["compute_floor_us"] <= flops / peak.value / 0.99e6)
-    ):
-        compute = f"{row['compute_floor_us']:.3f} µs, for which its tensor cores are busy"
-    elif row["compute_floor_us"] and peak:
-        compute = f"{flops:,} FLOP / {peak.value:g} TFLOP/s ({peak_class}) = {row['compute_floor_us']:.3f} µs"
-    elif counted and flops is None:
-        compute = "less than its memory floor, since its SMs are mostly idle"
+    if row["floor_us"] is None or explanation.profile is None:
+        if row["bytes"]:
+            lines.append(f"rate = {row['bytes']:,} B / {row['time_us']:.3f} µs = {row['rate_gbs']:,.1f} GB/s")
+        return "\n".join([*lines, f"floor = unknown: {row['floor_note']}"])
+    if lines:
+        lines.append("")
+    steps = _floor_steps(explanation, explanation.profile) | _recoverable_steps(row) | _cross_checks(row)
+    return "\n".join([*lines, *(f"{name:<15} = {text}" for name, text in steps.items())])
+
+
+def _floor_steps(explanation: Explanation, profile: Profile) -> dict[str, str]:
+    row = explanation.row
+    if row["roof"] == "link":
+        name, bandwidth, transfer_us = "link floor", profile.ceilings[row["peak_class"]], row["floor_us"]
     else:
-        compute = "0: it has no FLOPs" if not flops else "0: its peak class is mem"
-    time_us = row["time_us"] + (row["uncounted_us"] or 0)
-    latency = row["latency_floor_us"]
-    least = f"max({row['floor_us']:.3f}, {latency:g})" if latency else f"{row['floor_us']:.3f}"
-    own = time_us if row["own_us"] is None else row["own_us"]
-    steps = {
-        "link floor" if over_link else "memory floor": f"{moved:,} B / {bandwidth.value:g} GB/s = {moving_us:.3f} µs",
-        "compute floor": compute,
-        "latency floor": f"{latency:g} µs" if latency else "unknown: the profile has none",
+        name, bandwidth, transfer_us = "memory floor", profile.ceilings["bandwidth"], row["memory_floor_us"]
+    # The floor may rest on counted bytes, modelled bytes or shared inputs, so its bytes are worked back from it.
+    moved_bytes = round(transfer_us * bandwidth.value * 1e3)
+    latency_us = row["latency_floor_us"]
+    return {
+        name: f"{moved_bytes:,} B / {bandwidth.value:g} GB/s = {transfer_us:.3f} µs",
+        "compute floor": _compute_floor(explanation),
+        "latency floor": f"{latency_us:g} µs" if latency_us else "unknown: the profile has none",
         "floor": f"{row['floor_us']:.3f} µs (the {row['roof']} roof); bound: {row['bound'] or 'unknown'}",
-        "SOL": f"100 × {row['floor_us']:.3f} / {time_us:.3f} = {row['sol_pct']:.2f} %",
-        "recoverable": "unknown: its time includes waiting for other ranks, which `kperf collectives` takes out",
+        "SOL": f"100 × {row['floor_us']:.3f} / {_whole_time_us(row):.3f} = {row['sol_pct']:.2f} %",
     }
-    if (gain_us := row["recoverable_us"]) is not None:
-        steps["recoverable"] = f"max(0, min({time_us:.3f} − {least}, own {own:.3f})) = {gain_us:.3f} µs per call"
+
+
+def _whole_time_us(row: Record) -> float:
+    return float(row["time_us"] + (row["uncounted_us"] or 0))
+
+
+def _compute_floor(explanation: Explanation) -> str:
+    row = explanation.row
+    floor_us = row["compute_floor_us"]
+    if floor_us is None:
+        return f"unknown: {row['floor_note']}"
+    is_counted = "counted" in row["flags"]
+    flops = row["counted_flops"] if is_counted else row["flops"]
+    peak_class = "fp32" if is_counted else row["peak_class"]
+    peak = _peak(explanation, peak_class)
+    is_from_flops = flops and peak and floor_us <= flops / peak.value / 0.99e6  # within 1 %, for rounding
+    if floor_us and is_counted and not is_from_flops:
+        return f"{floor_us:.3f} µs, for which its tensor cores are busy"
+    if floor_us and peak:
+        return f"{flops:,} FLOP / {peak.value:g} TFLOP/s ({peak_class}) = {floor_us:.3f} µs"
+    if is_counted and flops is None:
+        return "less than its memory floor, since its SMs are mostly idle"
+    return "0: its peak class is mem" if flops else "0: it has no FLOPs"
+
+
+def _recoverable_steps(row: Record) -> dict[str, str]:
+    steps = {"recoverable": "unknown: its time includes waiting for other ranks, which `kperf collectives` takes out"}
+    if row["recoverable_us"] is not None:
+        time_us = _whole_time_us(row)
+        own_us = time_us if row["own_us"] is None else row["own_us"]
+        floor = f"{row['floor_us']:.3f}"
+        if row["latency_floor_us"]:
+            floor = f"max({floor}, {row['latency_floor_us']:g})"
+        formula = f"max(0, min({time_us:.3f} − {floor}, own {own_us:.3f}))"
+        steps["recoverable"] = f"{formula} = {row['recoverable_us']:.3f} µs per call"
     if "estimated" in row["flags"].split(","):
         steps["estimate"] = row["floor_note"]
     if row["recoverable_step_us"] is not None:
-        product = f"{row['recoverable_total_us']:.3f} µs in all its {row['calls']:,} calls / {row['steps']:,} steps"
-        steps["per step"] = f"{product} = {row['recoverable_step_us']:.2f} µs"
+        formula = f"{row['recoverable_total_us']:.3f} µs in all its {row['calls']:,} calls / {row['steps']:,} steps"
+        steps["per step"] = f"{formula} = {row['recoverable_step_us']:.2f} µs"
     if row["recoverable_pct"] is not None:
         steps["of the regime"] = f"{row['recoverable_pct']:.2f} % of its GPU time"
+    return steps
+
+
+def _cross_checks(row: Record) -> dict[str, str]:
+    steps = {}
     if row["traffic_ratio"] is not None:
         steps["counted traffic"] = f"{row['counted_bytes']:,} B, {row['traffic_ratio']:.2f} × the model"
     if stated := [f"{row[key]:g} {unit}" for key, unit in (("stated_floor_us", "µs"), ("stated_pct", "%")) if row[key]]:
         steps["stated"] = ", ".join(stated)
-    return "\n".join([*lines, *([""] if lines else []), *(f"{name:<15} = {text}" for name, text in steps.items())])
+    return steps
 
 
-def why(found: Explanation) -> dict[str, list[str]]:
-    """Its launch, its traffic and its cause, as far as they are known."""
-    parts = {"Launch": launches.launch(found.record), "Traffic": launches.traffic(found.record), "Cause": _cause(found)}
+def why(explanation: Explanation) -> dict[str, list[str]]:
+    """Returns sentences on its launch, its traffic and its cause, as far as those are known."""
+    row = explanation.record
+    parts = {"Launch": launches.launch(row), "Traffic": launches.traffic(row), "Cause": _cause(explanation)}
     return {title: sentences for title, sentences in parts.items() if sentences}
 
 
-def _cause(found: Explanation) -> list[str]:
-    finding = found.finding
-    if finding and not found.cause:  # only the replay shows it, as with the launches that a fusion removes
-        gain = f"It is finding {finding.position}, and saves {findings.gain(finding, bool(found.record.steps))}."
+def _cause(explanation: Explanation) -> list[str]:
+    finding = explanation.finding
+    if finding and not explanation.cause:  # only the replay shows it, as with the launches that a fusion removes
+        gain = _finding_gain(finding, explanation.record)
         return [WithCode(f"{finding.title}."), WithCode(finding.evidence), WithCode(f"Change: {finding.change}"), gain]
-    if not found.cause:
-        if found.is_near_floor:
+    if not explanation.cause:
+        if explanation.is_near_floor:
             return ["It is near its floor, so tuning it would save little."]
-        is_hidden = "overlapped" in found.record.flags
+        is_hidden = "overlapped" in explanation.record.flags
         return ["Most of its time overlaps other kernels, so tuning it would save little."] if is_hidden else []
-    text, saved_us = found.cause
+    text, saved_us = explanation.cause
     gain = f"Gain: about {estimate(saved_us)} of GPU time per call."
     if finding:
-        gain += f" It is finding {finding.position}, and saves {findings.gain(finding, bool(found.record.steps))}."
+        gain += f" {_finding_gain(finding, explanation.record)}"
     return [WithCode(f"{text.title}."), WithCode(text.evidence), WithCode(f"Change: {text.change}"), gain]
 
 
-def columns(found: Explanation) -> Record:
+def _finding_gain(finding: Finding, row: Row) -> str:
+    return f"It is finding {finding.position}, and saves {findings.gain(finding, bool(row.steps))}."
+
+
+def columns(explanation: Explanation) -> Record:
     """Returns the whole explanation as one row."""
-    sections = why(found)
+    sections = why(explanation)
     texts = {title.lower(): " ".join(sections.get(title, ())) for title in ("Launch", "Traffic", "Cause")}
-    return found.row | {"working": working(found)} | texts
+    return explanation.row | {"working": working(explanation)} | texts
 
 
 def timing(row: Record) -> str:
@@ -133,33 +164,33 @@ def numbered_text(row: Record) -> str:
     )
 
 
-def used_ceilings(found: Explanation) -> list[Record]:
-    if not found.profile:
+def used_ceilings(explanation: Explanation) -> list[Record]:
+    if not explanation.profile:
         return []
-    peak = _peak(found, found.row["peak_class"])
-    rows = records(inventory.ceilings([found.profile]))
+    peak = _peak(explanation, explanation.row["peak_class"])
+    rows = records(inventory.ceilings([explanation.profile]))
     return [
         row
         for row in rows
-        if row["ceiling"] in ("bandwidth", "latency") or found.profile.ceilings[row["ceiling"]] is peak
+        if row["ceiling"] in ("bandwidth", "latency") or explanation.profile.ceilings[row["ceiling"]] is peak
     ]
 
 
-def blocks(found: Explanation) -> list[Block]:
-    row = found.row
+def blocks(explanation: Explanation) -> list[Block]:
+    row = explanation.row
     result: list[Block] = [Heading(f"{row['label']} {row['shape']}".strip())]
     result += [place(row["run"], " / ".join(filter(None, (row["regime"], row["phase"]))), row["hardware"]), timing(row)]
-    result += [Heading("Floor", 3), Code(working(found)), *flag_meanings(row)]
+    result += [Heading("Floor", 3), Code(working(explanation)), *flag_meanings(row)]
     if row["floor_us"] is not None:
         result.append(RECOVERABLE)
-    for title, sentences in why(found).items():
+    for title, sentences in why(explanation).items():
         result += [Heading(title, 3), *sentences]
-    if ceilings := used_ceilings(found):
+    if ceilings := used_ceilings(explanation):
         result += [
             Heading("Ceilings", 3),
             Table.of(ceilings, ["hardware", "ceiling", "value", "unit", "origin", "note"]),
         ]
-    if len(found.kernels):
-        result += [Heading("Kernels", 3), Table.of(records(found.kernels), ["launches", "total_us", "name"])]
+    if len(explanation.kernels):
+        result += [Heading("Kernels", 3), Table.of(records(explanation.kernels), ["launches", "total_us", "name"])]
     result += [Heading("Source", 3), *source(row), *filter(None, [row["source_url"]])]
     return [*result, Code(numbered_text(row))] if row["line_start"] else result

@@ -23,29 +23,30 @@ def launch(row: Row) -> list[str]:
     if not row.blocks:
         return []
     waves = f", which is {row.waves:,.2f} waves" if row.waves else ""
-    found = [f"{spread(row)}{waves}."]
+    sentences = [f"{spread(row)}{waves}."]
     if (row.kernel_share or 1) < 0.995:
-        found.insert(0, f"Its main kernel takes {percent(100 * (row.kernel_share or 0))} of its time.")
+        sentences.insert(0, f"Its main kernel takes {percent(100 * (row.kernel_share or 0))} of its time.")
     if row.threads:
         registers = f" of {row.registers} registers" if row.registers else ""
         smem = f", and {size(row.smem_bytes)} of shared memory" if row.smem_bytes else ""
-        found.append(f"A block has {row.threads} threads{registers}{smem}.")
+        sentences.append(f"A block has {row.threads} threads{registers}{smem}.")
     if row.occupancy_pct:
         limit = f", limited by {row.occupancy_limit}" if row.occupancy_pct < 100 and row.occupancy_limit else ""
-        found.append(f"Its theoretical occupancy is {row.occupancy_pct:.3g} %{limit}.")
-    return found
+        sentences.append(f"Its theoretical occupancy is {row.occupancy_pct:.3g} %{limit}.")
+    return sentences
 
 
 def traffic(row: Row) -> list[str]:
-    counted, found = row.counted, []
+    counted = row.counted
+    sentences = []
     if row.counted_bytes:
         needed = f", {row.counted_bytes / row.bytes:.2f} times what its op needs" if row.bytes else ""
         rate = row.counted_bytes / row.time_us / 1e3
-        found.append(f"It moves {size(row.counted_bytes)} through DRAM, at {rate:,.0f} GB/s{needed}.")
-    busy = [f"{unit} {pct:.0f} %" for unit, pct in _in_use(row).items()]
+        sentences.append(f"It moves {size(row.counted_bytes)} through DRAM, at {rate:,.0f} GB/s{needed}.")
+    busy = [f"{unit} {pct:.0f} %" for unit, pct in _utilization(row).items()]
     if busy:
-        found.append(f"{_SOURCES[counted.source]}, in use: {', '.join(busy)}.")
-    return found + ([f"The clock was {counted.clock_mhz:,.0f} MHz."] if counted.clock_mhz else [])
+        sentences.append(f"{_SOURCES[counted.source]}, utilization: {', '.join(busy)}.")
+    return sentences + ([f"The clock was {counted.clock_mhz:,.0f} MHz."] if counted.clock_mhz else [])
 
 
 class Gauge(NamedTuple):
@@ -56,20 +57,20 @@ class Gauge(NamedTuple):
 
 
 def launch_gauges(row: Row) -> list[Gauge]:
-    found = []
+    gauges = []
     if row.blocks and row.sms:
         used = min(row.blocks, row.sms)
-        found.append(Gauge(f"{_unit(row)}s with a block", used, row.sms, f"{used} of {row.sms}"))
-    shares = {"Occupancy, at most": row.occupancy_pct, "Occupancy, achieved": row.counted.achieved_occupancy_pct}
-    return found + [Gauge(name, pct, 100, percent(pct)) for name, pct in shares.items() if pct]
+        gauges.append(Gauge(f"{_unit(row)}s with a block", used, row.sms, f"{used} of {row.sms}"))
+    shares = {"Theoretical occupancy": row.occupancy_pct, "Achieved occupancy": row.counted.achieved_occupancy_pct}
+    return gauges + [Gauge(name, pct, 100, percent(pct)) for name, pct in shares.items() if pct]
 
 
 def traffic_gauges(row: Row) -> list[Gauge]:
     sizes = {"Its op needs": row.bytes, "It moves": row.counted_bytes} if row.counted_bytes and row.bytes else {}
-    most = max(row.bytes or 0, row.counted_bytes or 0)
-    found = [Gauge(name, amount, most, size(amount)) for name, amount in sizes.items() if amount]
-    return found + [Gauge(f"{unit} in use", pct, 100, f"{pct:.0f} %") for unit, pct in _in_use(row).items()]
+    maximum = max(row.bytes or 0, row.counted_bytes or 0)
+    gauges = [Gauge(name, amount, maximum, size(amount)) for name, amount in sizes.items() if amount]
+    return gauges + [Gauge(f"{unit} utilization", pct, 100, f"{pct:.0f} %") for unit, pct in _utilization(row).items()]
 
 
-def _in_use(row: Row) -> dict[str, float]:
+def _utilization(row: Row) -> dict[str, float]:
     return {unit: pct for name, unit in _UNITS.items() if (pct := getattr(row.counted, name) or 0) >= 0.5}

@@ -39,7 +39,7 @@ class Explanation:
     kernels: pd.DataFrame
     notes: list[str]
     record: Row
-    finding: Finding | None  # the first finding that is about this row alone
+    finding: Finding | None  # its own, or else the first that fixes it along with other rows
     cause: Cause | None
     is_near_floor: bool  # False if it has a finding or a cause
 
@@ -58,7 +58,11 @@ def explain(connection: Connection, measurement_id: int) -> Explanation:
     row = next(row for row in run.rows if row.id == measurement_id)
     regime = next((regime for regime in run.regimes if any(other is row for other in regime.rows)), None)
     finding = next((finding for finding in run.findings if finding.row == row.position), None)
-    cause = _cause(regime, row, has_finding=finding is not None) if regime else None
+    cause = None
+    if regime and not finding and (shared := _shared_finding(connection, regime, row)):
+        finding = shared
+    elif regime:
+        cause = _cause(regime, row, has_finding=finding is not None)
     has_sound_floor = row.bound is not None and "counted" not in row.flags
     of_row = "WHERE measurement_id = :id ORDER BY position"
     current = select(schema.run).where(schema.run.c.id == run.id, schema.run.c.is_current)
@@ -74,6 +78,15 @@ def explain(connection: Connection, measurement_id: int) -> Explanation:
         cause=cause,
         is_near_floor=has_sound_floor and not finding and not cause and (row.sol_pct or 0) >= _NEAR_FLOOR_SOL_PCT,
     )
+
+
+def _shared_finding(connection: Connection, regime: Regime, row: Row) -> Finding | None:
+    """Returns the finding that `advise` gives for this row and others, such as fused attention."""
+    shared = [finding for finding in regime.findings if finding.row is None]
+    if not shared or not (advisor := advised.advisor_of(connection, regime)):
+        return None
+    fixes = {(change.remedy, change.target) for change in advisor.changes if change.explains(row)}
+    return next((finding for finding in shared if (finding.remedy, finding.target) in fixes), None)
 
 
 def _cause(regime: Regime, row: Row, has_finding: bool) -> Cause | None:

@@ -6,11 +6,11 @@ from functools import lru_cache
 
 from kperf.records import names
 
-PRODUCT = "matrix product"
+GEMM = "GEMM"
 CONVOLUTION = "convolution"
 ATTENTION = "attention"
 SOFTMAX = "softmax"
-NORM = "normalisation"
+NORM = "normalization"
 REDUCTION = "reduction"
 POOLING = "pooling"
 ELEMENTWISE = "elementwise"
@@ -21,7 +21,7 @@ OPTIMIZER = "optimizer"
 TRANSFER = "host copy"
 COLLECTIVE = "collective"
 OTHER = "other"
-MATRIX = (PRODUCT, CONVOLUTION, ATTENTION)
+MATRIX = (GEMM, CONVOLUTION, ATTENTION)
 
 # The first match wins. Ops, labels and kernel names use the same words.
 _PATTERNS = {
@@ -31,7 +31,7 @@ _PATTERNS = {
         OPTIMIZER: r"optimizer|foreach|multi_tensor_apply|fused_(adam|sgd)",
         ATTENTION: r"attention|attn|sdpa|fmha|flash_(fwd|bwd)|mla_decode",
         CONVOLUTION: r"^conv|conv(?!ert)|fprop|dgrad|wgrad|winograd|nchwToNhwc|nhwcToNchw",
-        PRODUCT: r"gemm|gemv|matmul|mul_mat|nvjet|^Cijk_|splitKreduce|moe"
+        GEMM: r"gemm|gemv|matmul|mul_mat|nvjet|^Cijk_|splitKreduce|moe"
         r"|(^|::)(add|b|badd|badb|_scaled_|_grouped_)?mm$"
         r"|(?<![a-z])linear(?![123]d)",  # not upsample_bilinear2d
         SOFTMAX: r"soft_?max",

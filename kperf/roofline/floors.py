@@ -12,7 +12,7 @@ FLAGS = {
     "suspect": "Over 105 % of the speed of light: the shape, the type or the ceiling is probably wrong.",
     "mismatch": "The floor or percentage that the record states is not the computed one.",
     "partial_floor": "Its compute floor is unknown, so only the memory floor applies, and it may be far too low.",
-    "no_floor": "Its work or the ceiling is unknown. It keeps its time and share.",
+    "no_floor": "Its bytes and FLOPs, or the GPU's peak, are unknown. Its time and share are still counted.",
     "leftover": "It was launched before the capture began. It belongs to no step, and has no share.",
     "estimated": "Its work is inferred, not recorded: floor_note says what is assumed.",
     "counted": "The floor comes from hardware counters: the traffic that it caused, not the minimum that it needs.",

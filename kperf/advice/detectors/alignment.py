@@ -48,7 +48,7 @@ def _aligned_sol(step: AnalysedStep, gemms: list[Call]) -> Estimate:
 
 
 def detect(step: AnalysedStep) -> Iterator[Proposal]:
-    gemms = step.of_family(families.PRODUCT)
+    gemms = step.of_family(families.GEMM)
     aligned_sol = _aligned_sol(step, gemms)
 
     def is_slowed_by_alignment(call: Call) -> bool:

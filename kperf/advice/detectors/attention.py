@@ -39,7 +39,7 @@ def _find_gemm(calls: list[Call], start: int, direction: int, count: int) -> int
     index = start
     while count and abs(index - start) < _MAX_DISTANCE and 0 <= index + direction < len(calls):
         index += direction
-        if calls[index].family == families.PRODUCT:
+        if calls[index].family == families.GEMM:
             count -= 1
         elif calls[index].family not in _SMALL_OPS:
             return None
@@ -75,7 +75,7 @@ def _layers(step: AnalysedStep, backward: bool) -> Iterator[_Layer]:
 def _annotated_layers(step: AnalysedStep) -> Iterator[_Layer]:
     """Yields the ranges that are annotated as attention, but contain separate GEMM and softmax kernels."""
     for call in step.of_family(families.ATTENTION):
-        if {families.PRODUCT, families.SOFTMAX} <= set(map(families.of_kernel, call.kernels)):
+        if {families.GEMM, families.SOFTMAX} <= set(map(families.of_kernel, call.kernels)):
             yield _Layer([call], call, is_backward=False)
 
 

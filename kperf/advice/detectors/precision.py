@@ -57,7 +57,7 @@ def detect(step: AnalysedStep) -> Iterator[Proposal]:
     has_much_fp32 = total_us(fp32_calls) > _MIN_FP32_SHARE * total_us(calls)
     if has_much_fp32 and tf32_tflops and tf32_tflops >= _MIN_PEAK_RATIO * fp32_tflops:
         # PyTorch has one switch for GEMMs and another for convolutions.
-        for family in (families.PRODUCT, families.CONVOLUTION):
+        for family in (families.GEMM, families.CONVOLUTION):
             if family_calls := [call for call in fp32_calls if call.family == family]:
                 yield _allow_tf32(step, family_calls, fp32_tflops, tf32_tflops)
         if step.stack not in PYTORCH_STACKS:  # elsewhere, mixed precision takes more than a switch, so TF32 comes first
@@ -100,7 +100,7 @@ def _following_calls(step: AnalysedStep) -> list[Call]:
 
 def _autocast(step: AnalysedStep, calls: list[Call], half_tflops: float) -> Proposal:
     sol_by_family = {
-        families.PRODUCT: step.typical_sol("product"),
+        families.GEMM: step.typical_sol("product"),
         families.CONVOLUTION: step.typical_sol("convolution"),
         families.ATTENTION: step.typical_sol("attention"),
     }

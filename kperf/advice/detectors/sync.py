@@ -82,7 +82,7 @@ def is_decode_loop(step: AnalysedStep) -> bool:
     """Returns whether the step samples tokens, and so needs its result on the host."""
     if step.stack in ENGINES or re.search("(?i)decode|generat", step.regime):
         return True
-    if step.is_training or step.of_family(families.CONVOLUTION) or not step.of_family(families.PRODUCT):
+    if step.is_training or step.of_family(families.CONVOLUTION) or not step.of_family(families.GEMM):
         return False
     return any(re.search(_SAMPLING, call.row.label) or call.has_kernel("ArgMax") for call in step.calls)
 

@@ -67,7 +67,7 @@ def _find_copies(step: AnalysedStep) -> tuple[list[Call], list[Call]]:
     weight_copies: list[Call] = []
     input_casts: list[Call] = []
     for index, call in enumerate(calls):
-        if call.family not in (families.PRODUCT, families.CONVOLUTION) or not (operands := _operand_shapes(call)):
+        if call.family not in (families.GEMM, families.CONVOLUTION) or not (operands := _operand_shapes(call)):
             continue
         weight_shape, input_shape = operands
         preceding = calls[max(index - _MAX_DISTANCE, 0) : index]

@@ -27,7 +27,7 @@ from kperf.trace.steps.placement import Placement
 from kperf.trace.tables import NONE, Ints, Trace
 from kperf.wording import count, size
 
-_ASSUMES_MATCH = "it is the op of the model that its position and its time match"
+_ASSUMES_MATCH = "it is the model's op that matches its position and duration"
 _ASSUMES_UNIFORM_ROUTING = ", and tokens are routed to the experts uniformly"
 _NO_CONTEXT = "the steps do not state the requests' lengths; pass --context"
 _CONTEXT_BIN_RATIO = 1.2  # passes whose contexts differ by less than this ratio share their measurements

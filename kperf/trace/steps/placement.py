@@ -161,7 +161,7 @@ def _issue_order(trace: Trace, rows: Ints, is_kernel: Bools, host_gap: Ints) -> 
         host_gap=host_gap,
         replay=launches.replay[rows],
         stems=np.array([vocabulary.stem_kinds(name) for name in kernel_names]),
-        is_gemm=np.array([families.of_kernel(name) == families.PRODUCT for name in kernel_names]),
+        is_gemm=np.array([families.of_kernel(name) == families.GEMM for name in kernel_names]),
         ends_a_step=np.array([vocabulary.ends_a_step(name) for name in kernel_names]),
     )
 
