@@ -74,7 +74,7 @@ def test_a_replaced_input_is_kept_and_scripts_may_run_again(cli):
     }
     cli("export", "fused", "-o", "m.toml")
     cli("ingest", "m.toml")
-    assert "kept as m.toml.bak" in cli("export", "overlap", "-o", "m.toml").stderr
+    assert "saved as m.toml.bak" in cli("export", "overlap", "-o", "m.toml").stderr
 
 
 def test_a_full_disk_leaves_no_half_file_and_no_empty_backup(cli):

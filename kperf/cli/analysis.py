@@ -150,7 +150,10 @@ def impls(run: str | None, op: str | None, summary: bool) -> None:
 )
 @row_options
 def sql(query: str, timeout: float) -> None:
-    """Run one read-only SQL query. docs/sql.md describes the views."""
+    """Run one read-only SQL query.
+
+    The views are described in docs/sql.md.
+    """
     from kperf.db import readonly
     from kperf.present.document import Table
 

@@ -145,7 +145,7 @@ def check(budgets: Path | None, markdown: Path | None, **arguments: Any) -> None
 @_threshold_options
 @row_options
 def history(label: str, shape: str | None, min_change: float, tick_ns: float, **where: Any) -> None:
-    """Track a measurement over commits and find where it changed."""
+    """Find the commits at which a measurement changed."""
     from kperf.compare.history import history as history_of
     from kperf.present import changes
     from kperf.queries.selection import Filter, current_runs, outdated

@@ -219,7 +219,7 @@ def sites(run: str, source: Path | None, output: Path | None) -> None:
 @row_options
 @click.pass_context
 def plan(ctx: click.Context) -> None:
-    """Manage plans: the lists of kernels that an engine launches."""
+    """Manage plans, which list an engine's kernels."""
     if ctx.invoked_subcommand is None:
         ctx.invoke(list_plans)
 
