@@ -1,6 +1,7 @@
 """Jobs of several ranks: matching, blame, findings, and which runs are one job."""
 
 import json
+import re
 import sqlite3
 import struct
 from contextlib import closing
@@ -393,3 +394,11 @@ def test_an_interrupted_refresh_leaves_a_whole_job(cli, monkeypatch):
     assert cli.sql("SELECT rank, wait_us, is_straggler FROM ranks ORDER BY rank") == before
     assert "Runs read again: 4." in cli("refresh").stdout
     assert cli.sql("SELECT rank, wait_us, is_straggler FROM ranks ORDER BY rank") == before
+
+
+def test_ranks_names_the_steady_step_beside_the_mean_with_an_outlier(cli):
+    cli("ingest", training(lambda step: dict.fromkeys(range(4), 9000) if step == 2 else {}).save("job"))
+    assert re.search(
+        r"5 steps of 8\.4\d ms, outliers included\. The steady step takes 3\.6\d ms\.", cli("ranks").stdout
+    )
+    assert "p50 and p99 include outliers and stalls." in cli("steps").stdout

@@ -37,6 +37,7 @@ RANKS_SHOWN = 16
 COLLECTIVES_SHOWN = 30
 _REGIMES_SHOWN = 3
 _MAX_NAMED_REGIMES = 12
+_NOTABLE_OUTLIERS = 1.01  # the mean of all steps over the steady step
 _NOTABLE_WAIT_SHARE = 0.02  # of the step
 _ABOVE_CEILING_PCT = 105  # a smaller excess is measurement noise
 # In other tables, `rank` is a position in a ranking, and a wait is for the host.
@@ -79,7 +80,11 @@ def headline(regime: Verdict) -> str:
     ranks = count(len(regime.ranks), "rank")
     time = duration(median(row["step_us"] for row in regime.ranks))
     if step_counts := [row["steps"] for row in regime.ranks if row["steps"]]:
-        return f"{ranks}, {count(max(step_counts), 'step')} of {time}."
+        text = f"{ranks}, {count(max(step_counts), 'step')} of {time}"
+        if any(row["step_us"] > _NOTABLE_OUTLIERS * row["steady_step_us"] for row in regime.ranks):
+            steady = duration(median(row["steady_step_us"] for row in regime.ranks))
+            return f"{text}, outliers included. The steady step takes {steady}."
+        return f"{text}."
     return f"{ranks}, no marked or repeating step, and {time} from the first launch to the last."
 
 

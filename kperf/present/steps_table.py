@@ -21,6 +21,8 @@ def overview(table: pd.DataFrame, batches: pd.DataFrame) -> list[Block]:
         for row in records(table)
     ]
     result: list[Block] = [Table.of(rows, place + figures)]
+    if has_outliers:
+        result.append("The step and its parts are means of the steady steps. p50 and p99 include outliers and stalls.")
     if len(batches):
         columns = [name for name in batches.columns if name in place or name not in ("process", "device")]
         result += [Heading("Step time by batch size", 3), Table.of(records(batches), columns)]
