@@ -51,7 +51,7 @@ class NoDatabase(DatabaseError):
     """Nothing has been ingested there yet."""
 
 
-def near(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:
+def closest_match(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:
     """Returns the choice that `word` is most likely a misspelling of, or None."""
     by_folded = {choice.casefold(): choice for choice in choices}
     matches = difflib.get_close_matches(word.casefold(), by_folded, n=1, cutoff=cutoff)
@@ -60,5 +60,5 @@ def near(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:
 
 def suggest(word: str, choices: Iterable[str]) -> str:
     """Returns a "did you mean" clause for a message about an unknown name, or "" if no choice is close."""
-    match = near(word, choices)
+    match = closest_match(word, choices)
     return f" (did you mean {match!r}?)" if match else ""

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from tests.support import Cli, Export, by_label, h200, unavailable
+from tests.support import Cli, Export, by_label, h200, record, unavailable, write
 
 
 @pytest.mark.parametrize(
@@ -55,3 +55,10 @@ def test_the_markdown_report_has_tables_ceilings_method_lines_and_hashes(demo):
         row["record_hash"] in text and f"{row['line_start']}–{row['line_end']}" in text
         for row in demo.rows("table", "--run", "gb10-glm")
     )
+
+
+def test_a_regime_of_only_outliers_is_refused(cli, tmp_path):
+    regime = '[[regime]]\nname = "r"\nsteps = 1\nbusy_us = 5\nspan_us = 9\n'
+    outlier = "left_out = [{number = 1, step_us = 9, busy_us = 5, is_outlier = true}]\n"
+    refusal = cli.refuses("ingest", write(tmp_path / "r.toml", regime + outlier + record(regime="r")))
+    assert "r.toml:6: left_out leaves no steady step" in refusal

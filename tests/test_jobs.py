@@ -399,6 +399,6 @@ def test_an_interrupted_refresh_leaves_a_whole_job(cli, monkeypatch):
 def test_ranks_names_the_steady_step_beside_the_mean_with_an_outlier(cli):
     cli("ingest", training(lambda step: dict.fromkeys(range(4), 9000) if step == 2 else {}).save("job"))
     assert re.search(
-        r"5 steps of 8\.4\d ms, outliers included\. The steady step takes 3\.6\d ms\.", cli("ranks").stdout
+        r"5 steps of 8\.2\d ms, outliers included\. The steady step takes 3\.4\d ms\.", cli("ranks").stdout
     )
     assert "p50 and p99 include outliers and stalls." in cli("steps").stdout

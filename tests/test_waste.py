@@ -184,8 +184,8 @@ def test_the_ward(tmp_path):
     assert sum(each["position"] == 1 for each in cases) >= 11
     assert sum(each["within"] for each in cases) >= 12
     assert all(each["gone"] for each in cases)
-    mended = [trace for run, trace in traces.items() if run.endswith(".after") or not trace["change"]]
-    assert [each["remedy"] for trace in mended for each in trace["findings"] if each["kind"] == "waste"] == []
+    fixed = [trace for run, trace in traces.items() if run.endswith(".after") or not trace["change"]]
+    assert [each["remedy"] for trace in fixed for each in trace["findings"] if each["kind"] == "waste"] == []
 
 
 @needs_corpus

@@ -20,8 +20,8 @@ from kperf.replay.regime import RankSamples, Replay
 from kperf.roofline.hardware import Profile
 
 # Shares of the step, in percent.
-LEAST_PCT = 2.0  # a smaller gain is lost in the noise between runs
-LEAST_OWN_KERNEL_PCT = 0.5  # the user's own kernel can be timed alone, so a smaller gain shows
+MIN_GAIN_PCT = 2.0  # a smaller gain is lost in the noise between runs
+MIN_OWN_KERNEL_GAIN_PCT = 0.5  # the user's own kernel can be timed alone, so a smaller gain shows
 LARGE_PCT = 5.0
 _HIDDEN_PCT = 10.0  # the extra gain, with a faster host, for which a hidden change is listed
 
@@ -93,13 +93,13 @@ class Advisor:
 
     def _removable_us(self, changes: Sequence[Change], wanted_us: float) -> float:
         """Returns the time that the changes are taken from, which no gain exceeds."""
-        utmost = self._together([change.utmost() for change in changes])
-        removed_us = self.gain_us(utmost)
+        upper_bound = self._together([change.upper_bound() for change in changes])
+        removed_us = self.gain_us(upper_bound)
         if wanted_us > removed_us:  # the host may be faster or slower than it seems, but the streams' work stays
-            removed_us = max(removed_us, *(self.gain_us(utmost, cost) for cost in _PROFILER_ERRORS))
-            removed_us = min(removed_us, self.untraced_us - self.replay.busiest_stream_us(utmost))
+            removed_us = max(removed_us, *(self.gain_us(upper_bound, cost) for cost in _PROFILER_ERRORS))
+            removed_us = min(removed_us, self.untraced_us - self.replay.busiest_stream_us(upper_bound))
         if any(change.definition.removes_work for change in changes):
-            return min(constants.RELIEF * removed_us, (removed_us + self.untraced_us) / 2)
+            return min(constants.REMOVAL_GAIN_FACTOR * removed_us, (removed_us + self.untraced_us) / 2)
         return removed_us
 
     def _floors_us(self, edits: Edits) -> float:
@@ -165,7 +165,7 @@ class Advisor:
         """Returns the change in which the rows at these positions reach a share of the speed of light."""
         shares = Estimate(share_of_sol, share_of_sol, share_of_sol)
         proposals = [
-            tune.reaching(step, [call for call in step.calls if call.row.position in rows], shares)
+            tune.proposal_at_sol(step, [call for call in step.calls if call.row.position in rows], shares)
             for step in self.steps
         ]
         return Change("tune", "", "", {}, None, proposals)
@@ -195,8 +195,8 @@ class Advisor:
     def _is_worthwhile(self, change: Change, gain_us: float) -> bool:
         if change.edits[LIKELY][0].on_time:  # that a straggler costs little is worth knowing, since it looks costly
             return True
-        is_own_kernel = change.definition.kind == "kernel" and change.figures.get("is_librarys") is False
-        least_pct = LEAST_OWN_KERNEL_PCT if is_own_kernel else LEAST_PCT
+        is_own_kernel = change.definition.kind == "kernel" and change.figures.get("is_library_kernel") is False
+        least_pct = MIN_OWN_KERNEL_GAIN_PCT if is_own_kernel else MIN_GAIN_PCT
         return gain_us > 0 and gain_us >= least_pct / 100 * self._step_without_stalls_us
 
     @cached_property

@@ -42,10 +42,10 @@ class Change:
         calls = (call for proposal in self.proposals if proposal for call in proposal.explained_calls)
         return any(call.row.position == row.position for call in calls)
 
-    def utmost(self) -> Edits:
+    def upper_bound(self) -> Edits:
         """Returns edits that remove all the time that the change touches."""
         by_sample = zip(self.proposals, zip(*self.edits, strict=True), strict=True)
-        return [(proposal and proposal.utmost) or together(edits).utmost() for proposal, edits in by_sample]
+        return [(proposal and proposal.upper_bound) or together(edits).upper_bound() for proposal, edits in by_sample]
 
 
 class Gain(NamedTuple):

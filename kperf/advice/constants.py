@@ -41,7 +41,9 @@ LEFT_OF_A_READ = Estimate(1.0, 0.5, 0.0)  # of the host's time around `.item()`,
 # There is no recipe for tuning, so these are targets: the share of the speed of light that a kernel might reach.
 TUNED = Estimate(0.5, 0.8, 1.0)
 REPLACED = Estimate(0.2, 0.45, 0.8)  # for a library kernel that is replaced by another
-FAR_PCT = 12  # a library kernel above this SOL is left alone: attention's backward pass, for one, reaches 20 to 30 %
+MIN_LIBRARY_SOL_PCT = (
+    12  # a library kernel above this SOL is left alone: attention's backward pass, for one, reaches 20 to 30 %
+)
 
 # Attention with `is_causal=True` skips the masked half and reads no mask. cuDNN's forward pass kept 0.28 of its time.
 LEFT_BY_CAUSAL_FLAG = Estimate(0.55, 0.35, 0.22)
@@ -62,5 +64,7 @@ SEGMENTED_SUM_SOL = Estimate(
 )  # the share of the speed of light that an embedding's backward pass reaches
 SEGMENTED_SUM_SETUP_US = 30
 SMALL_KERNEL_OVERHEAD_US = Estimate(1.0, 4.0, 20.0)  # ramp-up and tail, which batching pays only once
-RELIEF = 1.15  # removing work saved up to this multiple of its traced time, because the rest of the step got faster too
+REMOVAL_GAIN_FACTOR = (
+    1.15  # removing work saved up to this multiple of its traced time, because the rest of the step got faster too
+)
 HOST_US_PER_GPU_OP = 15

@@ -24,7 +24,7 @@ class Proposal:
     site: str | None = None
     explains: Sequence[Call] | None = None  # the calls that later detectors skip; None means all of `calls`
     waits: Collection[int] = ()  # the host calls whose blocking, or preceding pause, later detectors skip
-    utmost: Edit | None = None  # bounds the gain; None means that everything it touches could take no time
+    upper_bound: Edit | None = None  # bounds the gain; None means that everything it touches could take no time
     row: Row | None = None  # set if it concerns a single measurement
 
     @property

@@ -7,7 +7,7 @@ from enum import Enum, StrEnum, auto
 from typing import Any, NamedTuple
 
 from kperf.advice import floor_coverage, row_gains
-from kperf.advice.advisor import LARGE_PCT, LEAST_PCT
+from kperf.advice.advisor import LARGE_PCT, MIN_GAIN_PCT
 from kperf.analysis.findings import is_advised
 from kperf.records import TRACE_FORMATS
 from kperf.records.runs import Finding, Regime, Row
@@ -280,7 +280,7 @@ def _stages(regime: Regime) -> list[Stage]:
 def _underfilled(regime: Regime) -> list[Row]:
     """Returns the large rows that have the cause `more-blocks` but no finding, as when the host hides them."""
     with_finding = {finding.row for finding in regime.findings}
-    large = [row for row in regime.rows if row.weight_us >= LEAST_PCT / 100 * regime.busy_us and row.kernel_us]
+    large = [row for row in regime.rows if row.weight_us >= MIN_GAIN_PCT / 100 * regime.busy_us and row.kernel_us]
     rows = [
         row for row in large if row.position not in with_finding and row_gains.cause_of(regime, row) == "more-blocks"
     ]

@@ -49,7 +49,7 @@ def candidate(runs: Iterable[Run], job_id: int | None = None) -> grouping.Candid
             candidates.append(grouping.Candidate.of(run.id, run.path, lanes[0].rank, lanes[0].world_size, logs))
     first, *others = candidates
     for other in others:
-        first.take_in(other)
+        first.merge(other)
     first.job_id = job_id
     return first
 

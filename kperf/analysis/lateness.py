@@ -6,7 +6,7 @@ from statistics import median
 from typing import NamedTuple
 
 from kperf.advice.step import Lateness
-from kperf.jobs.shares import usual_wait_us
+from kperf.jobs.shares import median_wait_us
 from kperf.records.runs import RankStep, Regime
 from kperf.records.steps import Timeline
 from kperf.wording import duration, percent, short_shape
@@ -64,7 +64,7 @@ def lateness(ranks: Sequence[tuple[RankStep, Timeline]], regime_of: Callable[[Ra
         cause = "host"
         detail, site = _explain_host(timeline, timelines[peer], late_us[part] - median_us[part])
         explanation = f"{idle}: it waits for its host for {comparison}.{detail}"
-    lead_us = usual_wait_us([rank.wait_us for rank, _ in ranks if rank.wait_us is not None]) - (late.wait_us or 0)
+    lead_us = median_wait_us([rank.wait_us for rank, _ in ranks if rank.wait_us is not None]) - (late.wait_us or 0)
     return Lateness([rank.rank for rank in stragglers], lead_us, cause, explanation, site)
 
 

@@ -14,7 +14,7 @@ from kperf.queries.frames import Record, frame, id_list, query
 from kperf.queries.selection import Filter, chosen_runs, narrowed, read_otherwise
 from kperf.records import shapes
 from kperf.stats.change_points import change_points
-from kperf.stats.difference import MOST_RUNS, Rules
+from kperf.stats.difference import MAX_RUNS, Rules
 
 SERIES = ["label", "regime", "phase", "shape", "impl", "hardware", "model", "timing"]
 _POINT = ["commit_sha", "run", "runs", "time_us", "min_us", "max_us", "step", "change_pct", "low_pct", "high_pct"]
@@ -93,7 +93,7 @@ def _points(series: matching.Series, groups: list[commits.Runs], leaders: dict[i
     times_us = [series.times(run_ids) for run_ids in judged_by_commit]
     for index, (change, before, after) in change_points(times_us, rules, series.averaged_calls).items():
         # More than the nearest runs would only make the comparison slow.
-        sides = [side_name(list(before[-MOST_RUNS:])), side_name(list(after[:MOST_RUNS]))]
+        sides = [side_name(list(before[-MAX_RUNS:])), side_name(list(after[:MAX_RUNS]))]
         points[index] |= change._asdict() | {"step": change.verdict, "sides": sides}
     return points
 

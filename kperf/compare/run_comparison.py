@@ -17,7 +17,7 @@ from kperf.errors import KperfError, NoMatch
 from kperf.queries import jobs
 from kperf.queries.frames import Record, frame, id_list, query, records
 from kperf.queries.selection import Filter, current_runs, narrowed, outdated, read_otherwise
-from kperf.stats.difference import LEAST_RUNS, Rules, Sides
+from kperf.stats.difference import MIN_RUNS, Rules, Sides
 
 Runs = list[Row[Any]]
 _BASELINE_NAME = r"(?i)(.*[-_.])?(base(line)?|before|old)([-_.]|$)"
@@ -150,7 +150,7 @@ def compare(connection: Connection, base: Runs, new: Runs, terms: Terms) -> Comp
         regimes = {regime for regime in all_regimes if (program, regime) not in different_traffic}
         for diff in between(connection, base_ids, new_ids, regimes):
             comparison.diffs.append(diff._replace(is_noise=_may_be_noise(diff, program, steps), program=program))
-        if min(len(base_ids), len(new_ids)) < LEAST_RUNS:
+        if min(len(base_ids), len(new_ids)) < MIN_RUNS:
             comparison.too_few.append(_too_few_note(program, len(base_ids), len(new_ids)))
 
     if len(program_names) > 1:
@@ -207,7 +207,7 @@ def _listed(runs: Runs) -> str:
 def _too_few_note(program: str, base_count: int, new_count: int) -> str:
     of_program = f" of {program}" if program else ""
     return (
-        f"A verdict needs at least {LEAST_RUNS} runs on each side, and there are {base_count} and {new_count}"
+        f"A verdict needs at least {MIN_RUNS} runs on each side, and there are {base_count} and {new_count}"
         f"{of_program}. Fewer runs do not show the noise between processes. "
         "Capture more with `kperf profile --repeat 5`."
     )

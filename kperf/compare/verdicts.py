@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 from kperf.queries.frames import Record
-from kperf.stats.difference import LEAST_RUNS, MOST_RUNS, Difference, Rules, judge
+from kperf.stats.difference import MAX_RUNS, MIN_RUNS, Difference, Rules, judge
 from kperf.stats.paired import paired_figures
 from kperf.wording import count
 
@@ -41,12 +41,12 @@ def judge_row(
     noise_allowance_pct = min(_NOISE_DEVIATIONS * noise_pct, _MAX_NOISE_ALLOWANCE_PCT)
     alarm_pct = max(_ALARM_THRESHOLDS * difference.threshold_pct, noise_allowance_pct)
     row |= difference._asdict() | {"alarm_pct": alarm_pct, "noise_pct": noise_pct}
-    if min(len(base_us), len(new_us)) < LEAST_RUNS:
-        row["note"] = f"needs {LEAST_RUNS} runs on each side, so {difference.more_runs} more"
+    if min(len(base_us), len(new_us)) < MIN_RUNS:
+        row["note"] = f"needs {MIN_RUNS} runs on each side, so {difference.more_runs} more"
     elif difference.more_runs:
         row["note"] = f"needs about {count(difference.more_runs, 'more run')}"
     elif difference.verdict == "unknown":
-        row["note"] = f"needs over {MOST_RUNS} runs on each side"
+        row["note"] = f"needs over {MAX_RUNS} runs on each side"
     if is_paired:
         row |= paired_figures(new_us, base_us)
     return row

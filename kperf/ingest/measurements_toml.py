@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from kperf import limits
-from kperf.errors import InputError, NotForIngest, near
+from kperf.errors import InputError, NotForIngest, closest_match
 from kperf.parsing import files
 from kperf.parsing.toml_layout import TableLines, array_tables, line_of
 from kperf.records import (
@@ -29,7 +29,7 @@ from kperf.records import (
     names,
     shapes,
 )
-from kperf.records.steps import Timeline
+from kperf.records.steps import CAUSES, Step, Timeline, Wait
 
 SHAPE_MARK = " · "
 Check = tuple[Callable[[Any], bool], str]  # a test of a value, and what the error message says it must be
@@ -76,6 +76,23 @@ REGIME |= dict.fromkeys(("between_us", "counted_bytes", "clock_mhz", "model_byte
 REGIME |= {"peak_memory_bytes": _AMOUNT, "stack": _TEXT, "model_note": _TEXT}
 REGIME["model_flops"] = (lambda value: _decodes(value, dict[str, float]), "JSON of FLOPs by peak class")
 REGIME |= dict.fromkeys(("requests", "tokens_per_s", "graph_pct"), _AMOUNT) | {"inferred": _FLAG}
+_STEP = {**dict.fromkeys(("number", "requests", "tokens"), _INDEX), "is_outlier": _FLAG}
+_STEP |= dict.fromkeys(("step_us", "busy_us", "start_us", "between_us", "stall_us"), _DURATION)
+_WAIT = {"site": _TEXT, "site_kind": _TEXT, "total_us": _DURATION, "gap_us": _DURATION, "in_outlier": _FLAG}
+_WAIT["cause"] = (lambda value: value in CAUSES, "a cause of idle time")
+
+
+def _tables_of(checks: dict[str, Check], *required: str) -> Check:
+    def is_valid(table: Any) -> bool:
+        return isinstance(table, dict) and table.keys() >= set(required) and not _faults(table, checks, strict=True)
+
+    return lambda value: isinstance(value, list) and all(map(is_valid, value)), "a list as `kperf export` writes it"
+
+
+_REGIME_TABLE = REGIME | {
+    "left_out": _tables_of(_STEP, "number", "step_us", "busy_us"),
+    "waits": _tables_of(_WAIT, "cause", "site", "total_us"),
+}
 _GPU = {"name": _TEXT, "bandwidth_gbs": _AMOUNT, "l2_bytes": _COUNT}
 _GPU |= {"sms": _COUNT, "memory_bytes": _COUNT, "capability": _TEXT}
 # Keys that map to the measurement's field of the same name.
@@ -136,7 +153,7 @@ def read(path: Path, text: str) -> Reading:
     defaults, faults = _defaults(document, spans, lines, reading.warnings)
     unused_keys: dict[str, int] = {}
     for span in spans:
-        checks = {"m": KEYS, "regime": REGIME, "gpu": _GPU}.get(span.name.lower())
+        checks = {"m": KEYS, "regime": _REGIME_TABLE, "gpu": _GPU}.get(span.name.lower())
         if checks is None:
             reading.warnings.append(f"line {span.first}: [[{span.name}]] is not read; a record starts with [[m]].")
             continue
@@ -153,10 +170,11 @@ def read(path: Path, text: str) -> Reading:
         faults += [(line_of(key, lines, span), problem) for key, problem in problems]
         if problems:
             continue
-        if checks is REGIME:
-            reading.timelines.append(
-                Timeline(fields.pop("name"), **{key: fields[key] for key in checks if key in fields})
-            )
+        if checks is _REGIME_TABLE:
+            timeline = _timeline(fields)
+            if timeline.left_out and not (timeline.steady_steps > 0 and timeline.steady_us > 0):
+                faults.append((line_of("left_out", lines, span), "left_out leaves no steady step; remove that key"))
+            reading.timelines.append(timeline)
         elif checks is _GPU:
             reading.gpus.append(ReportedGpu(**{key: fields[key] for key in checks if key in fields}))
         else:
@@ -170,9 +188,20 @@ def read(path: Path, text: str) -> Reading:
     if not reading.measurements:
         raise NotForIngest.at(path, None, f"holds no records; each starts with a line [[m]]{_other_use(document)}")
     for key, line in unused_keys.items():
-        if key not in KEYS and (match := near(key, KEYS, cutoff=_TYPO_SIMILARITY)):
+        if key not in KEYS and (match := closest_match(key, KEYS, cutoff=_TYPO_SIMILARITY)):
             reading.warnings.append(f"line {line}: the key {key!r} is kept but not used (did you mean {match!r}?).")
     return reading
+
+
+def _timeline(fields: dict[str, Any]) -> Timeline:
+    left_out = list({step["number"]: Step(**step) for step in fields.get("left_out", ())}.values())
+    return Timeline(
+        regime=fields["name"],
+        listed=left_out,
+        left_out=left_out,
+        waits=[Wait(**wait) for wait in fields.get("waits", ())],
+        **{key: fields[key] for key in REGIME if key in fields and key != "name"},
+    )
 
 
 def _defaults(
@@ -209,7 +238,7 @@ def _missing(fields: dict[str, Any], table: str) -> list[tuple[str, str]]:
     problems = []
     for key in {"m": ("time_us",), "regime": ("name", "busy_us"), "gpu": ("name",)}[table]:
         if key not in fields:
-            misspelt = near(key, fields.keys() - KEYS.keys())
+            misspelt = closest_match(key, fields.keys() - KEYS.keys())
             problems.append(f"[[{table}]] has no {key}; add it" + (f" (it has {misspelt!r})" if misspelt else ""))
     if table == "m" and not (str(fields.get("kernel", "")).strip() or str(fields.get("label", "")).strip()):
         problems.append('[[m]] has no name; add kernel = "…" or label = "…"')

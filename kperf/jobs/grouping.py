@@ -46,7 +46,7 @@ class Candidate:
         known = self.sequences.get(group, (low, high))
         self.sequences[group] = min(known[0], low), max(known[1], high)
 
-    def take_in(self, other: "Candidate") -> None:
+    def merge(self, other: "Candidate") -> None:
         self.run_ids += other.run_ids
         self.ranks |= other.ranks
         self.world_size = self.world_size or other.world_size
@@ -109,7 +109,7 @@ def _join(known: list[Candidate], new: Candidate, is_asked: bool) -> None:
         key=distance,
         default=None,
     ):
-        target.take_in(new)
+        target.merge(new)
         target.job_id = new.job_id if target.job_id is None else target.job_id
     else:
         known.append(new)

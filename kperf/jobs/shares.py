@@ -72,7 +72,7 @@ def share(line: Line, rank: Rank, matched: Matched, all_lines: Sequence[Line]) -
     )
 
 
-def usual_wait_us(waits: Sequence[float]) -> float:
+def median_wait_us(waits: Sequence[float]) -> float:
     """Returns the upper median of the waits. Of two ranks, that is the one that waits."""
     return sorted(waits)[len(waits) // 2]
 
@@ -86,7 +86,7 @@ def stragglers(lines: Sequence[Line], shares: Sequence[Share]) -> list[int]:
     waits = {index: breakdown.wait_us for index, breakdown in enumerate(shares) if breakdown.wait_us is not None}
     if len(waits) < 2:
         return []
-    median_wait = usual_wait_us(list(waits.values()))
+    median_wait = median_wait_us(list(waits.values()))
     min_wait = min(waits.values())
     lead = median_wait - min_wait
     step_us = float(np.median([line.span_us / (line.steps or 1) for line in lines]))

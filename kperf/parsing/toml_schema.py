@@ -10,7 +10,7 @@ from typing import Annotated, Any, Generic, TypeVar, get_args, get_origin
 
 import msgspec
 
-from kperf.errors import InputError, near, suggest
+from kperf.errors import InputError, closest_match, suggest
 from kperf.parsing import files
 from kperf.parsing.toml_layout import Place, lines_of_keys
 
@@ -124,7 +124,7 @@ class _Reader:
                 content[name] = self._value(
                     occurrences, get_args(kind)[1] if is_open else fields[name].type, (*target, name)
                 )
-            elif takes_rest and not near(name, fields, cutoff=_TYPO_SIMILARITY):
+            elif takes_rest and not closest_match(name, fields, cutoff=_TYPO_SIMILARITY):
                 content.setdefault("rest", {})[name] = occurrences[0][1]
             elif target or name.lower() not in _TABLES:
                 noun = "key" if target or not isinstance(occurrences[0][1], dict | list) else "table"

@@ -13,7 +13,7 @@ from kperf.present.document import Block, Heading, Table
 from kperf.present.kernels import known, varying
 from kperf.queries.experiments import Detail
 from kperf.queries.frames import Record, records
-from kperf.stats.difference import LEAST_RUNS
+from kperf.stats.difference import MIN_RUNS
 from kperf.wording import count, duration, estimate, place, short_shape, size
 
 VERDICT_COLUMNS = ["base_us", "new_us", "change_pct", "low_pct", "high_pct", "verdict"]
@@ -233,7 +233,7 @@ def stepped(points: list[Record]) -> list[str]:
     ]
     if sentences:
         return sentences
-    if len(points) < 2 or sum(point["runs"] for point in points) < 2 * LEAST_RUNS:
+    if len(points) < 2 or sum(point["runs"] for point in points) < 2 * MIN_RUNS:
         return ["Too few runs to find a change point: that takes three on each side."]
     return ["No change point was found."]
 

@@ -72,7 +72,7 @@ def _fusions(rows: pd.DataFrame) -> "pd.Series[str]":
     hints = []
     for columns in records(rows[_FUSION_COLUMNS]):
         row = Row(**columns)
-        way = tune.way(row) if row.kind in ("op", "kernel") and row.timing != "benchmark" else ""
+        way = tune.what_to_inspect(row) if row.kind in ("op", "kernel") and row.timing != "benchmark" else ""
         launches = (row.launches or 1) / (row.calls or 1)
         hints.append({"fuse": f"fuse its {launches:.0f} launches", "small": "fuse with a neighbor"}.get(way))
     return pd.Series(hints, rows.index, object)

@@ -160,7 +160,7 @@ _VENDOR_NAMESPACE = re.compile(
 )
 
 
-def is_vendors(kernel: str) -> bool:
+def is_vendor_kernel(kernel: str) -> bool:
     """Returns whether the kernel is from cuBLAS, cuDNN, rocBLAS, PyTorch or a similar library, so cannot be edited."""
     kernel = demangled(kernel)
     return bool(_VENDOR_NAME.match(short_name(kernel)) or _VENDOR_NAMESPACE.search(kernel.partition("(")[0]))

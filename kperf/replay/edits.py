@@ -18,7 +18,7 @@ class Edit:
     on_time: bool = False  # a job's stragglers become as fast as its other ranks
     costs: Mapping[int, float] = field(default_factory=dict)  # by host call: the new duration of the call itself
 
-    def utmost(self) -> "Edit":
+    def upper_bound(self) -> "Edit":
         """Returns an edit in which everything that this one touches takes no time, which bounds its gain."""
         return Edit(
             durations={index: min(time_us, INSTANT_US) for index, time_us in self.durations.items()},

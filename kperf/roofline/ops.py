@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from kperf import limits
-from kperf.errors import InputError, KperfError, near, suggest
+from kperf.errors import InputError, KperfError, closest_match, suggest
 from kperf.parsing import files, toml_schema
 from kperf.parsing.expr import Expression, number
 from kperf.parsing.op_files import OpFile
@@ -185,7 +185,7 @@ def _matched_keys(keys: tuple[str, ...], op: str, known: tuple[str, ...]) -> tup
 def _unused_keys(keys: Collection[str], expected: tuple[str, ...], owner: str) -> tuple[str, ...]:
     """Returns the unused keys, but refuses a near miss: a typo in an optional key would silently change the floor."""
     for key in keys:
-        if match := near(key, expected, cutoff=0.66 if len(key) < 3 else 0.75):
+        if match := closest_match(key, expected, cutoff=0.66 if len(key) < 3 else 0.75):
             raise KperfError(f"{owner} has no key {key!r} (did you mean {match!r}?)")
     return tuple(keys)
 

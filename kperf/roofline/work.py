@@ -3,7 +3,7 @@
 import re
 from dataclasses import replace
 
-from kperf.errors import KperfError, near
+from kperf.errors import KperfError, closest_match
 from kperf.records import Measurement, Reading, Stated, Work, shapes
 from kperf.roofline.ops import OpLibrary, peak_class_named
 
@@ -67,7 +67,7 @@ def _declaration(row: Measurement, library: OpLibrary) -> dict[str, str]:
             known = library.find(keys["op"]).keys
         except KperfError:
             known = ()
-        keys |= {key: shapes.spell(value) for key, value in row.keys.items() if near(key, known, cutoff=0.75)}
+        keys |= {key: shapes.spell(value) for key, value in row.keys.items() if closest_match(key, known, cutoff=0.75)}
     return keys
 
 

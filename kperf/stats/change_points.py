@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kperf.stats.difference import LEAST_RUNS, Difference, Rules, judge
+from kperf.stats.difference import MIN_RUNS, Difference, Rules, judge
 
 _OUTLIER_RATIO = 6  # an outlier is this many median differences between consecutive runs from its neighbours
 
@@ -40,13 +40,11 @@ def _inliers(times: Sequence[float], rules: Rules) -> list[int]:
     One or two runs far from their neighbours are not a level of their own, and would hide a real step as noise.
     """
     logs = np.log(times)
-    if len(logs) < 2 * LEAST_RUNS + 1:
+    if len(logs) < 2 * MIN_RUNS + 1:
         return list(range(len(logs)))
     # A run is kept if it is close to two of the three runs before it and the three after it.
-    near = np.lib.stride_tricks.sliding_window_view(
-        np.pad(logs, LEAST_RUNS, constant_values=np.inf), 2 * LEAST_RUNS + 1
-    )
-    distance = np.sort(np.abs(near - logs[:, None]), axis=1)[:, LEAST_RUNS - 1]
+    near = np.lib.stride_tricks.sliding_window_view(np.pad(logs, MIN_RUNS, constant_values=np.inf), 2 * MIN_RUNS + 1)
+    distance = np.sort(np.abs(near - logs[:, None]), axis=1)[:, MIN_RUNS - 1]
     far = max(_OUTLIER_RATIO * np.median(np.abs(np.diff(logs))), 2 * rules.min_change_pct / 100)
     return [int(position) for position in np.flatnonzero(distance <= far)]
 
@@ -89,5 +87,5 @@ def _best_cut(points: Sequence[Sequence[float]], rules: Rules) -> int | None:
     left = counts[:-1]
     right = counts[-1] - counts[:-1]
     gain = left * right * (sums[:-1] / left - (sums[-1] - sums[:-1]) / right) ** 2
-    gain[(left < LEAST_RUNS) | (right < LEAST_RUNS)] = 0
+    gain[(left < MIN_RUNS) | (right < MIN_RUNS)] = 0
     return int(gain.argmax()) + 1 if gain.max() > 1e-12 else None

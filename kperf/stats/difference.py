@@ -11,8 +11,8 @@ from scipy import special
 
 from kperf.errors import KperfError
 
-LEAST_RUNS = 3
-MOST_RUNS = 50
+MIN_RUNS = 3
+MAX_RUNS = 50
 Sides = tuple[list[int], list[int]]  # the ids of the base runs and of the new ones
 
 
@@ -44,12 +44,12 @@ def judge(
     new: Sequence[float],
     rules: Rules,
     rows: int = 1,
-    least_noise: float = 0,
+    min_noise: float = 0,
     averaged: float = 1,
 ) -> Difference:
     """Returns the verdict from a t interval on log times, with a Bonferroni correction for `rows` comparisons.
 
-    A change is significant only if the whole interval lies beyond the smallest change that matters. `least_noise` is a
+    A change is significant only if the whole interval lies beyond the smallest change that matters. `min_noise` is a
     relative deviation between runs that is assumed even if these few agree better. `averaged` is the number of calls
     that each time is the mean of, whose rounding to ticks partly cancels.
     """
@@ -60,7 +60,7 @@ def judge(
     change = after.mean() - before.mean()
     tick = rules.tick_ns / 1e3 / base_us
     threshold = max(rules.min_change_pct, 100 * tick)
-    if min(len(base), len(new)) < LEAST_RUNS:
+    if min(len(base), len(new)) < MIN_RUNS:
         return Difference(
             base_us=base_us,
             new_us=new_us,
@@ -69,11 +69,11 @@ def judge(
             high_pct=None,
             threshold_pct=threshold,
             verdict="unknown",
-            more_runs=max(LEAST_RUNS - len(base), 0) + max(LEAST_RUNS - len(new), 0),
+            more_runs=max(MIN_RUNS - len(base), 0) + max(MIN_RUNS - len(new), 0),
         )
 
     # Runs that agree to the tick are not free of noise: rounding alone has this variance.
-    rounding = max(tick**2 / 12 / averaged, least_noise**2, 1e-18)
+    rounding = max(tick**2 / 12 / averaged, min_noise**2, 1e-18)
     if rules.paired:
         variances = [max((after - before).var(ddof=1), 2 * rounding)]
         sizes = np.array([len(base)])
@@ -108,11 +108,11 @@ def _margin(variances: Sequence[float], sizes: NDArray[Any], alpha: float) -> An
 
 
 def _more_runs(variances: Sequence[float], sizes: NDArray[Any], alpha: float, room: float) -> int | None:
-    """Returns how many more runs bring the margin below `room`, or None if MOST_RUNS per side would not.
+    """Returns how many more runs bring the margin below `room`, or None if MAX_RUNS per side would not.
 
     Runs are added to the smaller side first.
     """
-    planned = np.maximum(sizes, np.arange(sizes.min() + 1, MOST_RUNS + 1)[:, None])
+    planned = np.maximum(sizes, np.arange(sizes.min() + 1, MAX_RUNS + 1)[:, None])
     enough = np.flatnonzero(_margin(variances, planned, alpha) < room)
     return int((planned[enough[0]] - sizes).sum()) if len(enough) else None
 

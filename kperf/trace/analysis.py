@@ -53,9 +53,9 @@ class Analysis:
 def analyse(
     ordered: order.Ordered,
     options: ReadOptions,
-    shape_sources: Sequence[shapes_from.Stretch] = (),
+    shape_sources: Sequence[shapes_from.Segment] = (),
     counter_sources: Sequence[Trace] = (),
-    model: match.Given | None = None,
+    model: match.ModelInput | None = None,
 ) -> Analysis:
     """Returns the trace's steps, ops, own times and counters.
 
@@ -84,7 +84,7 @@ def analyse(
         calls, outcome = shapes_from.claim(trace, lane, placed, calls, shape_sources)
         trace = trace.warning(f"--shapes-from matched {outcome}.")
     elif _has_capture_of_its_graphs(trace, calls):
-        calls, _ = shapes_from.claim(trace, lane, placed, calls, lend(trace, options))
+        calls, _ = shapes_from.claim(trace, lane, placed, calls, shape_segments(trace, options))
     if matched := model and match.claim(trace, lane, placed, calls, model):
         calls = matched.calls
         trace = trace.warning(matched.outcome)
@@ -107,7 +107,7 @@ def analyse(
     )
 
 
-def lend(trace: Trace, options: ReadOptions) -> list[shapes_from.Stretch]:
+def shape_segments(trace: Trace, options: ReadOptions) -> list[shapes_from.Segment]:
     """Returns a trace's kernels with their ops, so that their shapes can be copied to launches that have none."""
     trace, lane, _ = order.ordered(captured.with_captured_launches(trace))
     issued = Moments(trace.launches.thread, trace.launches.issued)

@@ -7,7 +7,7 @@ from typing import Any
 
 from sqlalchemy import Connection, Select, Table, select
 
-from kperf.db import profiles, schema
+from kperf.db import loading, profiles, schema
 from kperf.db.store import Store
 from kperf.ingest.measurements_toml import FIELDS, KEYS, REGIME, SHAPE_MARK
 from kperf.parsing import files
@@ -25,7 +25,7 @@ def export(store: Store, name: str) -> str:
     with store.reading() as connection:
         run = one_run(connection, name)
         rows = connection.execute(_rows_of_run(schema.measurement, run.id)).mappings().all()
-        timelines = connection.execute(_rows_of_run(schema.timeline, run.id)).all()
+        [outline] = loading.outlines(connection, [run.id])
         kernels = _children(connection, schema.measurement_kernel, run.id)
         keys = _children(connection, schema.measurement_key, run.id)
         catalog = profiles.catalog(connection)
@@ -37,8 +37,11 @@ def export(store: Store, name: str) -> str:
         if (profile := catalog.find(gpu)) and profile.source == "reported":
             bandwidth = profile.ceilings["bandwidth"].value
             parts.append(toml_table("gpu", {"name": gpu, "bandwidth_gbs": bandwidth, "l2_bytes": profile.l2_bytes}))
-    for timeline in timelines:
+    for timeline in outline.timelines:
         values = {key: getattr(timeline, key) for key in REGIME if key != "name"}
+        # The steady step and its idle time follow from these two.
+        values["left_out"] = [known(step._asdict()) for step in timeline.left_out] or None
+        values["waits"] = [known(wait._asdict()) for wait in timeline.waits] or None
         parts.append(toml_table("regime", {"name": timeline.regime, **values}))
     parts += [
         toml_table("m", _record(row, kernels[row["id"]], keys[row["id"]], run.format == "records")) for row in rows

@@ -17,10 +17,10 @@ from kperf.parsing import files
 from kperf.records import RESULT_FORMATS, TABLE_OPTIONS, Reading, ReadOptions
 from kperf.roofline import ops
 from kperf.roofline.work import with_work
-from kperf.trace.analysis import Analysis, analyse, lend
+from kperf.trace.analysis import Analysis, analyse, shape_segments
 from kperf.trace.measurements.measure import summarize
 from kperf.trace.model import step_limits
-from kperf.trace.ops.shapes_from import Stretch
+from kperf.trace.ops.shapes_from import Segment
 from kperf.trace.order import Ordered, ordered
 from kperf.trace.tables import Trace
 
@@ -56,13 +56,13 @@ def _read_trace(trace: Ordered, options: ReadOptions) -> Reading:
     return step_limits.with_limits(reading, analysis, model.model) if model else reading
 
 
-def _shape_segments(options: ReadOptions) -> list[Stretch]:
+def _shape_segments(options: ReadOptions) -> list[Segment]:
     """Returns the segments of the --shapes-from traces, from which ops and shapes are copied."""
     all_segments = []
     for path in options.shapes_from:
         with formats.naming(path):
             trace = formats.parse(path)
-            segments = lend(trace, options) if isinstance(trace, Trace) else []
+            segments = shape_segments(trace, options) if isinstance(trace, Trace) else []
             if not any(site and not site.shapeless for segment in segments for site in segment.sites):
                 raise KperfError("has no ops with shapes to copy; trace with record_shapes=True, or declare the ops")
             all_segments += segments

@@ -64,4 +64,4 @@ def detect(step: AnalysedStep) -> Iterator[Proposal]:
 
     first = appends[ops[0]]
     figures = {"shape": " × ".join(map(str, first.old_shape)), "length": first.old_length}
-    yield Proposal("preallocate", edit, calls, figures=figures, utmost=no_copies)
+    yield Proposal("preallocate", edit, calls, figures=figures, upper_bound=no_copies)

@@ -24,7 +24,7 @@ class Diagnosis(NamedTuple):
 
 
 def diagnosis(row: Row, stack: str) -> Diagnosis | None:
-    is_library = tune.is_librarys(row, stack)
+    is_library = tune.is_library_kernel(row, stack)
     lacks_full_counters = row.counted.source in ("", "sampled")
     if is_library and row.bound and lacks_full_counters and not usual.is_far_below(row):
         return None
@@ -33,7 +33,7 @@ def diagnosis(row: Row, stack: str) -> Diagnosis | None:
     saved_share = Estimate._make(1 - new_us / row.kernel_us for new_us in cause.new_us)
     if is_library:
         saved_share = Estimate._make(a * b for a, b in zip(saved_share, _LIBRARY_GAIN_SHARE, strict=True))
-    figures = {"row": row, "counted": row.counted, "is_librarys": is_library, **cause.figures}
+    figures = {"row": row, "counted": row.counted, "is_library_kernel": is_library, **cause.figures}
     return Diagnosis(cause.remedy, saved_share, figures)
 
 

@@ -29,12 +29,12 @@ _MIN_SMALL_LAUNCHES = 1.5
 _MIN_LARGE_LAUNCHES = 3
 
 
-def is_librarys(row: Row, stack: str) -> bool:
+def is_library_kernel(row: Row, stack: str) -> bool:
     """Returns whether the kernel comes from a library or a compiler. All kernels of a serving engine do."""
     if stack in ENGINES or row.label.startswith(("aten::", "triton_", "[")):
         return True
     is_framework_matmul = row.family in families.MATRIX and "::" in row.label
-    return row.timing != "record" and (is_framework_matmul or names.is_vendors(row.kernel or ""))
+    return row.timing != "record" and (is_framework_matmul or names.is_vendor_kernel(row.kernel or ""))
 
 
 class Aims:
@@ -48,7 +48,7 @@ class Aims:
         self.best_memory_bound = max((row.sol_pct / 100 for row in references if row.sol_pct), default=0)
 
     def of(self, row: Row) -> Estimate:
-        if is_librarys(row, self.stack):  # it can at best be swapped for a typical one
+        if is_library_kernel(row, self.stack):  # it can at best be swapped for a typical one
             typical = usual.of_row(row)
             if typical is None or row.bound == "memory":
                 return constants.REPLACED
@@ -73,11 +73,11 @@ def ranked(rows: Iterable[Row], aims: Aims, total_us: float) -> list[Row]:
     slow_positions = {row.position for group in floor_coverage.slow_rows(tunable, total_us) for row in group}
 
     def is_worth_tuning(row: Row) -> bool:
-        if row.position in slow_positions or (row.bound != "latency" and _is_below(row, constants.FAR_PCT)):
+        if row.position in slow_positions or (row.bound != "latency" and _is_below(row, constants.MIN_LIBRARY_SOL_PCT)):
             return True
         if row.weight_us >= _DOMINANT_SHARE * total_us and usual.is_far_below(row, _DOMINANT_MIN_TYPICAL_SHARE):
             return True
-        return not is_librarys(row, aims.stack)
+        return not is_library_kernel(row, aims.stack)
 
     candidates = sorted(filter(is_worth_tuning, tunable), key=lambda row: -(row.recoverable_total_us or 0))
     gains = [(row, saved_us(row, aims.of(row).likely)) for row in candidates[:_MAX_CANDIDATES]]
@@ -117,7 +117,7 @@ def is_fusable(row: Row) -> bool:
     return launches >= _MIN_LARGE_LAUNCHES and row.family not in families.MATRIX
 
 
-def way(row: Row) -> str:
+def what_to_inspect(row: Row) -> str:
     """Returns what the kernel's author should look at: `fuse`, `small`, or the roof that limits it."""
     if is_fusable(row):
         return "fuse"
@@ -131,20 +131,20 @@ def figures(row: Row, aims: Aims) -> dict[str, Any]:
     return {
         "row": row,
         "counted": row.counted,
-        "way": "library" if is_librarys(row, aims.stack) else way(row),
+        "way": "library" if is_library_kernel(row, aims.stack) else what_to_inspect(row),
         "launches": _launches_per_call(row),
         "aim_pct": 100 * aims.of(row).likely,
         "usual_pct": 100 * typical.likely if typical else None,
     }
 
 
-def reaching(step: AnalysedStep, calls: list[Call], sols: Estimate) -> Proposal:
+def proposal_at_sol(step: AnalysedStep, calls: list[Call], sols: Estimate) -> Proposal:
     """Returns a proposal in which the calls reach a share of the speed of light. Fused calls also save host time."""
 
     def edit_at(sol: float) -> Edit:
         return together(_tuned(step, call, sol) for call in calls if call.row.recoverable_total_us is not None)
 
-    return Proposal("tune", lambda scenario: edit_at(sols[scenario]), calls, utmost=edit_at(max(sols)))
+    return Proposal("tune", lambda scenario: edit_at(sols[scenario]), calls, upper_bound=edit_at(max(sols)))
 
 
 def _tuned(step: AnalysedStep, call: Call, sol: float) -> Edit:
@@ -172,5 +172,5 @@ def detect(step: AnalysedStep) -> Iterator[Proposal]:
     aims = Aims(step.rows, step.stack)
     regime_us = max((row.regime_own_us for row in rows if row.regime_own_us), default=0)
     for row in ranked(rows, aims, regime_us):
-        proposal = reaching(step, calls_by_row[row.position], aims.of(row))
+        proposal = proposal_at_sol(step, calls_by_row[row.position], aims.of(row))
         yield replace(proposal, target=target(row), figures=figures(row, aims), row=row)

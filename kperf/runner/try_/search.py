@@ -16,7 +16,7 @@ from kperf.runner.rounds import Arm, Trial
 from kperf.runner.sandbox.session import Sandbox
 from kperf.runner.try_ import numeric_error, trials
 from kperf.runner.try_.trials import Outcome
-from kperf.stats.difference import LEAST_RUNS, Rules, judge
+from kperf.stats.difference import MIN_RUNS, Rules, judge
 
 AS_WRITTEN = "as written"  # the name of the arm with no remedy
 
@@ -128,7 +128,7 @@ class Search:
         return Gain(before_us - slowest_us, before_us - after_us, before_us - fastest_us)
 
     def is_repeated(self, *arms: Remedies) -> bool:
-        return all(len(self.outcomes[arm]) >= LEAST_RUNS for arm in arms)
+        return all(len(self.outcomes[arm]) >= MIN_RUNS for arm in arms)
 
     def is_significant(self, before: Remedies, after: Remedies) -> bool:
         """Returns whether the whole interval of the gain is above zero."""

@@ -41,7 +41,7 @@ class Fitted(NamedTuple):
     tokens: float
     time_us: float
     kernel: str
-    is_vendors: bool
+    is_vendor_kernel: bool
 
 
 class Misfit(Exception):
@@ -111,9 +111,9 @@ def check(fitted: Sequence[Fitted], peaks: Peaks, is_cached: bool) -> None:
         uncached_us = memory_us - peaks.cache_bytes / peaks.bandwidth_gbs / 1e3
         if floor_us > _MAX_SOL * gemm.time_us or uncached_us > _MAX_DRAM_SOL * gemm.time_us:
             raise Misfit(f"{_needs(gemm, floor_us)}, but `{gemm.kernel}` takes only {duration(gemm.time_us)}")
-        is_long_vendor_call = gemm.time_us >= 10 * _LARGE_US and gemm.is_vendors and gemm.slot.label != "router"
+        is_long_vendor_call = gemm.time_us >= 10 * _LARGE_US and gemm.is_vendor_kernel and gemm.slot.label != "router"
         if floor_us >= _LARGE_US or is_long_vendor_call:
-            is_uniform = gemm.is_vendors and memory_us > 2 * compute_us
+            is_uniform = gemm.is_vendor_kernel and memory_us > 2 * compute_us
             sol = floor_us / max(gemm.time_us - _OVERHEAD_US, floor_us / _MAX_SOL)
             key = gemm.slot.weights[0].dtype, is_uniform, memory_us > compute_us
             sols.setdefault(key, []).append((sol, gemm))

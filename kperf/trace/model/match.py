@@ -40,7 +40,7 @@ _TRAFFIC_TOLERANCE = 0.06
 _SAMPLE_BLUR_US = 5
 
 
-class Given(NamedTuple):
+class ModelInput(NamedTuple):
     """What the user passed about the model and its workload."""
 
     model: Model
@@ -224,7 +224,7 @@ def _describe_mismatch(calls: Sequence[Call], layer: Layer) -> str:
     return f"its layers have {'experts' if has_experts else 'a dense MLP'}, but a layer in the trace runs {seen}"
 
 
-def claim(trace: Trace, lane: Ints, placed: Placement, calls: Calls, given: Given) -> Matched:
+def claim(trace: Trace, lane: Ints, placed: Placement, calls: Calls, given: ModelInput) -> Matched:
     """Returns the calls with the model's ops assigned, and a sentence on how much was matched or why nothing was."""
     model = given.model
     loads = {step: load for step in np.unique(placed.step).tolist() if (load := given.load(placed, step))}
@@ -253,7 +253,7 @@ def claim(trace: Trace, lane: Ints, placed: Placement, calls: Calls, given: Give
 
 
 def _match_lane(
-    trace: Trace, placed: Placement, lane: slice, given: Given, loads: dict[int, Load]
+    trace: Trace, placed: Placement, lane: slice, given: ModelInput, loads: dict[int, Load]
 ) -> Iterator[tuple[_PassGroup, list[_Claim]]]:
     """Yields one lane's forward passes grouped by workload, each group with its claims."""
     rows = lane.start + np.flatnonzero(~placed.leftover[lane])
@@ -358,7 +358,9 @@ def _check(trace: Trace, pass_group: _PassGroup, claims: list[_Claim], per_step:
         name = trace.symbols[calls[0].symbol].name
         tokens = _tokens(slot, pass_group.load)
         kernel = names.labels([name])[name]
-        fitted.append(Fitted(slot, tokens, median(call.time_us for call in calls), kernel, names.is_vendors(name)))
+        fitted.append(
+            Fitted(slot, tokens, median(call.time_us for call in calls), kernel, names.is_vendor_kernel(name))
+        )
         if trace.metrics and not slot.is_routed:
             _check_traffic(trace, fitted[-1], calls, pass_group.peaks)
     # A prefill may run the output head on all its tokens.
@@ -381,7 +383,7 @@ def _check_traffic(trace: Trace, fitted: Fitted, calls: list[Call], peaks: Peaks
     needed = fitted.slot.weight_bytes(fitted.tokens)
     sampled = float(np.nanmedian(moved))
     error = _TRAFFIC_TOLERANCE + _SAMPLE_BLUR_US / fitted.time_us
-    if sampled < (1 - error) * needed or (fitted.is_vendors and sampled > (1 + error) * needed):
+    if sampled < (1 - error) * needed or (fitted.is_vendor_kernel and sampled > (1 + error) * needed):
         raise Misfit(f"its {fitted.slot.label} has {size(needed)}, but `{fitted.kernel}` moves {size(sampled)}")
 
 

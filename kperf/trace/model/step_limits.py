@@ -14,7 +14,7 @@ from kperf.roofline import identity
 from kperf.roofline.hardware import PEAK_CLASSES, Catalog, from_report
 from kperf.trace.analysis import Analysis
 from kperf.trace.model.fitting import Peaks
-from kperf.trace.model.match import Given
+from kperf.trace.model.match import ModelInput
 from kperf.trace.tables import NONE, Trace
 
 
@@ -26,12 +26,12 @@ def read(options: ReadOptions) -> Model | None:
     return None
 
 
-def given(trace: Trace, options: ReadOptions) -> Given | None:
+def given(trace: Trace, options: ReadOptions) -> ModelInput | None:
     if not (model := read(options)):
         return None
     batch = int(options.batch) if options.batch else None
     context = int(options.context) if options.context else None
-    return Given(model, batch, context, _peaks(trace, options))
+    return ModelInput(model, batch, context, _peaks(trace, options))
 
 
 def _peaks(trace: Trace, options: ReadOptions) -> Peaks | None:

@@ -31,7 +31,7 @@ _UNCONFIRMED = (
 )
 
 
-class Stretch(NamedTuple):
+class Segment(NamedTuple):
     """A segment of kernels that were issued consecutively: a captured graph, or what a lane ran eagerly."""
 
     symbols: list[Symbol]
@@ -41,7 +41,7 @@ class Stretch(NamedTuple):
     is_graph: bool
 
 
-def segments(trace: Trace, lane: Ints, calls: Calls) -> list[Stretch]:
+def segments(trace: Trace, lane: Ints, calls: Calls) -> list[Segment]:
     """Returns the trace's kernels as segments: one for each captured graph, and one for each lane's eager launches."""
     launches = trace.launches
     is_kernel = trace.per_launch([symbol.kind == "kernel" for symbol in trace.symbols])
@@ -51,7 +51,7 @@ def segments(trace: Trace, lane: Ints, calls: Calls) -> list[Stretch]:
     graph = np.where(launches.stream[rows] >= FIRST_GRAPH, launches.stream[rows], 0)
     sites = [*calls.sites, None]
     return [
-        Stretch(
+        Segment(
             symbols=[trace.symbols[index] for index in launches.symbol[rows[part]].tolist()],
             sites=[sites[index] for index in calls.site[rows[part]].tolist()],
             calls=calls.leader[rows[part]].tolist(),
@@ -66,7 +66,7 @@ def _tokens(site: Site | None) -> int:
     return next((int(site.work[key]) for key in _TOKEN_KEYS if site and site.work.get(key, "").isdigit()), 0)
 
 
-def _batch(segment: Stretch) -> int:
+def _batch(segment: Segment) -> int:
     """Returns the number of tokens that a graph was captured for, or 0 if that does not apply."""
     sizes = Counter(filter(None, map(_tokens, segment.sites if segment.is_graph else [])))
     return sizes.most_common(1)[0][0] if sizes else 0
@@ -88,7 +88,7 @@ class _Match:
 class _ShapeSource:
     """The source trace's segments, laid end to end with a separator after each."""
 
-    def __init__(self, source_segments: Sequence[Stretch]) -> None:
+    def __init__(self, source_segments: Sequence[Segment]) -> None:
         self.names = Interned({"": 0})
         self.grids = Interned({"": 0})
         self.sites = list[Site]()
@@ -212,7 +212,7 @@ class _ShapeSource:
 
 
 def claim(
-    trace: Trace, lane: Ints, placed: Placement, calls: Calls, source_segments: Sequence[Stretch]
+    trace: Trace, lane: Ints, placed: Placement, calls: Calls, source_segments: Sequence[Segment]
 ) -> tuple[Calls, str]:
     """Returns the calls with the copied shapes, and a description of how much was matched."""
     launches = trace.launches
