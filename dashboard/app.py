@@ -94,15 +94,15 @@ def _add_server_callbacks(app: Dash, store: Store) -> None:
         return content, _navigation(path, {} if path == "/ranks" else page.scope), pinned
 
     @app.callback(
-        Output("outlook", "children"),
+        Output("prediction", "children"),
         Input({"grid": "what-if"}, "selectedRows"),
         Input("target", "value"),
-        Input("followed", "value"),
+        Input("applied", "value"),
         State("what-if-scope", "data"),
         prevent_initial_call=True,
     )
-    def update_outlook(rows: list[dict[str, Any]] | None, target: float, ticked: list[str], params: ui.Params) -> Any:
-        return _guarded(store, lambda db: what_if.outlook_of(db, params, rows or [], target, ticked or []))
+    def update_what_if(rows: list[dict[str, Any]] | None, target: float, ticked: list[str], params: ui.Params) -> Any:
+        return _guarded(store, lambda db: what_if.update_prediction(db, params, rows or [], target, ticked or []))
 
     @app.callback(
         Output("replayed", "children"),
@@ -111,9 +111,9 @@ def _add_server_callbacks(app: Dash, store: Store) -> None:
         State("visit", "data"),
         prevent_initial_call=True,
     )
-    def update_replay(ticked: list[str], params: ui.Params, visit: dict[str, Any]) -> Any:
+    def update_overview(ticked: list[str], params: ui.Params, visit: dict[str, Any]) -> Any:
         address.visit(visit["path"])
-        return _guarded(store, lambda db: overview.replayed_of(db, params, ticked))
+        return _guarded(store, lambda db: overview.update_prediction(db, params, ticked))
 
 
 def _add_browser_callbacks(app: Dash) -> None:
@@ -127,7 +127,7 @@ def _add_browser_callbacks(app: Dash) -> None:
     grids = {"grid": ALL}, "dashGridOptions"
     call("search", Output(*grids), Input("search", "value"), State(*grids))
     call("open", Input({"plot": ALL}, "clickData"))
-    call("whatIf", Input({"grid": "what-if"}, "selectedRows"), Input("target", "value"), Input("followed", "value"))
+    call("whatIf", Input({"grid": "what-if"}, "selectedRows"), Input("target", "value"), Input("applied", "value"))
     call("tick", Input("ticked", "value"))
     call("timeline", Output("timeline-tip", "hidden"), Input("timeline-data", "data"), on_load=True)
 

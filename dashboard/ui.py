@@ -9,6 +9,7 @@ from dash import dcc, html
 
 from kperf.dashboard.address import Params as Params
 from kperf.dashboard.address import url as url
+from kperf.dashboard.code_spans import split_code
 from kperf.dashboard.figures.style import CONFIG, Figure
 from kperf.errors import KperfError
 
@@ -19,6 +20,8 @@ _PICKER_LETTER_PX = 7.4
 _CLEAR_BUTTON_PX = 24
 _MAX_PICKER_PX = 1200
 _MAX_DIGITS = 17  # a longer number could overflow the database's integers
+
+Meter = tuple[Any, list[Any], str]  # a name, the bars to draw over each other, and a text with its figures
 
 
 class Page(NamedTuple):
@@ -49,7 +52,12 @@ def whole_numbers(params: Params, key: str) -> list[int]:
 
 def prose(text: str) -> list[Any]:
     """Returns the text with the parts between backticks set as code."""
-    return [html.Code(part) if index % 2 else part for index, part in enumerate(text.split("`"))]
+    return [html.Code(part) if is_code else part for part, is_code in split_code(text)]
+
+
+def without_backticks(text: str) -> str:
+    """Returns the text for a place that cannot hold components, such as a drop-down's option."""
+    return "".join(part for part, _ in split_code(text))
 
 
 def card(title: str | None, *children: Any, aside: Any = None, note: str | None = None) -> Any:
@@ -152,8 +160,8 @@ def bar(value: float, most: float, kind: str = "", start: float = 0) -> Any:
     return html.Div(className=f"length {kind}", style={"width": css_length(value), "left": css_length(start)})
 
 
-def meters(rows: Iterable[tuple[Any, list[Any], str]]) -> Any:
-    """Returns a bar chart. Each row is a name, the bars to draw over each other, and a text with its figures."""
+def meters(rows: Iterable[Meter]) -> Any:
+    """Returns a horizontal bar chart."""
     cells = [
         part
         for name, bars, figures in rows

@@ -35,7 +35,7 @@ def test_every_page_opens_from_the_menu_and_fits(page):
 def test_pickers_set_the_address_and_back_restores_the_view(page):
     page.open("/")
     pick(page, "Regime", "decode")
-    expect(page.locator("main")).to_contain_text("The host, not the kernels, is the limit")
+    expect(page.locator("main")).to_contain_text("The step is host-bound")
     expect(labels(page, "outside")).to_have_text(["norm", "act"])
     pick(page, "Hardware", "gb10")
     expect(labels(page, "plan")).to_have_count(12)
@@ -105,13 +105,13 @@ def test_a_tiny_op_does_not_stretch_the_roofline(page):
 
 def test_what_if_follows_the_rows_and_the_target(page):
     page.open("/what-if?run=legacy&regime=prefill")
-    expect(page.locator("#outlook")).to_contain_text("1.26×")
+    expect(page.locator("#prediction")).to_contain_text("1.26×")
     expect(page.locator(".ag-row-selected")).to_have_count(3)
     page.locator('.ag-row[row-index="1"] .ag-checkbox-input').click()
-    expect(page.locator("#outlook")).not_to_contain_text("1.26×")
+    expect(page.locator("#prediction")).not_to_contain_text("1.26×")
     page.get_by_role("slider").press("End")
     for _ in range(2):
-        expect(page.locator("#outlook")).to_contain_text("1.54 ms")  # norm and act, with their launches
+        expect(page.locator("#prediction")).to_contain_text("1.54 ms")  # norm and act, with their launches
         expect(page.locator(".ag-row-selected")).to_have_count(2)
         page.reload()
 
@@ -239,7 +239,7 @@ def test_hostile_names_stay_text_in_pages_plots_reports_and_downloads(browser, c
 
 def test_what_if_replays_the_ticked_findings(page):
     page.open("/what-if?run=bert-fp32&rows=")
-    page.get_by_label("1. GEMMs run in fp32").check()
+    page.get_by_label("2. GEMMs run in fp32").check()
     for _ in range(2):
-        expect(page.locator("#outlook")).to_contain_text("3.51×")
+        expect(page.locator("#prediction")).to_contain_text("3.51×")
         page.reload()

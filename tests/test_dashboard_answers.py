@@ -36,7 +36,7 @@ def test_the_overview_opens_on_the_regime_with_the_most_time(page):
 
 def test_ticked_findings_are_replayed_and_lead_to_the_timeline(page):
     page.open("/overview?run=bert-fp32")
-    page.get_by_label("1. Matrix products run in fp32").check()
+    page.get_by_label("2. GEMMs run in fp32").check()
     for _ in range(2):
         expect(page.locator("#replayed")).to_contain_text("3.51×")
         page.reload()
@@ -132,7 +132,7 @@ def test_history_opens_on_its_step_and_an_experiment_draws_its_gains(browser, ei
     with serving(either) as (url, _), watched_page(browser, url) as page:
         page.open("/history")
         expect(picker(page, "Series")).to_have_value("20.0 % slower: M=2")
-        page.get_by_text("Compare across this step").click()
+        page.get_by_text("Compare across this change").click()
         says(page, "k M=2 is 20.0 % slower")
         follow(page, "Experiments")
         expect(page.locator(POINT)).to_have_count(3)

@@ -4,15 +4,17 @@ import json
 from dataclasses import replace
 from itertools import combinations
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from dash import html
 from dash.development.base_component import Component
 
-from kperf.dashboard import grid_filters, scope
+from kperf.dashboard import cards, grid_filters, scope, ui
 from kperf.dashboard.figures import labels, roofline
 from kperf.dashboard.figures import timeline as figures
-from kperf.dashboard.pages import kernels, measurement, overview, what_if
+from kperf.dashboard.pages import kernels, measurement, overview, timeline, what_if
 from kperf.db.store import Store
 from kperf.queries import answers, inventory
 from kperf.queries.selection import Filter
@@ -161,7 +163,7 @@ def test_a_long_series_is_reduced_and_keeps_its_peak():
 def test_the_overview_of_uneven_processes_says_what_advise_says(cli):
     cli("ingest", h200("two-process.sqlite"))
     said = text(cli, overview)
-    assert "Step1.10 msmean of 22 steady ones; the median is 1.70 ms" in said
+    assert "Step1.10 msmean of 22 steady steps; the median is 1.70 ms" in said
     assert "kernels and copies 913 µs 83 %" in said
     assert "22 steps of 1.10 ms, 17 % idle; 2 left out" in said
     assert "41 % like step" in said
@@ -191,7 +193,7 @@ def test_most_to_recover_is_the_best_of_all_regimes_and_names_them(cli):
     page = asked(cli, kernels.layout, {"regime": "(all regimes)"})
     [table] = [each for each in parts(page.content) if getattr(each, "id", None) == {"grid": "top"}]
     assert [row["t"][:2] for row in table.rowData] == [["decode", "b"], ["prefill", "a"]]
-    assert "largest part of what is chosen: a, prefill" in text(cli, overview, regime="(all regimes)")
+    assert "largest part of the selection: a, prefill" in text(cli, overview, regime="(all regimes)")
     assert cli.value("SELECT max(record_hash) FROM kernels").upper() in "".join(row["s"] for row in table.rowData)
 
 
@@ -229,3 +231,43 @@ def test_numbers_in_a_text_sort_as_numbers():
 
 def test_a_duration_turns_to_milliseconds_where_an_estimate_does():
     assert list(map(duration, (999, 999.7, 62_182, 603_210))) == ["999 µs", "1.00 ms", "62.18 ms", "603.2 ms"]
+
+
+def test_kernel_names_in_findings_are_set_as_code(cli):
+    cli("ingest", h200("legacy.sqlite"))
+    params = {"regime": "prefill", "findings": "1"}
+    params["id"] = str(cli.value("SELECT id FROM kernels WHERE regime = 'prefill' AND label = 'norm'"))
+    for page in (overview, kernels, measurement, what_if, timeline):
+        content = asked(cli, page.layout, params).content
+        components = parts(content)
+        components += parts([getattr(component, "label", None) for component in components])
+        assert "norm" in [code.children for code in components if isinstance(code, html.Code)], page
+        assert "`" not in repr(content), page
+    cli("report", "--regime", "prefill", "-o", "report.html")
+    assert "<h3>1. <code>norm</code> runs at" in Path("report.html").read_text(encoding="utf-8")
+
+
+def test_markup_in_a_kernel_name_stays_text_inside_its_code(cli):
+    name = "<b>[x](y)**"
+    cli("ingest", write(Path("m.toml"), record(kernel=name, label=name, time_us=9000, bytes=10**6, traced_share_pct=9)))
+    components = parts(asked(cli, overview.layout, {}).content)
+    assert name in [code.children for code in components if isinstance(code, html.Code)]
+    cli("report", "-o", "report.html")
+    assert "<code>&lt;b&gt;[x](y)**</code>" in Path("report.html").read_text(encoding="utf-8")
+    assert ui.prose("an odd ` stays") == ["an odd ` stays"]
+
+
+def test_an_alternative_follows_its_finding():
+    listed = [SimpleNamespace(position=1 + index, pointless_after=main) for index, main in enumerate((None, None, 1))]
+    assert [finding.position for finding in cards.with_alternatives_grouped(listed)] == [1, 3, 2]
+
+
+def test_a_finding_links_to_its_measurement_and_its_row_names_it(cli):
+    cli("ingest", h200("legacy.sqlite"))
+    params = {"regime": "prefill"}
+    row_id = cli.value("SELECT id FROM kernels WHERE regime = 'prefill' AND label = 'norm'")
+    links = [getattr(component, "href", "") for component in parts(asked(cli, overview.layout, params).content)]
+    assert any(f"measurement?id={row_id}&" in link for link in links)
+    components = parts(asked(cli, kernels.layout, params).content)
+    [table] = [component for component in components if getattr(component, "id", None) == {"grid": "top"}]
+    assert (table.columnDefs[-1]["colId"], table.rowData[0]["t"][-1]) == ("finding", "1")

@@ -231,13 +231,13 @@ def test_choices_outlast_other_pages_and_a_choice_of_hardware(page):
     page.open("/?run=train.kineto&plan=fused-engine")
     page.locator('.grid-outside .ag-header-cell[col-id="sol_pct"]').click()
     follow(page, "Overview")
-    page.get_by_label("2. Chains of small memory-bound ops").check()
+    page.get_by_label("3. Chains of small memory-bound ops").check()
     expect(page.locator("#replayed")).to_contain_text("Gain")
     for title in ("SQL", "Ranks", "Overview"):
         follow(page, title)
     pick(page, "Hardware", "h200")
     expect(page.locator("nav .current")).to_have_attribute("href", re.compile("hardware=h200"))
-    expect(page.get_by_label("2. Chains of small memory-bound ops")).to_be_checked()
+    expect(page.get_by_label("3. Chains of small memory-bound ops")).to_be_checked()
     follow(page, "Kernels")
     expect(picker(page, "Plan")).to_have_value("fused-engine")
     expect(page.locator('.grid-outside .ag-header-cell[col-id="sol_pct"]')).to_have_attribute("aria-sort", "descending")
@@ -245,14 +245,16 @@ def test_choices_outlast_other_pages_and_a_choice_of_hardware(page):
 
 def test_the_new_views_draw(page, demo):
     page.open("/overview?run=sampled")
-    says(page, "That takes at least 845 µs, for at most 2,368 tokens a second")
+    says(page, "That takes at least 845 µs, for at most 2,368 tokens/s")
     page.get_by_role("link", name="10 % like step 3").click()
     says(page, re.compile("Step 3 of 20.*DRAM is the sampled bandwidth"))
     box = page.locator("canvas[data-shown]").bounding_box()
     page.mouse.move(box["x"] + 0.85 * box["width"], box["y"] + 125)
     expect(page.locator("#timeline-tip")).to_contain_text(re.compile(r"DRAM: [23],\d+ GB/s"))
     page.open("/overview?run=memory")
-    says(page, re.compile("Peak memory1.13 GB.*−2.78 ms, to 3.2 ms.*−235 µs, to 2.97 ms.*2.02× as fast"))
+    says(page, "Peak memory1.13 GB")
+    page.open("/overview?run=train.kineto")
+    says(page, re.compile("The best set of changes.*to 6.53 ms.*to 3.69 ms.*−821 µs, to 2.87 ms.*× as fast"))
     page.open("/overview?run=made-up-serving")
     says(page, "56 % like step 104")
     expect(page.locator(POINT)).to_have_count(240)
@@ -263,7 +265,7 @@ def test_the_new_views_draw(page, demo):
 
 @on_one_engine
 def test_the_replayed_step_is_in_view_and_the_canvas_leaves_the_wheel_and_the_menu_alone(page):
-    page.open("/overview?run=memory")
+    page.open("/overview?run=train.kineto")
     page.get_by_text("Replay this set").click()
     canvas = page.locator("canvas[data-shown]")
     box, shown = canvas.bounding_box(), canvas.get_attribute("data-shown")

@@ -41,7 +41,7 @@
       }
     }
 
-    function drawTrack(track) {
+    function drawTrack(track, soft) {
       const left = gutter(), right = canvas.clientWidth, perUs = scale();
       let drawn = -1, drawnMarked = -1;
       for (let i = firstEndingAfter(track, from); i < track.start.length && track.start[i] < to; i++) {
@@ -52,11 +52,13 @@
         const width = Math.max(end - x - (end - x > 4 ? 1 : 0), 1);
         drawn = x + width;
         if (look.marked) drawnMarked = drawn;
-        context.globalAlpha = data.dims && !look.marked && !look.keeps ? 0.25 : 1;
+        const isDimmed = data.dims && !look.marked && !look.keeps;
+        context.globalAlpha = isDimmed ? 0.25 : 1;
         context.fillStyle = look.colour;
         context.fillRect(x, track.top + 1, width, ROW - 2);
         if (width > 28) {
-          context.fillStyle = look.ink;
+          context.globalAlpha = 1;
+          context.fillStyle = isDimmed ? soft : look.ink;
           context.fillText((look.caption ?? look.name).slice(0, (width - 6) / 6.4), x + 3, track.top + ROW / 2 + 1, width - 6);
         }
       }
@@ -89,7 +91,7 @@
       context.font = `11px ${style.fontFamily}`;
       drawAxis(style.color, style.borderTopColor);
       data.tracks.forEach((track, index) => {
-        track.value ? drawCurve(track, style.color, style.borderTopColor) : drawTrack(track);
+        track.value ? drawCurve(track, style.color, style.borderTopColor) : drawTrack(track, style.color);
         context.fillStyle = style.color;
         const end = gutter() + (data.ends[track.section] - from) * scale();
         if (end > gutter()) context.fillRect(end - 1, track.top, 2, ROW);

@@ -26,10 +26,11 @@ GAPS = {
     "unexplained": ("issued, but not started", "#8d6fd1"),
     "other": ("another regime or process", "#b9c0cb"),
 }
-_HOST_COLOURS = {"call": "#a9d8c4", "blocking call": style.GREEN, "loader": "#e9c84a", "op": "#cfd6e2"}
+API_CALLS = {"call": "#7cc4ca", "blocking call": "#4a5568"}
+_HOST_COLOURS = API_CALLS | {"loader": "#e9c84a", "op": "#cfd6e2"}
 _CURVES = {"bandwidth": ("DRAM", style.BLUE), "memory": ("tensors", "#7d8db3")}
 _RANGE_COLOUR = "#aab6cc"
-_DARK_COLOURS = {"#c4580a", "#1f6fc4", "#8d6fd1", style.GREEN}
+_DARK_COLOURS = {"#c4580a", "#1f6fc4", "#8d6fd1", "#4a5568", style.GREEN}
 
 
 def _launch_colour_and_tooltip(picture: Picture, row_index: int) -> tuple[str, list[str]]:

@@ -34,7 +34,7 @@ def layout(connection: Connection, params: ui.Params) -> ui.Page:
         "/compare",
         _side_field("base", "Base runs, or a commit", base, names),
         _side_field("new", "New runs, or a commit", new, names),
-        ui.field("min_change", "Minimum change, %", params.get("min_change", str(_DEFAULT_CHANGE_PCT)), 140),
+        ui.field("min_change", "Minimum change, %", params.get("min_change", str(_DEFAULT_CHANGE_PCT)), 130),
         *(dmc.Checkbox(label=label, checked=is_on[name], value=name, mb=8) for name, label in _SWITCHES.items()),
         button="Compare",
     )
@@ -79,7 +79,7 @@ def _side_field(name: str, label: str, value: str, names: list[str]) -> Any:
         data=names,
         limit=ui.MAX_OPTIONS,
         clearable=True,
-        w=240,
+        w=185,
         maw="100%",
         comboboxProps=ui.DROPDOWN,
     )

@@ -45,7 +45,8 @@ def layout(connection: Connection, params: ui.Params) -> ui.Page:
 
 def _detail(detail: experiments.Detail, params: ui.Params) -> list[Any]:
     warnings = [ui.notice(text, "warn") for text in (*changes.warnings(detail.about), *detail.remarks)]
-    cards = [ui.card(detail.about["experiment"], ui.facts(changes.about(detail)), *warnings)]
+    facts = ui.facts((title, ui.prose(text)) for title, text in changes.about(detail))
+    cards = [ui.card(detail.about["experiment"], facts, *warnings)]
     if detail.judged is not None:
         return [
             *cards,

@@ -1,4 +1,4 @@
-"""Kernels: where the step goes, the most to recover, and the plan and outside tables."""
+"""The Kernels page: the rows with the most recoverable time, and the tables inside and outside the plan."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -13,25 +13,13 @@ from kperf.db.store import Connection
 from kperf.present import advice, top
 from kperf.present import kernels as present
 from kperf.queries.frames import Record
-from kperf.queries.top import across
+from kperf.queries.top import Focus, across
 from kperf.roofline.floors import FLAGS, RECOVERABLE
 
 _LINK = ("label", to_measurement)
 _TOP_ROWS = 5
-
-
-def _filtered(rows: pd.DataFrame, params: ui.Params) -> pd.DataFrame:
-    if bound := params.get("bound"):
-        rows = rows[rows["bound"] == bound]
-    return rows[rows["flags"].str.contains(flag, regex=False)] if (flag := params.get("flag")) and len(rows) else rows
-
-
-def tables(scope: scopes.Scope, params: ui.Params) -> Iterator[tuple[str | None, list[Record], list[str]]]:
-    """Each section with its rows and columns."""
-    for section, rows in present.sections(scope.selection):
-        rows = _filtered(rows, params)
-        columns = [*present.varying(rows, "regime"), *(name for name in present.table_columns(rows) if name != "id")]
-        yield section, scope.rows(rows), columns
+_BOUNDS = ("memory", "compute", "link", "latency")
+_ORDER = "Rows with a finding come first, in the order of the overview."
 
 
 def layout(connection: Connection, params: ui.Params) -> ui.Page:
@@ -39,59 +27,88 @@ def layout(connection: Connection, params: ui.Params) -> ui.Page:
     if scope is None:
         return ui.Page(ui.nothing_ingested())
     selection = scope.selection
-    filters = {key: params.get(key) or None for key in ("bound", "flag")}
-    page = _answer(connection, scope, params)
-    page.append(
-        ui.row(
-            ui.search(params, "label, shape, kernel, flag…"),
-            ui.picker(
-                "bound", "Bound", filters["bound"], ["memory", "compute", "link", "latency"], width=150, unset="any"
-            ),
-            ui.picker("flag", "Flag", filters["flag"], FLAGS, width=170, unset="any"),
-            ui.download("kernels.csv", params, **scope.params, **filters),
-        )
-    )
+    page = []
+    if scope.focus:
+        page += _summary(scope, scope.focus)
+        page += _ranking_cards(scope, across(connection, scope.focus, selection.rows), params)
+    page.append(_controls(scope, params))
     for section, rows, columns in tables(scope, params):
         name = section or "kernels"
         table = grid(name, rows, columns, params, _LINK) if rows else ui.hint("None.")
-        number = counted(name, len(grid_filters.as_shown(name, rows, columns, params)), len(rows))
+        row_count = counted(name, len(grid_filters.as_shown(name, rows, columns, params)), len(rows))
         note = None if selection.plan else present.NO_PLAN_HINT
-        page.append(ui.card(present.SECTIONS[section], table, aside=number, note=note))
+        page.append(ui.card(present.SECTIONS[section], table, aside=row_count, note=note))
     if selection.unmeasured:
-        names = [{"name": name} for name in selection.unmeasured]
-        page.append(
-            ui.card(
-                "Kernels of this plan with no measurement here",
-                grid("unmeasured", names, ["name"], params, searched=False),
-            )
-        )
+        unmeasured = [{"name": name} for name in selection.unmeasured]
+        table = grid("unmeasured", unmeasured, ["name"], params, searched=False)
+        page.append(ui.card("Kernels of this plan with no measurement here", table))
     if legend := present.legend(selection.rows):
         page.append(ui.card("Flags and unknowns", *map(ui.hint, legend)))
     return scope.page(*page)
 
 
-def _answer(connection: Connection, scope: scopes.Scope, params: ui.Params) -> list[Any]:
-    focus = scope.focus
-    if focus is None:
-        return []
-    shown = [cards.step_card(focus, line)] if (line := focus.regime.timeline) else []
+def tables(scope: scopes.Scope, params: ui.Params) -> Iterator[tuple[str | None, list[Record], list[str]]]:
+    """Yields each section of the plan, with its filtered rows and its columns."""
+    for section, all_rows in present.sections(scope.selection):
+        rows = _filtered(all_rows, params)
+        columns = [*present.varying(rows, "regime"), *(name for name in present.table_columns(rows) if name != "id")]
+        yield section, scope.rows(rows), columns
+
+
+def _filtered(rows: pd.DataFrame, params: ui.Params) -> pd.DataFrame:
+    if bound := params.get("bound"):
+        rows = rows[rows["bound"] == bound]
+    if (flag := params.get("flag")) and len(rows):
+        rows = rows[rows["flags"].str.contains(flag, regex=False)]
+    return rows
+
+
+def _controls(scope: scopes.Scope, params: ui.Params) -> Any:
+    bound = params.get("bound") or None
+    flag = params.get("flag") or None
+    return ui.row(
+        ui.search(params, "label, shape, kernel, flag…"),
+        ui.picker("bound", "Bound", bound, _BOUNDS, width=150, unset="any"),
+        ui.picker("flag", "Flag", flag, FLAGS, width=170, unset="any"),
+        ui.download("kernels.csv", params, **scope.params, bound=bound, flag=flag),
+    )
+
+
+def _summary(scope: scopes.Scope, focus: Focus) -> list[Any]:
+    """Returns the first finding and the step's breakdown, for the regime in focus."""
+    summary = []
     if focus.assessment.verdict is Verdict.FINDINGS:
-        first = advice.ending(focus.assessment)[0]
-        shown.insert(0, ui.notice(str(first), link=ui.link("All findings", "/overview", **scope.params)))
-    if shown and (part := scope.part()):
-        shown.insert(0, ui.hint(f"For the largest part of what is chosen: {part}."))
-    focus = across(connection, focus, scope.selection.rows)
+        first_finding = advice.ending(focus.assessment)[0]
+        summary.append(ui.notice(first_finding, link=ui.link("All findings", "/overview", **scope.params)))
+    if line := focus.regime.timeline:
+        summary.append(cards.step_card(focus, line))
+    if summary and (part := scope.part()):
+        summary.insert(0, ui.hint(f"For the largest part of the selection: {part}."))
+    return summary
+
+
+def _ranking_cards(scope: scopes.Scope, focus: Focus, params: ui.Params) -> list[Any]:
+    """Returns the top rows with and without a whole floor. The latter come first if they are most of the time."""
     places = present.varying(focus.rows, "regime", "model", "process", "device")
-    names = [*places, "label", "shape", "impl", *present.varying(focus.rows, "section")]
-    ranked, unranked = [], []
-    if len(best := focus.worthwhile().head(_TOP_ROWS)):
-        table = grid(
-            "top", scope.rows(best), [*names, *top.gain_columns(best), "remedy"], params, _LINK, searched=False
-        )
-        what_if = ui.link("What would that save?", "/what-if", **scope.params)
-        ranked = [ui.card("Most to recover", table, aside=what_if, note=RECOVERABLE)]
-    if len(apart := focus.unranked().head(_TOP_ROWS)):
-        columns = [*names, "time_us", *present.known(apart, "own_step_us"), *present.share_column(apart), "floor_note"]
-        table = grid("apart", scope.rows(apart), columns, params, _LINK, searched=False)
-        unranked = [ui.card("Large rows without a whole floor", table, note=top.blind_spot(focus.assessment))]
-    return shown + (unranked + ranked if top.blind_spot(focus.assessment) else ranked + unranked)
+    name_columns = [*places, "label", "shape", "impl", *present.varying(focus.rows, "section")]
+    blind_spot = top.blind_spot(focus.assessment)
+
+    ranked_cards = []
+    best = focus.worthwhile().head(_TOP_ROWS)
+    if len(best):
+        finding_column = present.known(best, "finding")
+        columns = [*name_columns, *top.gain_columns(best), "remedy", *finding_column]
+        table = grid("top", scope.rows(best), columns, params, _LINK, searched=False)
+        link = ui.link("What would that save?", "/what-if", **scope.params)
+        note = f"{_ORDER} {RECOVERABLE}" if finding_column else RECOVERABLE
+        ranked_cards.append(ui.card("Most to recover", table, aside=link, note=note))
+
+    unranked_cards = []
+    unranked = focus.unranked().head(_TOP_ROWS)
+    if len(unranked):
+        time_columns = ["time_us", *present.known(unranked, "own_step_us"), *present.share_column(unranked)]
+        columns = [*name_columns, *time_columns, "floor_note"]
+        table = grid("apart", scope.rows(unranked), columns, params, _LINK, searched=False)
+        unranked_cards.append(ui.card("Large rows without a whole floor", table, note=blind_spot))
+
+    return unranked_cards + ranked_cards if blind_spot else ranked_cards + unranked_cards

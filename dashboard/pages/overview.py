@@ -1,4 +1,4 @@
-"""Overview: where the step goes, what to change, and what that would win."""
+"""The Overview page: where the step's time goes, what to change, and what that would save."""
 
 from typing import Any
 
@@ -14,204 +14,253 @@ from kperf.db.store import Connection
 from kperf.present import advice, findings
 from kperf.present.step import model_limit
 from kperf.queries import inventory, step, timeline, what_if
-from kperf.queries.frames import Record, records
+from kperf.queries.frames import records
 from kperf.records.runs import Finding, Regime
 from kperf.records.steps import CAUSES, Timeline
 from kperf.wording import count, duration, estimate, percent
 
-_REGIMES, _SITES = 12, 6
+_MAX_REGIMES = 12
+_MAX_WAITS = 6
+_FULL_COVERAGE = 0.95  # if less of a family's time has a floor, the page says how much does
+_BUSY_LEGEND = "The dark part is GPU busy time."
+# The causes of idle time, named as in the step's breakdown.
+_CAUSE_TITLES = {"queue": "gaps between launches", "other": "other regimes or processes"}
 
 
 def layout(connection: Connection, params: ui.Params) -> ui.Page:
     scope = scopes.resolve(connection, params)
     if scope is None:
         return ui.Page(ui.nothing_ingested())
-    if (focus := scope.focus) is None:
+    if scope.focus is None:
         return scope.page(ui.empty("No measurements here"))
-    assessment = focus.assessment
+    assessment = scope.focus.assessment
     regime = assessment.regime
     line = regime.timeline
+    lane_lines = [other.timeline for other in regime.run.regimes if other.timeline and _lane(other) == _lane(regime)]
     page = scope.narrowed()
     if line:
-        page += [cards.step_card(focus, line, with_findings=True), _model_limit(line)]
+        page += [cards.step_card(scope.focus, line, with_findings=True), _model_limit_card(line)]
     page += [
-        _best_set(scope, assessment),
-        _findings(connection, scope, assessment, ui.whole_numbers(params, "findings")),
+        _best_set_card(scope, assessment),
+        _findings_card(connection, scope, assessment, ui.whole_numbers(params, "findings")),
+        _side_by_side(_regimes_card(scope, lane_lines), _step_classes_card(scope, regime)),
+        _side_by_side(_families_card(assessment), _waits_card(line) if line else None),
     ]
-    lines = [each.timeline for each in regime.run.regimes if each.timeline and each.place[:2] == regime.place[:2]]
-    page.append(_side_by_side(_regimes(scope, lines), _classes(scope, regime)))
-    page.append(_side_by_side(_kinds(assessment), _waits(line) if line else None))
-    if any(each.requests for each in lines):
-        stored = records(inventory.lines(connection, scope.run["run_id"]))
-        own = [each for each in stored if (each["process"], each["device"]) == regime.place[:2]]
-        page.append(_serving(records(step.steps_of(connection, own))))
+    if any(lane_line.requests for lane_line in lane_lines):
+        page.append(_serving_cards(connection, scope, regime))
     return scope.page(*page)
 
 
-def _side_by_side(first: Any, second: Any) -> Any:
-    return ui.row(first, second, kind="" if first is None or second is None else "pair even")
+def update_prediction(connection: Connection, params: ui.Params, ticked: list[str]) -> Any:
+    """Returns the prediction for the findings that are ticked in the browser."""
+    scope = scopes.resolve(connection, params)
+    return _prediction(connection, scope, list(map(int, ticked))) if scope else None
 
 
-def _model_limit(line: Timeline) -> Any:
-    if not (words := model_limit(line)):
+def _lane(regime: Regime) -> tuple[int | None, int | None]:
+    process, device, _ = regime.place
+    return process, device
+
+
+def _side_by_side(left: Any, right: Any) -> Any:
+    """Returns a row of two cards. If one is None, the other takes the full width."""
+    return ui.row(left, right, kind="" if left is None or right is None else "pair even")
+
+
+def _model_limit_card(line: Timeline) -> Any:
+    text = model_limit(line)
+    if not text:
         return None
-    if not line.model_floor_us:
-        return ui.notice(words, "warn")
+    floor_us = line.model_floor_us
+    if not floor_us:
+        return ui.notice(text, "warn")
     step_us = line.real_step_us
-    times = {"The step, with no profiler" if line.untraced_step_us else "The step": (step_us, "pale")}
-    times[f"The model's {line.model_roof} floor"] = line.model_floor_us, ""
-    most = max(step_us, line.model_floor_us)
-    rows = [(name, [ui.bar(time_us, most, kind)], duration(time_us)) for name, (time_us, kind) in times.items()]
-    return ui.card("The model's limit", html.P(words), ui.meters(rows))
+    step_title = "The step, with no profiler" if line.untraced_step_us else "The step"
+    scale_us = max(step_us, floor_us)
+    meters = [
+        (step_title, [ui.bar(step_us, scale_us, "pale")], duration(step_us)),
+        (f"The model's {line.model_roof} floor", [ui.bar(floor_us, scale_us)], duration(floor_us)),
+    ]
+    return ui.card("The model's limit", html.P(ui.prose(text)), ui.meters(meters))
 
 
-def _best_set(scope: scopes.Scope, assessment: Assessment) -> Any:
-    """Draws a waterfall, in which each change takes its gain off what the ones before it leave."""
-    if len(stages := assessment.stages) < 2:
+def _best_set_card(scope: scopes.Scope, assessment: Assessment) -> Any:
+    """Returns a waterfall chart, in which each change is applied on top of those before it."""
+    stages = assessment.stages
+    if len(stages) < 2:
         return None
     first_us = stages[0].before_us
     last_us = stages[-1].after_us
-    rows: list[tuple[Any, list[Any], str]] = []
-    rows.append(("Now, with no profiler", [ui.bar(first_us, first_us, "pale")], estimate(first_us)))
+    meters: list[ui.Meter] = [("Now, with no profiler", [ui.bar(first_us, first_us, "pale")], estimate(first_us))]
     for finding, before_us, after_us in stages:
-        bars = [ui.bar(before_us - after_us, first_us, "won", after_us)]
-        figures = f"−{estimate(before_us - after_us)}, to {estimate(after_us)}"
-        rows.append((ui.prose(f"{finding.position}. {findings.action(finding)}"), bars, figures))
+        saved_us = before_us - after_us
+        title = ui.prose(f"{finding.position}. {findings.action(finding)}")
+        bar = ui.bar(saved_us, first_us, "saved", start=after_us)
+        meters.append((title, [bar], f"−{estimate(saved_us)}, to {estimate(after_us)}"))
     outcome = f"{estimate(last_us)}, {first_us / last_us:.2f}× as fast"
-    rows.append(("With all of these", [ui.bar(last_us, first_us)], outcome))
-    link = _to_replay(scope, [stage.finding.position for stage in stages], "Replay this set")
-    return ui.card("The best set of changes", ui.meters(rows), aside=link)
+    meters.append(("With all of these", [ui.bar(last_us, first_us)], outcome))
+    link = _replay_link(scope, [stage.finding.position for stage in stages], "Replay this set")
+    return ui.card("The best set of changes", ui.meters(meters), aside=link)
 
 
-def _classes(scope: scopes.Scope, regime: Regime) -> Any:
-    found = timeline.classes(regime)
-    if len(found) < 2 or any(each.is_part for each in found):
-        return None
-    most = max(each.step_us for each in found)
-    rows = [
-        (
-            ui.link(
-                f"{percent(100 * each.share)} like step {each.number:,}", "/timeline", **scope.params, sample=index
-            ),
-            [ui.bar(each.step_us, most, "pale"), ui.bar(each.busy_us, most)],
-            f"{duration(each.step_us)}, {count(each.launches, 'launch')}",
-        )
-        for index, each in enumerate(found)
-    ]
-    note = "Each class is replayed, and counts by its share of the steady steps."
-    return ui.card("Classes of steps", ui.meters(rows), aside="The dark part is busy.", note=note)
-
-
-def _regimes(scope: scopes.Scope, lines: list[Timeline]) -> Any:
-    if len(lines) < 2:
-        return None
-    has_steps, rows = any(line.steps for line in lines), []
-    walls = [(line.span_us or 0) if line.steps or not has_steps else line.busy_us for line in lines]
-    for line, wall_us in zip(lines[:_REGIMES], walls, strict=False):
-        regime = line.regime or scopes.NO_REGIME
-        name = ui.link(regime, "/overview", **scope.params | {"regime": regime})
-        figures = f"busy for {duration(line.busy_us)}"
-        if line.steps:
-            figures = f"{duration(wall_us)}: {count(line.steady_steps, 'step')} of {duration(line.steady_us)}"
-            figures += f", {percent(line.idle_pct)} idle" + (
-                f"; {len(line.left_out)} left out" if line.left_out else ""
-            )
-        bars = [ui.bar(wall_us, max(walls), "pale"), ui.bar(line.busy_us, max(walls))]
-        rows.append((html.B(regime) if regime == scope.params["regime"] else name, bars, figures))
-    more = f"The picker has {count(len(lines) - _REGIMES, 'smaller regime')}." if len(lines) > _REGIMES else None
-    return ui.card("Regimes, by wall time", ui.meters(rows), aside="The dark part is busy.", note=more)
-
-
-def _findings(connection: Connection, scope: scopes.Scope, assessment: Assessment, ticked: list[int]) -> Any:
-    listed = list(assessment.findings)
+def _findings_card(connection: Connection, scope: scopes.Scope, assessment: Assessment, ticked: list[int]) -> Any:
+    listed = cards.with_alternatives_grouped(assessment.findings)
     line = assessment.regime.timeline
     can_replay = bool(line and line.steps and line.samples)
     ticked = [finding.position for finding in listed if can_replay and finding.position in ticked]
-    most_us = max((finding.gain_high_us for finding in listed), default=0)
-    shown = [
-        _finding(scope, finding, parts, most_us, can_replay)
+    scale_us = max((finding.gain_high_us for finding in listed), default=0)
+    articles = [
+        _finding_article(scope, finding, _linked_parts(scope, assessment.regime, finding, parts), scale_us, can_replay)
         for finding, parts in advice.finding_parts(assessment, listed)
     ]
     untraced = advice.untraced(assessment) if listed else None
+    can_combine = can_replay and len(listed) > 1
     return ui.card(
         "What to change",
         *map(ui.notice, advice.verdict(assessment)),
-        *([ui.hint(f"{untraced} The gains below refer to that step.")] if untraced else []),
+        ui.hint(f"{untraced} The gains below refer to that step.") if untraced else None,
         dcc.Store("overview-scope", data=scope.params),
-        html.Div(_replayed(connection, scope, ticked), id="replayed"),
-        dmc.CheckboxGroup(shown, id="ticked", value=list(map(str, ticked))),
+        html.Div(_prediction(connection, scope, ticked), id="replayed"),
+        dmc.CheckboxGroup(articles, id="ticked", value=list(map(str, ticked))),
         *map(ui.hint, advice.underfilled(assessment) + advice.hints(assessment)),
-        aside="Gains do not add up: tick findings to replay them together." if can_replay and listed else None,
+        aside="Gains do not add up: tick findings to replay them together." if can_combine else None,
     )
 
 
-def _finding(scope: scopes.Scope, finding: Finding, parts: dict[str, str], most_us: float, can_replay: bool) -> Any:
-    title = html.Span(ui.prose(findings.title(finding)))
-    position = str(finding.position)
-    head = [dmc.Checkbox(label=title, value=position) if can_replay else html.B(title)]
+def _linked_parts(scope: scopes.Scope, regime: Regime, finding: Finding, parts: dict[str, str]) -> dict[str, Any]:
+    """Returns the finding's parts as components. A link to its measurement replaces the hint to run `kperf explain`."""
+    components = {name: ui.prose(text) for name, text in parts.items()}
+    row_id = regime.finding_columns(finding)["measurement_id"]
+    if row_id:
+        link = ui.link("Open the measurement", "/measurement", id=row_id, run=regime.run.name, row=scope.keys[row_id])
+        components["Where"] = [*ui.prose(finding.site), " · ", link]
+    return components
+
+
+def _finding_article(
+    scope: scopes.Scope, finding: Finding, parts: dict[str, Any], scale_us: float, can_replay: bool
+) -> Any:
+    title = html.Span(ui.prose(findings.title(finding)), className="finding-title")
+    head: list[Any] = [title]
     if can_replay:
-        head.append(ui.link("Show in the timeline", "/timeline", **scope.params, findings=position, sample=""))
-    bars = [ui.bar(finding.gain_high_us, most_us, "pale"), ui.bar(finding.gain_us, most_us, "middle")]
+        position = str(finding.position)
+        link = ui.link("Show in the timeline", "/timeline", **scope.params, findings=position, sample="")
+        head = [dmc.Checkbox(label=title, value=position), link]
+    bars = [
+        ui.bar(finding.gain_high_us, scale_us, "pale"),
+        ui.bar(finding.gain_us, scale_us, "middle"),
+        ui.bar(finding.gain_low_us, scale_us),
+    ]
     gain = [
+        html.Small("Alternative: saves" if finding.pointless_after else "Saves"),
         html.Strong(estimate(finding.gain_us)),
-        html.Div([*bars, ui.bar(finding.gain_low_us, most_us)], className="lengths"),
+        html.Div(bars, className="lengths"),
         html.Small(findings.gain_range(finding)),
     ]
-    body = [html.Div(head, className="head"), ui.facts((name, ui.prose(text)) for name, text in parts.items())]
-    kind = "finding alternative" if finding.pointless_after else "finding"
-    return html.Article([html.Div(gain, className="gain"), html.Div(body)], className=kind)
+    body = [html.Div(head, className="head"), ui.facts(parts.items())]
+    css_class = "finding alternative" if finding.pointless_after else "finding"
+    return html.Article([html.Div(gain, className="gain"), html.Div(body)], className=css_class)
 
 
-def replayed_of(connection: Connection, params: ui.Params, ticked: list[str]) -> Any:
-    scope = scopes.resolve(connection, params)
-    return _replayed(connection, scope, list(map(int, ticked))) if scope else None
-
-
-def _replayed(connection: Connection, scope: scopes.Scope, ticked: list[int]) -> Any:
-    found = what_if.what_if(connection, scope.focus.regime, ticked) if ticked and scope.focus else None
-    if not found:
+def _prediction(connection: Connection, scope: scopes.Scope, positions: list[int]) -> Any:
+    if not positions or scope.focus is None:
         return None
-    return [cards.replayed(found), _to_replay(scope, ticked, "See the replayed step")]
+    regime = scope.focus.regime
+    result = what_if.what_if(connection, regime, positions)
+    if not result:
+        return None
+    link = _replay_link(scope, positions, "See the replayed step")
+    return [cards.replayed_stats(result), link, *map(ui.hint, advice.assumptions(result, regime))]
 
 
-def _to_replay(scope: scopes.Scope, positions: list[int], text: str) -> Any:
-    wanted = {"findings": ",".join(map(str, positions)), "replay": "shown", "sample": "", "zoom": ""}
-    return ui.link(text, "/timeline", **scope.params, **wanted)
+def _replay_link(scope: scopes.Scope, positions: list[int], text: str) -> Any:
+    view = {"findings": ",".join(map(str, positions)), "replay": "shown", "sample": "", "zoom": ""}
+    return ui.link(text, "/timeline", **scope.params, **view)
 
 
-def _kinds(assessment: Assessment) -> Any:
-    kinds = [family for family in floor_coverage.by_family(assessment.regime) if family.own_us]
-    rows = []
-    for name, own_us, floor_us, rated_us in kinds:
-        figures = f"{duration(own_us)}, " + (f"floor {duration(floor_us)}" if rated_us else "no floor")
-        if 0 < rated_us < 0.95 * own_us:
-            figures += f" for {percent(100 * rated_us / own_us)} of it"
-        most = kinds[0].own_us
-        rows.append(
-            (name, [ui.bar(own_us, most, "unknown"), ui.bar(rated_us, most, "pale"), ui.bar(floor_us, most)], figures)
-        )
-    aside = "The dark part is the floor; grey has none."
-    return ui.card("Time by kind of op", ui.meters(rows), aside=aside, note=advice.distance(assessment))
+def _regimes_card(scope: scopes.Scope, lines: list[Timeline]) -> Any:
+    if len(lines) < 2:
+        return None
+    has_steps = any(line.steps for line in lines)
+    # Beside regimes with steps, one without them spans the others, so only its busy time is comparable.
+    wall_times_us = [(line.span_us or 0) if line.steps or not has_steps else line.busy_us for line in lines]
+    scale_us = max(wall_times_us)
+    meters = []
+    for line, wall_us in zip(lines[:_MAX_REGIMES], wall_times_us, strict=False):
+        name = line.regime or scopes.NO_REGIME
+        is_shown = name == scope.params["regime"]
+        title = html.B(name) if is_shown else ui.link(name, "/overview", **scope.params | {"regime": name})
+        bars = [ui.bar(wall_us, scale_us, "pale"), ui.bar(line.busy_us, scale_us)]
+        meters.append((title, bars, _regime_summary(line, wall_us)))
+    omitted = len(lines) - len(meters)
+    note = f"The picker has {count(omitted, 'smaller regime')}." if omitted else None
+    return ui.card("Regimes, by wall time", ui.meters(meters), aside=_BUSY_LEGEND, note=note)
 
 
-def _waits(line: Timeline) -> Any:
+def _regime_summary(line: Timeline, wall_us: float) -> str:
+    if not line.steps:
+        return f"busy for {duration(line.busy_us)}"
+    steps = f"{count(line.steady_steps, 'step')} of {duration(line.steady_us)}"
+    left_out = f"; {len(line.left_out)} left out" if line.left_out else ""
+    return f"{duration(wall_us)}: {steps}, {percent(line.idle_pct)} idle{left_out}"
+
+
+def _step_classes_card(scope: scopes.Scope, regime: Regime) -> Any:
+    classes = timeline.classes(regime)
+    if len(classes) < 2 or any(step_class.is_part for step_class in classes):
+        return None
+    scale_us = max(step_class.step_us for step_class in classes)
+    meters = []
+    for index, step_class in enumerate(classes):
+        title = f"{percent(100 * step_class.share)} like step {step_class.number:,}"
+        link = ui.link(title, "/timeline", **scope.params, sample=index)
+        bars = [ui.bar(step_class.step_us, scale_us, "pale"), ui.bar(step_class.busy_us, scale_us)]
+        meters.append((link, bars, f"{duration(step_class.step_us)}, {count(step_class.launches, 'launch')}"))
+    note = "Each class is replayed, and weighted by its share of the steady steps."
+    return ui.card("Classes of steps", ui.meters(meters), aside=_BUSY_LEGEND, note=note)
+
+
+def _families_card(assessment: Assessment) -> Any:
+    families = [family for family in floor_coverage.by_family(assessment.regime) if family.own_us]
+    scale_us = max((family.own_us for family in families), default=0)
+    meters = []
+    for name, own_us, floor_us, with_floor_us in families:
+        floor = f"floor {duration(floor_us)}" if with_floor_us else "no floor"
+        if 0 < with_floor_us < _FULL_COVERAGE * own_us:
+            floor += f" for {percent(100 * with_floor_us / own_us)} of it"
+        bars = [
+            ui.bar(own_us, scale_us, "unknown"),
+            ui.bar(with_floor_us, scale_us, "pale"),
+            ui.bar(floor_us, scale_us),
+        ]
+        meters.append((name, bars, f"{duration(own_us)}, {floor}"))
+    note = advice.distance(assessment)
+    if assessment.regime.has_overlap_in_shares:
+        note = "These are summed kernel times, in which overlapping kernels count twice."
+    legend = "The dark part is the floor; grey has none."
+    return ui.card("Time by kind of op", ui.meters(meters), aside=legend, note=note)
+
+
+def _waits_card(line: Timeline) -> Any:
     waits = sorted((wait for cause in CAUSES for wait in line.steady_waits(cause)), key=lambda wait: -wait.total_us)
-    rows = [
-        (
-            f"{each.cause}: {each.site}" if each.site else each.cause,
-            [ui.bar(each.total_us, waits[0].total_us, "idle")],
-            duration(each.total_us),
-        )
-        for each in waits[:_SITES]
-    ]
-    rest_us = sum(each.total_us for each in waits[_SITES:])
+    if not waits:
+        return None
+    scale_us = waits[0].total_us
+    meters = []
+    for wait in waits[:_MAX_WAITS]:
+        cause = _CAUSE_TITLES.get(wait.cause, wait.cause)
+        title = f"{cause}: {wait.site}" if wait.site else cause
+        meters.append((title, [ui.bar(wait.total_us, scale_us, "idle")], duration(wait.total_us)))
+    rest_us = sum(wait.total_us for wait in waits[_MAX_WAITS:])
     note = f"Smaller waits add up to {duration(rest_us)}." if rest_us else None
-    return ui.card("Why the GPU waits", ui.meters(rows), note=note) if rows else None
+    return ui.card("Why the GPU is idle", ui.meters(meters), note=note)
 
 
-def _serving(steps: list[Record]) -> Any:
-    return ui.row(
+def _serving_cards(connection: Connection, scope: scopes.Scope, regime: Regime) -> Any:
+    run_lines = records(inventory.lines(connection, scope.run["run_id"]))
+    lane_lines = [line for line in run_lines if (line["process"], line["device"]) == _lane(regime)]
+    steps = records(step.steps_of(connection, lane_lines))
+    return _side_by_side(
         ui.card("Step time against batch size", ui.plot("batches", serving.by_batch(steps))),
         ui.card("Step time over time", ui.plot("steps", serving.over_time(steps))),
-        kind="pair even",
     )

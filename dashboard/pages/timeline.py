@@ -1,5 +1,6 @@
-"""Timeline: the sample step, with the launches that a finding changes, and the step replayed without it."""
+"""The Timeline page: a sample step, the launches that a finding changes, and the step replayed with its fix."""
 
+from collections.abc import Iterable
 from typing import Any
 from uuid import uuid4
 
@@ -12,21 +13,15 @@ from kperf.db.store import Connection
 from kperf.errors import KperfError
 from kperf.present import findings
 from kperf.queries import timeline
+from kperf.records.runs import Regime
 from kperf.wording import count, duration, percent
 
-_HOW = "Hold Ctrl and scroll to zoom, and drag to move, or use +, − and the arrow keys. Click a launch to open it."
-_SERIES = {
+_USAGE = "Hold Ctrl and scroll to zoom, and drag to move, or use +, − and the arrow keys. Click a launch to open it."
+_SERIES_NOTES = {
     "bandwidth": "DRAM is the sampled bandwidth, up to its peak.",
-    "memory": "Tensors is the memory that PyTorch has allocated, at the host's times.",
+    "memory": "Tensors is the memory that PyTorch has allocated, on the host's clock.",
 }
-
-
-def picture_of(connection: Connection, scope: scopes.Scope, params: ui.Params) -> timeline.Picture:
-    if scope.focus is None:
-        raise KperfError(timeline.NO_SAMPLE)
-    regime, index = scope.focus.regime, next(iter(ui.whole_numbers(params, "sample")), None)
-    positions = [each.position for each in scope.ticked(params)]
-    return timeline.picture(connection, regime, positions, bool(params.get("replay")), index)
+_ZOOM_KEYS = {"Zoom in": "+", "Zoom out": "-", "Whole step": "0"}
 
 
 def layout(connection: Connection, params: ui.Params) -> ui.Page:
@@ -38,74 +33,94 @@ def layout(connection: Connection, params: ui.Params) -> ui.Page:
     except KperfError as error:
         return scope.page(ui.empty("No timeline", str(error)))
     assert scope.focus
-    regime, key = scope.focus.regime, uuid4().hex
-    listed = {str(each.position): each for each in regime.findings} if regime.steps else {}
-    chosen = scope.ticked(params)
+    regime = scope.focus.regime
     view = {name: params[name] for name in ("findings", "replay", "sample") if params.get(name)}
-    launches = sum(each.kind == "launch" for track in picture.tracks if track.section == "gpu" for each in track.slices)
-    which = f"Step {picture.number:,} of {regime.steps:,}" if regime.steps else "The whole trace"
-    which += ", in part" if picture.is_part else ""
-    canvas = html.Canvas(id="timeline", tabIndex=0, **{"data-key": key, "aria-label": "Timeline of the sample step"})  # type: ignore[arg-type]
-    return scope.page(
-        *scope.narrowed(),
-        ui.row(
-            *_choices(listed, view),
-            _classes(picture),
-            ui.download("timeline.json", {}, "Download for Perfetto", **scope.params, **view),
-        ),
-        ui.card(
-            f"{which}: {duration(picture.end_us - picture.begin_us)}, {count(launches, 'launch')}",
-            _key(picture),
-            html.Div([canvas, html.Div(id="timeline-tip", hidden=True)], className="timeline"),
-            dcc.Store("timeline-data", data=figures.drawing(picture) | {"key": key}),
-            aside=[
-                html.Button(text, value=value, className="button zoom")
-                for text, value in (("Zoom in", "+"), ("Zoom out", "-"), ("Whole step", "0"))
-            ],
-            note=_note(picture),
-        ),
-        *(ui.notice(f"{findings.sentence(finding, True)} {finding.change}") for finding in chosen),
+    controls = ui.row(
+        *_finding_pickers(regime, view),
+        _step_class_picker(picture),
+        ui.download("timeline.json", {}, "Download for Perfetto", **scope.params, **view),
     )
+    notices = [
+        ui.notice(f"{findings.sentence(finding, per_step=True)} {finding.change}") for finding in scope.ticked(params)
+    ]
+    return scope.page(*scope.narrowed(), controls, _timeline_card(regime, picture), *notices)
 
 
-def _choices(listed: dict[str, Any], view: ui.Params) -> list[Any]:
-    if not listed:
+def picture_of(connection: Connection, scope: scopes.Scope, params: ui.Params) -> timeline.Picture:
+    """Returns the sample step that the URL selects. A trace without steps is never replayed."""
+    if scope.focus is None:
+        raise KperfError(timeline.NO_SAMPLE)
+    regime = scope.focus.regime
+    sample_index = next(iter(ui.whole_numbers(params, "sample")), None)
+    positions = [finding.position for finding in scope.ticked(params)]
+    with_replay = bool(params.get("replay") and regime.steps)
+    return timeline.picture(connection, regime, positions, with_replay, sample_index)
+
+
+def _finding_pickers(regime: Regime, view: ui.Params) -> list[Any]:
+    if not regime.steps or not regime.findings:
         return []
-    titles = {position: findings.title(each) for position, each in listed.items()}
-    value = view.get("findings")
-    titles |= {value: f"Findings {value}"} if value and value not in titles else {}
+    titles = {str(finding.position): ui.without_backticks(findings.title(finding)) for finding in regime.findings}
+    chosen = view.get("findings")
+    if chosen and chosen not in titles:  # a link from the overview may name several
+        titles[chosen] = f"Findings {chosen}"
     return [
-        ui.picker("findings", "Highlight a finding", value, titles, "sample", width=420, unset="none", titles=titles),
+        ui.picker("findings", "Highlight a finding", chosen, titles, "sample", width=420, unset="none", titles=titles),
         ui.picker("replay", "Replayed step", view.get("replay"), ["shown"], width=130, unset="hidden"),
     ]
 
 
-def _classes(picture: timeline.Picture) -> Any:
-    titles = {
-        str(index): f"Step {each.number:,}, " + (f"part {index + 1}" if each.is_part else percent(100 * each.share))
-        for index, each in enumerate(picture.classes)
-    }
-    return (
-        ui.picker("sample", "Class of steps", str(picture.sample), titles, "zoom", 150, titles=titles)
-        if len(titles) > 1
-        else None
+def _step_class_picker(picture: timeline.Picture) -> Any:
+    if len(picture.classes) < 2:
+        return None
+    titles = {}
+    for index, step_class in enumerate(picture.classes):
+        detail = f"part {index + 1}" if step_class.is_part else percent(100 * step_class.share)
+        titles[str(index)] = f"Step {step_class.number:,}, {detail}"
+    return ui.picker("sample", "Class of steps", str(picture.sample), titles, "zoom", width=150, titles=titles)
+
+
+def _timeline_card(regime: Regime, picture: timeline.Picture) -> Any:
+    canvas_key = uuid4().hex  # by which assets/timeline.js matches the data to this canvas
+    attributes: dict[str, Any] = {"data-key": canvas_key, "aria-label": "Timeline of the sample step"}
+    canvas = html.Canvas(id="timeline", tabIndex=0, **attributes)
+    return ui.card(
+        _title(regime, picture),
+        _legend(picture),
+        html.Div([canvas, html.Div(id="timeline-tip", hidden=True)], className="timeline"),
+        dcc.Store("timeline-data", data=figures.drawing(picture) | {"key": canvas_key}),
+        aside=[html.Button(text, value=key, className="button zoom") for text, key in _ZOOM_KEYS.items()],
+        note=_note(picture),
     )
 
 
+def _title(regime: Regime, picture: timeline.Picture) -> str:
+    subject = f"Step {picture.number:,} of {regime.steps:,}" if regime.steps else "The whole trace"
+    if picture.is_part:
+        subject += ", in part"
+    launches = sum(span.kind == "launch" for track in picture.tracks if track.section == "gpu" for span in track.slices)
+    return f"{subject}: {duration(picture.end_us - picture.begin_us)}, {count(launches, 'launch')}"
+
+
+def _legend(picture: timeline.Picture) -> Any:
+    def group(title: str, colours: Iterable[tuple[str, str]]) -> Any:
+        swatches = [html.Span([html.I(style={"background": colour}), name]) for name, colour in colours]
+        return html.Div([html.B(title), *swatches])
+
+    groups = [group("SOL", [*figures.SOL_BANDS.values(), *figures.UNRATED.items()])]
+    if picture.replayed_us:
+        groups.append(group("Replayed", [figures.CHANGED]))
+    groups.append(group("Idle", figures.GAPS.values()))
+    groups.append(group("Host", figures.API_CALLS.items()))
+    return html.Div(groups, className="key")
+
+
 def _note(picture: timeline.Picture) -> str:
-    notes = [_HOW]
+    notes = [_USAGE]
     for name, series in picture.series.items():
-        notes.append(_SERIES[name])
+        notes.append(_SERIES_NOTES[name])
         if series.is_reduced:
-            notes.append(f"It is reduced to {len(series.values):,} points, each the highest of its stretch.")
-    notes += [f"{count(picture.hidden, 'range')} are nested too deeply to show."] if picture.hidden else []
+            notes.append(f"It is reduced to {len(series.values):,} points, each the maximum of its segment.")
+    if picture.hidden:
+        notes.append(f"Nested too deeply to show: {count(picture.hidden, 'range')}.")
     return " ".join(notes)
-
-
-def _key(picture: timeline.Picture) -> Any:
-    def entries(title: str, colours: Any) -> list[Any]:
-        return [html.B(title), *(html.Span([html.I(style={"background": colour}), name]) for name, colour in colours)]
-
-    launches = entries("SOL", [*figures.SOL_BANDS.values(), *figures.UNRATED.items()])
-    launches += entries("Replayed", [figures.CHANGED]) if picture.replayed_us else []
-    return html.Div([*launches, *entries("Idle", figures.GAPS.values())], className="key")
