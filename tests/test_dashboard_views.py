@@ -255,6 +255,8 @@ def test_the_new_views_draw(page, demo):
     says(page, "Peak memory1.13 GB")
     page.open("/overview?run=train.kineto")
     says(page, re.compile("The best set of changes.*to 6.53 ms.*to 3.69 ms.*−821 µs, to 2.87 ms.*× as fast"))
+    page.get_by_text("Replay this set").click()
+    expect(picker(page, "Highlight a finding")).to_have_value("Findings 1,2,3")
     page.open("/overview?run=made-up-serving")
     says(page, "56 % like step 104")
     expect(page.locator(POINT)).to_have_count(240)
@@ -265,8 +267,7 @@ def test_the_new_views_draw(page, demo):
 
 @on_one_engine
 def test_the_replayed_step_is_in_view_and_the_canvas_leaves_the_wheel_and_the_menu_alone(page):
-    page.open("/overview?run=train.kineto")
-    page.get_by_text("Replay this set").click()
+    page.open("/timeline?run=memory&findings=1,2&replay=shown")
     canvas = page.locator("canvas[data-shown]")
     box, shown = canvas.bounding_box(), canvas.get_attribute("data-shown")
     tip, seen = page.locator("#timeline-tip"), ""
