@@ -11,7 +11,7 @@ def test_ingest_summarises_and_names_the_next_command(cli):
         "  97.5 % of the GPU time has a floor.\n"
         "  2.5 % has no floor: no op or bytes are declared for it.\n"
         "First finding: The step is limited by kernel launch overhead. "
-        "It wins about 1.6 ms a step (1.36 ms to 1.65 ms), which makes the step 2.85× as fast.\n"
+        "Fixing that saves about 1.6 ms per step (1.36 ms to 1.65 ms), a 2.85× speed-up.\n"
         'Capture the step with `torch.cuda.graph` and replay it, or use `model = torch.compile(model, mode="reduce-overhead")`. '
         'The KV cache needs a fixed size, which `cache_implementation="static"` gives it in Hugging Face\'s `generate`.\n'
         f"Next: kperf top --run fused --db {cli.db}\n"
