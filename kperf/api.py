@@ -1,6 +1,8 @@
 """The Python API. Results are DataFrames with the columns of the SQL views."""
 
-from collections.abc import Iterable, Sequence
+import shlex
+import sys
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,6 +24,7 @@ from kperf.queries.frames import frame
 from kperf.queries.selection import Filter
 from kperf.records import ReadOptions
 from kperf.records.runs import FINDING_COLUMNS
+from kperf.redaction import redact
 from kperf.roofline.hardware import Profile
 from kperf.stats.difference import Rules
 from kperf.workflows import (
@@ -113,6 +116,16 @@ def _several(names: str | Iterable[str]) -> tuple[str, ...]:
     return (names,) if isinstance(names, str) else tuple(names)
 
 
+def _words(command: str | Sequence[str]) -> tuple[str, ...]:
+    return tuple(shlex.split(command) if isinstance(command, str) else map(str, command))
+
+
+def _to_stderr(*messages: str) -> None:
+    """Progress and the sandbox's notice, which a caller should see while a program runs for minutes."""
+    for message in messages:
+        print(redact(message), file=sys.stderr)
+
+
 def _terms(min_change_pct: float, paired: bool, terms: dict[str, Any]) -> run_comparison.Terms:
     return run_comparison.Terms(Rules(min_change_pct, paired=paired), **terms)
 
@@ -126,29 +139,12 @@ class Database:
     def __init__(self, db: str | Path | None = None) -> None:
         self._store = Store(db)
 
-    def ingest(
-        self,
-        *paths: str | Path,
-        run: str | None = None,
-        commit: str | None = None,
-        tags: Iterable[str] = (),
-        source_url: str | None = None,
-        as_job: str | None = None,
-        replace_commit: bool = False,
-        clear: Iterable[str] = (),
-        **options: Any,
-    ) -> list[str]:
-        """Returns the runs' names. Stores every good file, then raises KperfError if any was bad."""
-        request = ingest.Request(
-            ReadOptions.of(options),
-            run=run,
-            commit=commit,
-            tags=_several(tags),
-            source_url=source_url,
-            as_job=as_job,
-            replace_commit=replace_commit,
-            clear=_several(clear),
-        )
+    def ingest(self, *paths: str | Path, **options: Any) -> list[str]:
+        """Returns the runs' names. Stores every good file, then raises KperfError if any was bad.
+
+        The options are those of `kperf ingest`.
+        """
+        request = ingest.Request.of(options)
         outcomes = list(ingest.ingest(self._store, map(Path, paths), request))
         if errors := [str(outcome.error) for outcome in outcomes if outcome.error and not outcome.skipped]:
             raise InputError("\n".join(errors))
@@ -271,6 +267,128 @@ class Database:
         """Returns a measurement over commits; `step` marks where it changed."""
         with self._store.reading() as connection:
             return history.history(connection, label, Filter(**where), Rules(), shape)
+
+    def report(
+        self, *, format: str = "html", base: str | None = None, new: str | None = None, limit: int = 3, **where: Any
+    ) -> str:
+        """Returns the report as `html` or `markdown`. With `base` and `new`, it opens with their comparison."""
+        from kperf.dashboard import report  # Plotly and Dash take a second to load
+
+        renderers = {"html": report.html, "markdown": report.markdown}
+        if format not in renderers:
+            raise KperfError(f"a report's format is html or markdown, not {format!r}")
+        if bool(base) != bool(new):
+            raise KperfError("a comparison needs both base and new")
+        selected = Filter(**where)
+        terms = run_comparison.Terms(Rules(), regime=selected.regime)
+        with self._store.reading() as connection:
+            comparison = run_comparison.by_name(connection, base, new, terms) if base and new else None
+            return renderers[format](connection, selected, comparison, limit)
+
+    # These four run programs. The runner is imported on use, so that queries do not pay for it.
+
+    def bench(
+        self,
+        file: str | Path,
+        *,
+        select: Iterable[str] = (),
+        compile: bool = False,
+        warm: bool = False,
+        repeat: int = 1,
+        timeout_s: float = 120,
+        **options: Any,
+    ) -> pd.DataFrame:
+        """Checks, times and stores a file's benchmarks. `attrs["problems"]` lists wrong results and failures."""
+        from kperf.runner.bench import bench_sweeps, workflow
+
+        bench_options = bench_sweeps.BenchOptions(str(file), _several(select), compile, warm, timeout_s)
+        result = workflow.bench(self._store, bench_options, ingest.Request.of(options), repeat=repeat)
+        result.workloads.attrs |= {"problems": result.problems, "warnings": result.warnings}
+        return result.workloads
+
+    def ab(
+        self,
+        command: str | Sequence[str] = (),
+        *,
+        arms: Mapping[str, str] | None = None,
+        commits: Sequence[str] = (),
+        build: str | None = None,
+        rounds: int = 6,
+        trace: bool = False,
+        timeout_s: float | None = None,
+        save: str | None = None,
+        change: str | None = None,
+        decision: str | None = None,
+        **options: Any,
+    ) -> pd.DataFrame:
+        """Runs an A/B test, and returns its cells. `attrs["warnings"]` lists the processes that failed."""
+        from kperf.runner.ab import ab_arms, workflow
+
+        if rounds < 1 or len(commits) not in (0, 2):
+            raise KperfError("rounds must be at least 1, and commits must name two commits")
+        ab_options = ab_arms.AbOptions(
+            arms=tuple(f"{name}={arm}" for name, arm in (arms or {}).items()),
+            commits=tuple(commits),
+            command=_words(command),
+            build=build,
+            rounds=rounds,
+            timeout_s=timeout_s,
+            trace=trace,
+        )
+        read_options = ReadOptions.of(options)
+        result = workflow.ab(self._store, ab_options, read_options, save=save, change=change, decision=decision)
+        if result.is_interrupted:
+            raise KeyboardInterrupt
+        result.cells.attrs["warnings"] = [*result.record.get("failures", ()), *result.record.get("notes", ())]
+        return result.cells
+
+    def try_(
+        self,
+        command: str | Sequence[str],
+        *,
+        remedies: Iterable[str] = (),
+        exact: bool = False,
+        budget_s: float = 300,
+        timeout_s: float = 120,
+        sandbox: bool = True,
+        run: str | None = None,
+    ) -> dict[str, Any]:
+        """Tries remedies on an unmodified PyTorch program, and returns the stored experiment's record."""
+        from kperf.runner.try_ import search, workflow
+
+        options = search.SearchOptions(_words(command), _several(remedies), exact, budget_s, timeout_s)
+        return workflow.try_remedies(self._store, options, run=run, has_sandbox=sandbox, notify=_to_stderr).record
+
+    def profile(
+        self,
+        command: str | Sequence[str],
+        *,
+        repeat: int = 1,
+        torch: bool = False,
+        timeout_s: float = 120,
+        sandbox: bool = True,
+        counters: bool = False,
+        nsys: str | None = None,
+        api_range: bool = False,
+        nsys_flags: Iterable[str] = (),
+        **options: Any,
+    ) -> list[str]:
+        """Captures a command with nsys or the PyTorch profiler, and returns the stored runs' names."""
+        from kperf.runner.profile import workflow
+
+        profile_options = workflow.ProfileOptions(
+            command=_words(command),
+            repeat=repeat,
+            is_torch=torch,
+            timeout_s=timeout_s,
+            has_sandbox=sandbox,
+            counters=counters,
+            nsys_path=nsys,
+            api_range=api_range,
+            flags=_several(nsys_flags),
+        )
+        captures = workflow.capture(self._store, profile_options, ingest.Request.of(options), notify=_to_stderr)
+        return [ingest.one(self._store, path, request).run for path, request in captures]
 
     def runs(self) -> pd.DataFrame:
         """Returns every version of every run."""

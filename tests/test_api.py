@@ -7,7 +7,7 @@ import pytest
 
 import kperf
 from kperf.queries.frames import records
-from tests.support import DEMO, H200, h200, write
+from tests.support import DEMO, H200, Cli, h200, write
 
 
 @pytest.mark.parametrize(
@@ -74,3 +74,18 @@ def test_the_api_keeps_a_database(tmp_path):
     copy = kperf.Database(tmp_path / "copy.db")
     assert (copy.experiments()["decision"].tolist(), len(copy.plans()), len(copy.table())) == (["kept"], 0, 0)
     assert "mine" not in copy.hardware().to_string()
+
+
+def test_an_ab_test_and_a_report(tmp_path):
+    db = kperf.Database(tmp_path / "api.db")
+    cells = db.ab(arms={"old": "sleep 0.3", "new": "true"}, rounds=3, save="nap", decision="kept")
+    assert cells["arm"].tolist() == ["old", "new"]
+    assert cells["geomean_change_pct"].iloc[1] < -50
+    assert db.experiments()[["experiment", "decision"]].values.tolist() == [["nap", "kept"]]
+    db.ingest(h200("fused.sqlite"))
+    assert (
+        db.report(format="markdown", run="fused")
+        == Cli(tmp_path / "api.db")("report", "--run", "fused", "--format", "markdown").stdout
+    )
+    with pytest.raises(kperf.KperfError, match="html or markdown"):
+        db.report(format="pdf")

@@ -9,6 +9,7 @@ import psutil
 import pytest
 import torch
 
+import kperf
 from kperf.gpu import checking, timing_analysis
 from kperf.runner.bench import bench_sweeps
 from tests.support import ROOT, write
@@ -167,3 +168,12 @@ def test_tolerances_pass_rounding_and_fail_a_small_bias(dtype):
     checker.run_reference()
     assert checker.check(plain, is_second=False).problem is None
     assert "is off by" in checker.check(lambda: 1.03 * fused(), is_second=False).problem
+
+
+def test_the_python_api_returns_the_workloads_and_the_problems(cli):
+    wrong = SLEEPS.replace("time.sleep(ms / 1e3) or x + 1", "x + 2")
+    workloads = kperf.Database(cli.db).bench(benchmark(wrong), select="short bf16", run="api", tags="t")
+    assert workloads[["run", "workload", "correct"]].values.tolist() == [["api", "short", False]]
+    [problem] = workloads.attrs["problems"]
+    assert "quick" in problem
+    assert cli.value("SELECT tags FROM runs") == "t"

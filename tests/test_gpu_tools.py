@@ -242,3 +242,11 @@ def test_profile_with_counters(cli, tmp_path, monkeypatch, denied):
     )
     slow = "gelu|invert|reverse_tiles|row_sum|scale|standardize|total|transpose|window_max"
     assert f"--clock-control none --kernel-id ::regex:^({slow})$:^(1)$" in Path("ncu-flags").read_text()
+
+
+def test_the_python_api_profiles_a_command(cli, tmp_path):
+    nsys = program(tmp_path / "nsys", NSYS.replace("SUFFIX", ".nsys-rep"))
+    assert kperf.Database(cli.db).profile("echo 'a b'", nsys=str(nsys), repeat=2, run="base") == ["base-1", "base-2"]
+    assert (tmp_path / "flags").read_text().endswith("echo a b")
+    with pytest.raises(kperf.KperfError, match="repeat must be at least 1"):
+        kperf.Database(cli.db).profile("true", nsys=str(nsys), repeat=0)

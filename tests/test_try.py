@@ -13,6 +13,7 @@ import psutil
 import pytest
 import torch
 
+import kperf
 from kperf.advice import remedies
 from kperf.runner.processes import Ended
 from kperf.runner.sandbox import session
@@ -463,7 +464,7 @@ model = Net(4, 4)
 @pytest.mark.parametrize(
     ("pattern", "said", "runs"),
     [
-        ("bert-fp32.json.gz", "1. GEMMs run in fp32", 1),
+        ("bert-fp32.json.gz", "1. The model runs in 32-bit precision", 1),
         ("late-loader/*.json.gz", "1. The other ranks wait", 4),
     ],
 )
@@ -481,3 +482,12 @@ def test_profile_stores_an_untouched_programs_traces_and_ends_with_its_findings(
     for times in (1, 2):
         assert cli("profile", "--torch", "--", "python", "bert.py").stdout.count(said) == 1
         assert [row["run"][:4] for row in cli.rows("runs")] == ["bert"] * runs * times
+
+
+def test_the_python_api_returns_the_record_that_it_stores(cli, monkeypatch, capsys):
+    monkeypatch.setattr(search.Search, "_can_repeat", lambda *given: False)
+    record = kperf.Database(cli.db).try_(script(TRAIN), remedies="store-activations", run="api")
+    assert [(change["remedy"], change["outcome"]) for change in record["changes"]] == [("store-activations", "kept")]
+    assert "The network is not guarded" in capsys.readouterr().err
+    assert json.loads(cli("export", "api").stdout)["lines"] == record["lines"]
+    assert not Path("model.pt").exists()

@@ -74,11 +74,6 @@ traces_option = click.option(
 output_option = click.option("--output", "-o", type=FILE, help="Write to this file instead of stdout.")
 
 
-def repeat_names(name: str, repeat: int) -> list[str]:
-    """Returns NAME-1, NAME-2, … for --repeat, or just the name for a single run."""
-    return [f"{name}-{number}" for number in range(1, repeat + 1)] if repeat > 1 else [name]
-
-
 def setting(name: str) -> str | None:
     """Returns the value of --db or --format, wherever on the command line it was given."""
     return click.get_current_context().meta.get(name)

@@ -8,11 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from kperf import vcs
-from kperf.api import Database
 from kperf.db.store import Store
 from kperf.gpu import naming
 from kperf.gpu.profiler import profiler, require_gpu
-from kperf.workflows import folders
+from kperf.workflows import folders, ingest
 
 
 @dataclass
@@ -41,5 +40,5 @@ def capture(run: str = "capture", *, db: str | Path | None = None, **options: An
     result.path = folders.new_folder(store, run) / f"{folders.file_name(options['run'])}.json.gz"
     profile.export_chrome_trace(str(result.path))
     options.setdefault("commit", vcs.head())
-    [result.run] = Database(db).ingest(result.path, **options)
+    result.run = ingest.one(store, result.path, ingest.Request.of(options)).run
     print(f"kperf: stored run {result.run} in {store.name}", file=sys.stderr)

@@ -1,7 +1,7 @@
 """Ingests files: each is stored whole or not at all, and a bad one does not stop the others."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -39,6 +39,14 @@ class Request:
     as_job: str | None = None
     replace_commit: bool = False  # a run that has another commit moves to this one
     clear: tuple[str, ...] = ()  # of CLEARABLE: what a stored run does not keep
+
+    @classmethod
+    def of(cls, options: Mapping[str, Any]) -> "Request":
+        """Returns the request for keyword options as a user's program gives them."""
+        own = {name: value for name, value in options.items() if name in cls.__dataclass_fields__.keys() - {"options"}}
+        for name in own.keys() & {"tags", "clear"}:
+            own[name] = (own[name],) if isinstance(own[name], str) else tuple(own[name])
+        return cls(ReadOptions.of({name: value for name, value in options.items() if name not in own}), **own)
 
 
 @dataclass
