@@ -279,3 +279,9 @@ def test_explain_gives_the_finding_that_advise_gives_for_a_row(cli):
     assert first["remedy"] == "fused-attention"
     assert explained["cause"].startswith(first["title"])
     assert f"Change: {first['change']} It is finding 1," in explained["cause"]
+
+
+def test_a_change_that_keeps_little_of_its_gain_stays_if_that_is_much_of_the_rest(cli):
+    graph, fusion = cli.rows("advise", DEMO / "memory.json.gz")[:2]
+    assert (graph["remedy"], fusion["remedy"], fusion["pointless_after"]) == ("cuda-graph", "compile", None)
+    assert 0.05 * graph["best_step_us"] < fusion["gain_left_us"] < 0.2 * fusion["gain_us"]

@@ -1,5 +1,6 @@
 """A change that the user can make to a regime, and what it saves."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -58,11 +59,15 @@ class Gain(NamedTuple):
 
 
 def in_order(
-    gains: Sequence[Gain], joint_gain_us: Callable[[Sequence[Gain]], float]
+    gains: Sequence[Gain], joint_gain_us: Callable[[Sequence[Gain]], float], step_us: float = math.inf
 ) -> list[tuple[Gain, ranking.Place]]:
     """Returns the gains in the order in which to apply their changes."""
     candidates = [ranking.Candidate(gain.change.definition, gain.saved_us.likely) for gain in gains]
-    places = ranking.order(candidates, lambda indices: joint_gain_us([gains[index] for index in sorted(indices)]))
+
+    def gain_of_us(indices: frozenset[int]) -> float:
+        return joint_gain_us([gains[index] for index in sorted(indices)])
+
+    places = ranking.order(candidates, gain_of_us, step_us)
     return [(gains[place.candidate], place) for place in places]
 
 

@@ -1,5 +1,6 @@
 """The one ranking: the order in which to apply a regime's changes, and which of them are only alternatives."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import NamedTuple
@@ -8,6 +9,9 @@ from kperf.advice.remedies import Remedy
 
 _CONTENDERS = 8  # the largest remaining changes, which are replayed for each place
 _REDUNDANT = 0.2  # a change that keeps less than this share of its gain has become an alternative
+_NOTABLE = 0.05  # unless that is still this share of the remaining step
+
+JointGain = Callable[[frozenset[int]], float]
 
 
 class Candidate(NamedTuple):
@@ -21,13 +25,13 @@ class Place(NamedTuple):
     alternative_to: int | None = None  # the index of the candidate that saves the same time
 
 
-def order(candidates: Sequence[Candidate], joint_gain_us: Callable[[frozenset[int]], float]) -> list[Place]:
+def order(candidates: Sequence[Candidate], joint_gain_us: JointGain, step_us: float = math.inf) -> list[Place]:
     """Returns every candidate once. Each is the one that saves the most after those above it.
 
     `joint_gain_us` gives what two or more candidates save together. An alternative follows the change that it is an
     alternative to.
     """
-    ranking = _Ranking(candidates, joint_gain_us)
+    ranking = _Ranking(candidates, joint_gain_us, step_us)
     remaining = sorted(range(len(candidates)), key=lambda index: -candidates[index].gain_us)
     applied: list[int] = []
     while (best := ranking.best(applied, remaining)) is not None:
@@ -46,8 +50,9 @@ def order(candidates: Sequence[Candidate], joint_gain_us: Callable[[frozenset[in
 
 
 class _Ranking:
-    def __init__(self, candidates: Sequence[Candidate], joint_gain_us: Callable[[frozenset[int]], float]) -> None:
+    def __init__(self, candidates: Sequence[Candidate], joint_gain_us: JointGain, step_us: float) -> None:
         self.candidates = candidates
+        self._step_us = step_us
         self._joint_gain_us = cache(joint_gain_us)
 
     def _gain_us(self, indices: Sequence[int]) -> float:
@@ -68,7 +73,9 @@ class _Ranking:
         return None
 
     def _is_redundant(self, applied: Sequence[int], index: int) -> bool:
-        return self.gain_left_us(applied, index) < _REDUNDANT * self.candidates[index].gain_us
+        remaining_step_us = self._step_us - self._gain_us(applied)
+        worthwhile_us = min(_REDUNDANT * self.candidates[index].gain_us, _NOTABLE * remaining_step_us)
+        return self.gain_left_us(applied, index) < worthwhile_us
 
     def best(self, applied: Sequence[int], remaining: Sequence[int]) -> int | None:
         """Returns the change to apply next, or None if only alternatives remain."""

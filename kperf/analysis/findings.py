@@ -53,7 +53,8 @@ def with_findings(run: Run, catalog: Catalog, jobs: Mapping[int, JobReplay] = {}
     findings = []
     for regime in regimes:
         if regime.line is not None and (advisor := advisor_of(regime, catalog, jobs.get(regime.line))):
-            findings += _findings(regime, in_order(advisor.gains(), advisor.joint_gain_us), advisor.untraced_us)
+            ordered = in_order(advisor.gains(), advisor.joint_gain_us, advisor.untraced_us)
+            findings += _findings(regime, ordered, advisor.untraced_us)
             if regime.steps and advisor.steps[0].sample.host_calls:
                 lines[regime.line] = replace(lines[regime.line], untraced_step_us=advisor.untraced_us)
         elif regime.steps or regime.place[:2] not in lanes_with_steps:  # start-up beside the steps gets none

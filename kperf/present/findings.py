@@ -39,7 +39,7 @@ def gain(finding: Finding, per_step: bool) -> str:
 
 def _gain_in_context(finding: Finding) -> str:
     if finding.pointless_after:
-        return f" It is an alternative to finding {finding.pointless_after}, which saves the same time."
+        return f" It is an alternative to finding {finding.pointless_after}, which also removes this time."
     if finding.hidden_gain_us:
         return f" The host is as slow as the GPU; with a faster host, it would save {estimate(finding.hidden_gain_us)}."
     if abs(finding.gain_left_us - finding.gain_us) > _SAME_GAIN * finding.gain_us:
