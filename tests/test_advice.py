@@ -26,7 +26,7 @@ def test_a_file_needs_no_database_and_reads_like_a_note(cli):
 
 def test_a_bad_file_and_a_stray_option_are_refused(cli):
     assert "no such file" in cli.refuses("advise", "absent.json")
-    assert "name one" in cli.refuses("advise", "--dtype", "bf16")
+    assert "pass the file's path" in cli.refuses("advise", "--dtype", "bf16")
 
 
 def test_findings_outlive_the_file_and_follow_the_profile(either, tmp_path):

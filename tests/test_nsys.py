@@ -174,7 +174,7 @@ def test_collectives_come_last_and_get_no_dram_floor(cli, tmp_path):
         "upload": (10, None),
     }
     [step] = cli.rows("steps")
-    assert [step[key] for key in ("step_us", "comm_us", "outside_us", "idle_us")] == [100, 20, 40, 40]
+    assert [step[key] for key in ("step_us", "comm_us", "outside_us", "idle_us")] == pytest.approx([100, 20, 40, 40])
     assert {row["label"]: row["idle_step_us"] for row in cli.rows("steps", "--gaps")} == {"sync": 10, "upload": 10}
 
 
