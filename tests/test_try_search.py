@@ -84,10 +84,9 @@ def test_the_search_follows_the_findings_and_goes_on_past_failures(cli, monkeypa
     [
         ([800, 805, 795], "kept"),
         ([800, 1100, 700, 1200, 1000, 900], "not proven"),
-        ([800, 1100, 1110], "no gain"),
         ([800, 805, 795, *[1000, 1010, 990] * 3], "not proven"),
     ],
-    ids=["steady", "lucky at first", "refuted by the repeats", "refuted by the rounds"],
+    ids=["steady", "lucky at first", "refuted by the rounds"],
 )
 def test_noise_is_never_called_a_speed_up(cli, monkeypatch, with_remedy_us, outcome):
     # The second process of the kept arm is its trace.
@@ -115,11 +114,25 @@ def test_a_lucky_remedy_under_a_real_one_is_taken_out_before_the_confirmation(cl
         ("fuse-optimizer",): [800, 1100, 700, 1200, 1000, 900],
         ("fuse-optimizer", "autocast"): [200, 201, 199],
         ("autocast",): [250, 251, 249],
+        ("autocast", "fuse-optimizer"): [250, 251, 249],
     }
     text, _, outcomes = with_step_times(cli, monkeypatch, step_times_us)
-    assert outcomes == ["not proven", "kept"]
+    assert outcomes == ["not proven", "kept", "no gain"]
     assert "to 250 µs, which is 4.00× as fast" in text
     assert "torch.autocast" in text and "fused=True" not in text
+
+
+def test_a_remedy_that_only_pays_under_a_later_one_is_kept(cli, monkeypatch):
+    step_times_us = {
+        (): STEADY_US,
+        ("fuse-optimizer",): [800, 1100, 1110],
+        ("fuse-optimizer", "autocast"): [200, 201, 199],
+        ("autocast",): [400, 401, 399],
+        ("autocast", "fuse-optimizer"): [200, 201, 199],
+    }
+    text, _, outcomes = with_step_times(cli, monkeypatch, step_times_us)
+    assert outcomes == ["no gain", "kept", "kept"]
+    assert "to 200 µs, which is 5.00× as fast" in text
 
 
 @pytest.mark.parametrize("is_random", [False, True])

@@ -25,7 +25,7 @@ def blocks(record: Mapping[str, Any], left: Sequence[Finding]) -> list[Block]:
         page += [Heading("What else to change" if record["patch"] else "What to change", 3)]
         page += map(WithCode, record["by_hand"])
     if left:
-        page.append(Heading("Changes that kperf cannot apply", 3))
+        page.append(Heading("Findings that remain", 3))
     for finding in left[:_SHOWN]:
         page.append(WithCode(f"{findings.sentence(finding, GainBasis.STEP)} {finding.change} Where: {finding.site}"))
     return page + ([f"`kperf advise` lists {len(left) - _SHOWN} more."] if len(left) > _SHOWN else [])

@@ -118,6 +118,9 @@ class ArmRunner:
 
     def process_s(self, arm: Changes) -> float:
         """Returns about how long the next process of an arm takes, without a trace and with warm caches."""
+        if not self.outcomes[arm]:  # it is what remains of a longer arm
+            timed = (other for other, outcomes in self.outcomes.items() if outcomes and set(arm) < set(other))
+            return self.process_s(min(timed, key=len))
         times_s = [outcome.ended.seconds - outcome.facts.get("tracing_s", 0) for outcome in self.outcomes[arm]]
         if len(times_s) == 1 and compiles(arm):
             return float(min(max(_WARM_SHARE * times_s[0], self.process_s(())), times_s[0]))

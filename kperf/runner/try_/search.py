@@ -130,7 +130,7 @@ class Search:
     def confirmation_s(self) -> float:
         """Returns about how long it takes to check the kept arm's results, and to prove its gain."""
         original_s = self.runner.process_s(())
-        changed_s = self.runner.process_s(self.kept) if self.runner.outcomes[self.kept] else original_s
+        changed_s = self.runner.process_s(self.kept)
         check_s = 0.0
         if numeric_error.is_random(self.runner.facts()) and not self.plan.exact:
             check_s = original_s + changed_s * (2 if compiles(self.kept) else 1)  # without dropout, it compiles again
@@ -294,6 +294,8 @@ class Search:
 
     def _repeat_kept_attempts(self) -> None:
         """Spends what is left on the gains that rest on one process, and drops any that was luck."""
+        if len(self.kept_attempts()) == 1:
+            return  # the confirmation repeats it
         for attempt in sorted(self.kept_attempts(), key=self._gain_share):
             compared = attempt.baseline, attempt.arm
             while self._can_repeat(attempt) and (
@@ -302,7 +304,15 @@ class Search:
                 if self._run(self._least_run(attempt)):
                     return
             if (outcome := self._verdict(attempt)) != KEPT:
+                was_built_on = attempt.arm != self.kept
                 self.drop(attempt, outcome)
+                if was_built_on:
+                    self._try_on_top(attempt.changes)
+
+    def _try_on_top(self, changes: Changes) -> None:
+        """The later remedies were timed with these changes, and may need them, as CUDA graphs need a fast optimizer."""
+        if self._has_time(2 * self.runner.process_s(self.kept)) and not self._run(self.kept):
+            self._try(changes, None, ())
 
 
 def _is_replaced(remedy: str, others: Sequence[str]) -> bool:

@@ -89,6 +89,8 @@ def _change_row(confirmation: Confirmation, attempt: Attempt) -> dict[str, Any]:
         return row
     row |= runner.gain(attempt.baseline, attempt.arm)._asdict()
     row |= {"step_us": runner.step_us(attempt.arm), "peak_memory_bytes": runner.facts(attempt.arm)["peak_memory_bytes"]}
+    if confirmation.search.kept_attempts() == [attempt] and not attempt.baseline:
+        row |= confirmation.gain._asdict() | {"step_us": geometric_mean(confirmation.changed_us)}
     compared: tuple[dict[str, Any], dict[str, Any]] | None = runner.facts(), runner.facts(attempt.arm)
     if numeric_error.is_random(runner.facts()):
         compared = confirmation.checked if attempt in confirmation.search.kept_attempts()[-1:] else None

@@ -24,7 +24,7 @@ from kperf.workflows import decisions, folders, ingest
 class TryResult(NamedTuple):
     experiment: str  # its name
     record: dict[str, Any]
-    manual_findings: list[Finding]  # those that kperf cannot apply from outside
+    manual_findings: list[Finding]  # those that kperf cannot apply, or could neither prove nor refute
 
 
 def try_remedies(
