@@ -58,9 +58,9 @@ def test_try_predicts_a_range_for_what_the_loader_hid(cli):
     traces = [training([20_000, 20_000, 200, 200], 20_000)]
     predictor = Predictor([])
     predictor.advise(traces)
-    low_us, likely_us, high_us = predictor.predict(traces, ("loader-workers",), ("autocast",))
-    assert low_us < likely_us == pytest.approx(8070, rel=0.02)
-    assert likely_us < high_us < GEMM_US
+    low, likely, high = predictor.predict(traces, ("loader-workers",), ("autocast",))
+    assert low < likely == pytest.approx(8070 / 10_000, rel=0.02)
+    assert likely < high < 1
 
 
 def test_a_wait_that_the_trace_lacks_is_inferred_but_not_promised(cli):

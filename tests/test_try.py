@@ -19,7 +19,7 @@ from kperf.gpu.inside.remedies import Patcher
 from kperf.gpu.inside.report import Report
 from kperf.runner.processes import Ended
 from kperf.runner.sandbox import session
-from kperf.runner.try_ import numeric_error, search, trials
+from kperf.runner.try_ import numeric_error, patch, search, trials
 from tests.support import DEMO, write
 
 HEAD = "import atexit, os, shutil, time, torch\nmodel = torch.nn.Linear(4, 4)\n"
@@ -468,3 +468,23 @@ def test_cuda_graphs_leave_out_the_part_of_a_model_that_keeps_a_tensor(body, sub
         "is_pytorchs": True,
         "submodule": submodule,
     }
+
+
+def test_a_step_is_marked_once_though_it_calls_several_models():
+    text = """import torch
+generator, critic = torch.nn.Linear(4, 4), torch.nn.Linear(4, 1)
+optimizer = torch.optim.SGD(critic.parameters(), lr=0.01)
+with torch.no_grad():
+    critic(torch.zeros(4))
+while True:
+    real = critic(torch.ones(4))
+    fake = generator(torch.ones(4))
+    (critic(fake) - real).backward()
+    optimizer.step()
+"""
+    facts = once(script(text)).facts
+    facts["possible"]["cuda-graph"] = {"submodule": ""}
+    [patched] = patch.write(["cuda-graph"], facts, Path.cwd()).files.values()
+    lines = [line.strip() for line in patched.decode().splitlines()]
+    marked = [line for previous, line in itertools.pairwise(lines) if "mark_step_begin" in previous]
+    assert marked == ["graphed(critic)(torch.zeros(4))", "real = graphed(critic)(torch.ones(4))"]

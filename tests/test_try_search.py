@@ -215,12 +215,12 @@ def searched(monkeypatch, step_us, predicted, budget_s=300):
         return [SimpleNamespace(remedy=remedy) for remedy in predicted]
 
     def predict(traces, since, remedies):
-        return [sum(map(predicted.get, remedies))] * 3
+        return [sum(map(predicted.get, remedies)) / 1000] * 3
 
     monkeypatch.setattr(trials.Program, "run", run)
     monkeypatch.setattr(arm_runner, "time", SimpleNamespace(monotonic=lambda: clock[0]))
     sandbox = SimpleNamespace(tier=Tier.NONE, replacing=nullcontext)
-    runner = arm_runner.ArmRunner(("train",), sandbox, 9, Path(), id, began=0)
+    runner = arm_runner.ArmRunner(("train",), sandbox, 9, budget_s, Path(), id, began=0)
     options = search.SearchOptions(("train",), (), False, budget_s, 9)
     confirmation = Confirmation(search.Search(options, runner, advise, predict))
     confirmation.search.run()
@@ -249,10 +249,24 @@ def test_cuda_graphs_are_tried_before_the_compiler_that_they_include(monkeypatch
     assert [attempt.remedies for attempt in confirmation.search.attempts] == [("cuda-graph",)]
 
 
+def test_a_single_process_that_contradicts_the_prediction_is_repeated(monkeypatch):
+    disturbed_us = itertools.chain([1000], itertools.repeat(500))
+    confirmation, _ = searched(monkeypatch, lambda arm: next(disturbed_us) if arm else 1000, {"autocast": 500})
+    assert arms.remedies_of(confirmation.search.kept) == ("autocast",) and confirmation.is_proven
+
+
+def test_a_gain_with_no_time_to_confirm_leaves_the_earlier_one(monkeypatch):
+    gains = {"autocast": 300, "compile": 400}
+    confirmation, seconds = searched(monkeypatch, lambda arm: 1000 - sum(map(gains.get, arm)), gains, budget_s=190)
+    assert [attempt.outcome for attempt in confirmation.search.attempts] == ["kept", "no time to confirm"]
+    assert confirmation.is_proven and seconds <= 190
+
+
 def test_a_budget_too_small_to_confirm_keeps_nothing_and_says_what_it_takes(monkeypatch):
     confirmation, seconds = searched(monkeypatch, lambda arm: 500 if arm else 1000, {"autocast": 500}, budget_s=70)
     assert (confirmation.search.kept, seconds <= 70) == ((), True)
-    assert confirmation.notes[0].startswith("No gain could be confirmed in this budget. That takes about --budget 1")
+    assert [attempt.outcome for attempt in confirmation.search.attempts] == ["no time to confirm"]
+    assert confirmation.search.needed_budget_s == 104
 
 
 def test_the_python_api_returns_the_record_that_it_stores(cli, monkeypatch, capsys):

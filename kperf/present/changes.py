@@ -319,7 +319,7 @@ def gain_rows(tried: list[Record]) -> list[Record]:
     return [
         {
             "remedy": (row["remedy"] or row["arm"]) + (f" ({row['flags']})" if row.get("flags") else ""),
-            "outcome": row["outcome"],
+            "outcome": row["outcome"].partition(":")[0],  # the error of a crash is printed under the table
             "predicted_gain": _gain_text(row["predicted_us"], row["predicted_low_us"], row["predicted_high_us"]),
             "measured_gain": _gain_text(row["measured_us"], row["low_us"], row["high_us"]),
             "step": _optional(duration, row["step_us"]),

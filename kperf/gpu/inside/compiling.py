@@ -40,25 +40,27 @@ class Compiler:
     def patch_model(self, module: Any, call: Call, is_on_gpu: bool) -> Call:
         """Returns the function to call in place of the module's."""
         if any(hasattr(layer, "_orig_mod") or layer._compiled_call_impl for layer in module.modules()):
-            return self._with_step_marks(call) if self.has_own_graphs else call
+            return self._with_step_marks(module, call) if self.has_own_graphs else call
         is_pytorchs = torch_facts.is_pytorchs(module)
         should_compile = self.should_apply("compile", is_pytorchs=is_pytorchs)
         figures = {"is_pytorchs": is_pytorchs, "submodule": "", **self.graph_figures, "has_own_compile": False}
         if is_on_gpu and self.should_apply("cuda-graph", **figures):
             if not figures["submodule"]:
-                return self._with_step_marks(self._compiled_module("cuda-graph", module, call, mode=_GRAPH_MODE))
+                graphed = self._compiled_module("cuda-graph", module, call, mode=_GRAPH_MODE)
+                return self._with_step_marks(module, graphed)
             for part in _parts(module, figures["submodule"]):
                 part._compiled_call_impl = self._compiled_module("cuda-graph", part, part._call_impl, mode=_GRAPH_MODE)
-            return self._with_step_marks(call)
+            return self._with_step_marks(module, call)
         if should_compile:
             return self._compiled_module("compile", module, call)
         return self._watching_state(module, call) if is_on_gpu else call
 
-    def _with_step_marks(self, call: Call) -> Call:
-        """Tells the CUDA graphs that the outputs of the previous call are no longer needed."""
+    def _with_step_marks(self, module: Any, call: Call) -> Call:
+        """Tells the CUDA graphs that the outputs of the previous step are no longer needed."""
 
         def marked(*arguments: Any, **options: Any) -> Any:
-            self.torch.compiler.cudagraph_mark_step_begin()
+            if self.report.places.opens_step(module):
+                self.torch.compiler.cudagraph_mark_step_begin()
             return call(*arguments, **options)
 
         return marked

@@ -22,6 +22,8 @@ class Places:
         self.facts: dict[str, list[Any]] = {"models": [], "optimizers": [], "loaders": [], "trainers": [], "files": []}
         self.models: dict[int, dict[str, Any]] = {}  # each module's record, by its id
         self.optimizers: dict[str, tuple[Any, dict[str, Any]]] = {}  # a weak reference to each, and its record
+        self.first_model: int | None = None  # its id
+        self.first_lines: dict[tuple[Any, bool], int] = {}  # that call it, for each function and grad mode
 
     def watch(self, torch: Any) -> None:
         self.torch = torch
@@ -31,6 +33,20 @@ class Places:
 
     def _read_checkpoint_options(self, module: Any) -> None:
         self.facts["checkpoint_options"] = torch_facts.checkpoint_options(module)
+
+    def opens_step(self, module: Any) -> bool:
+        """Returns whether this call of an outermost module begins a step, so that earlier outputs may be overwritten.
+
+        It does on each function's first line that calls the first model. A GAN's later calls need the earlier outputs.
+        """
+        self.first_model = self.first_model or id(module)
+        if id(module) != self.first_model:
+            return False
+        frame: Any = sys._getframe()
+        while frame.f_back and not imports.is_users(frame.f_code.co_filename):
+            frame = frame.f_back
+        line: int = frame.f_lineno
+        return line == self.first_lines.setdefault((frame.f_code, self.torch.is_grad_enabled()), line)
 
     def model_called(self, module: Any, result: Any) -> None:
         """Records a call of an outermost module. Each line that calls it is recorded once."""
@@ -47,6 +63,7 @@ class Places:
             self.facts["models"].append(self.models[id(module)])
         model = self.models[id(module)]
         call["returns_floats"] = isinstance(result, self.torch.Tensor) and result.dtype == self.torch.float32
+        call["opens_step"] = self.opens_step(module)
         if call in model["calls"]:
             return
         model["calls"].append(call)

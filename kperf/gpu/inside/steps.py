@@ -29,6 +29,7 @@ WARM_UP_STEPS = 4
 TRACED_STEPS = 4
 FEWEST_STEPS = WARM_UP_STEPS + TRACED_STEPS
 _MAX_TRACED_STEPS = 8
+_MAX_TRACED_PERIOD = 32  # steps
 _NOTABLE_LOADER_SHARE = 0.05  # of the step
 _MAX_FIRST_REQUEST_S = 20  # a longer first request is timed, since there may be no second
 _CALLS_TO_DEFINE_STEP = 3  # without an optimizer, the first module that is called this often defines the step
@@ -293,7 +294,9 @@ class StepWatcher:
     def _record_times(self, timer: BlockTimer) -> None:
         step_us, loader_us = timer.median_block()
         tracer_share = (_tracer_seconds() - self.tracer_start_s) / timer.elapsed_s()
-        self.report.facts.update(step_us=step_us, loader_us=loader_us, tracer_share=tracer_share)
+        self.report.facts.update(
+            step_us=step_us, loader_us=loader_us, tracer_share=tracer_share, timing_s=timer.elapsed_s()
+        )
 
     def _end_timing(self, timer: BlockTimer) -> None:
         self._record_times(timer)
@@ -304,6 +307,8 @@ class StepWatcher:
         facts = self.report.facts
         if facts["loader_us"] > _NOTABLE_LOADER_SHARE * facts["step_us"]:
             self._start_trace(1 + self.patcher.loaders.prefetched_batches, min(timer.block_unit, _MAX_TRACED_STEPS))
+        elif timer.period and TRACED_STEPS < timer.period <= _MAX_TRACED_PERIOD:
+            self._start_trace(warm_up_steps=1, traced_steps=timer.period)
         else:
             self._start_trace(warm_up_steps=1, traced_steps=TRACED_STEPS)
 

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from statistics import median
 from typing import NamedTuple
 
 BLOCKS = 3  # the last this many blocks give the step
@@ -11,6 +12,7 @@ _SETTLED_RATIO = 1.1  # of the slowest of those blocks to the fastest
 # A step that keeps varying is given up on after this many blocks or seconds.
 _MAX_BLOCKS = 9
 _MAX_SETTLING_S = 8
+_LONG_STEP_RATIO = 4  # to the median step
 
 
 class Block(NamedTuple):
@@ -18,6 +20,16 @@ class Block(NamedTuple):
 
     step_us: float
     loader_us: float  # the host was blocked in a data loader
+
+
+def _period(steps_s: list[float]) -> int | None:
+    """Returns the distance of the last three long steps if it is constant, as with the rollouts of a policy."""
+    limit_s = _LONG_STEP_RATIO * median(steps_s)
+    long_steps = [index for index, step_s in enumerate(steps_s) if step_s > limit_s]
+    if len(long_steps) < 3:
+        return None
+    first, second, third = long_steps[-3:]
+    return third - second if third - second == second - first > 1 else None
 
 
 class BlockTimer:
@@ -29,6 +41,8 @@ class BlockTimer:
         # Workers deliver their batches in bursts, so a block has a whole number of those.
         self.block_unit = -(-MIN_BLOCK_STEPS // workers) * workers if workers else MIN_BLOCK_STEPS
         self.blocks: list[Block] = []
+        self.steps_s: list[float] = []  # on the host
+        self.period: int | None = None  # the number of steps after which a long one recurs
         synchronize()
         self.start_s = self.last_step_s = time.perf_counter()
         self._begin_block(self.start_s)
@@ -46,11 +60,16 @@ class BlockTimer:
     def count_step(self) -> bool:
         """Returns whether the timing is complete."""
         self.block_steps += 1
-        self.last_step_s = time.perf_counter()
+        now_s = time.perf_counter()
+        self.steps_s.append(now_s - max(self.last_step_s, self.block_start_s))
+        self.last_step_s = now_s
         if self.block_steps % self.block_unit or self.last_step_s <= self.block_start_s + _MIN_BLOCK_S:
             return False
         self.synchronize()
         self._end_block(time.perf_counter())
+        if not self.period and (period := _period(self.steps_s)) and self.block_unit % period:
+            self.block_unit = self.period = period
+            self.blocks.clear()  # each held a different share of the long steps
         if len(self.blocks) < BLOCKS:
             return False
         return self.is_settled() or len(self.blocks) >= _MAX_BLOCKS or self.elapsed_s() > _MAX_SETTLING_S

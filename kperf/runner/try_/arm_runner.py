@@ -17,7 +17,7 @@ from kperf.runner.try_.arms import Changes
 from kperf.runner.try_.trials import Outcome
 from kperf.stats.difference import MIN_RUNS, Rules, judge
 
-_WARM_SHARE = 0.35  # of the time of a process that compiled, once the compiler's cache is filled
+_WARM_SHARE = 0.3  # of the compiler's time, once its cache is filled; 0.2 to 0.4 on public scripts
 
 
 class Gain(NamedTuple):
@@ -46,11 +46,16 @@ def compiles(arm: Changes) -> bool:
     return any(for_trials()[change.remedy].is_slow for change in arm)
 
 
+def _start_up_s(outcome: Outcome) -> float:
+    return float(outcome.ended.seconds - outcome.facts.get("timing_s", 0) - outcome.facts.get("tracing_s", 0))
+
+
 @dataclass
 class ArmRunner:
     command: tuple[str, ...]
     sandbox: Sandbox
     timeout_s: float
+    budget_s: float
     folder: Path
     notify: Callable[[str], None]
     outcomes: dict[Changes, list[Outcome]] = field(default_factory=lambda: defaultdict(list))  # without failed runs
@@ -65,7 +70,8 @@ class ArmRunner:
 
     def program(self, arm: Changes) -> trials.Program:
         known = self.facts()["possible"] if self.outcomes[()] else {}
-        return trials.Program(arms.command_of(self.command, arm), self.sandbox, self.timeout_s, known)
+        timeout_s = max(self.timeout_s, self.budget_s) if compiles(arm) else self.timeout_s  # a U-Net takes minutes
+        return trials.Program(arms.command_of(self.command, arm), self.sandbox, timeout_s, known)
 
     def announce(self, activity: str) -> None:
         self.notify(f"[{self.spent_s():.0f} s] {activity}")
@@ -121,10 +127,12 @@ class ArmRunner:
         if not self.outcomes[arm]:  # it is what remains of a longer arm
             timed = (other for other, outcomes in self.outcomes.items() if outcomes and set(arm) < set(other))
             return self.process_s(min(timed, key=len))
-        times_s = [outcome.ended.seconds - outcome.facts.get("tracing_s", 0) for outcome in self.outcomes[arm]]
-        if len(times_s) == 1 and compiles(arm):
-            return float(min(max(_WARM_SHARE * times_s[0], self.process_s(())), times_s[0]))
-        return float(min(times_s))
+        # The first process fills the caches of imports and data, so any later one shows the start-up better.
+        start_up_s = min(_start_up_s(outcome) for outcomes in self.outcomes.values() for outcome in outcomes)
+        if compiles(arm):
+            warm_share = _WARM_SHARE if len(self.outcomes[arm]) == 1 else 1
+            start_up_s += warm_share * (min(map(_start_up_s, self.outcomes[arm])) - start_up_s)
+        return start_up_s + float(min(outcome.facts.get("timing_s", 0) for outcome in self.outcomes[arm]))
 
     def shortest_process_s(self) -> float:
         return min(self.process_s(arm) for arm, outcomes in list(self.outcomes.items()) if outcomes)

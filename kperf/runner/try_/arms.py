@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from kperf.advice.remedies import for_trials
+from kperf.advice.remedies import catalog, for_trials
 
 AS_WRITTEN = "as written"  # the name of the arm with no change
 
@@ -31,6 +31,10 @@ def remedies_of(arm: Sequence[Change]) -> tuple[str, ...]:
 def injected(arm: Changes) -> tuple[str, ...]:
     """Returns the remedies that kperf applies from outside."""
     return tuple(change.remedy for change in arm if not change.flags)
+
+
+def changes_numerics(arm: Changes) -> bool:
+    return any(catalog()[change.remedy].changes_numerics for change in arm)
 
 
 def command_of(command: Sequence[str], arm: Changes) -> tuple[str, ...]:

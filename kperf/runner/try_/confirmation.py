@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from kperf.advice.remedies import catalog
 from kperf.runner import rounds
 from kperf.runner.processes import Ended
 from kperf.runner.sandbox.spec import Tier
@@ -42,10 +41,6 @@ class Confirmation:
 
     def run(self) -> None:
         search = self.search
-        if search.kept and not search.reserves_time:
-            needed_s = search.runner.spent_s() + search.confirmation_s()
-            self.notes.append(f"No gain could be confirmed in this budget. That takes about --budget {needed_s:.0f}.")
-            return
         self._check_without_randomness()
         if not search.kept:
             return
@@ -92,9 +87,9 @@ class Confirmation:
         if not numeric_error.is_random(search.runner.facts()):
             return  # each attempt was checked as it was timed
         reference = None
-        while inexact := [attempt for attempt in search.kept_attempts() if _changes_numerics(attempt.changes)]:
+        while inexact := [attempt for attempt in search.kept_attempts() if arms.changes_numerics(attempt.changes)]:
             # The other remedies stay in the reference, since data loader workers draw other augmentations.
-            exact = tuple(change for change in search.kept if not _changes_numerics((change,)))
+            exact = tuple(change for change in search.kept if not arms.changes_numerics((change,)))
             reference = reference or self._check(exact)
             outcome = self._check(search.kept)
             problem = reference.problem or outcome.problem or numeric_error.problem(reference.facts, outcome.facts)
@@ -160,7 +155,3 @@ class Confirmation:
         if outcome.problem or numeric_error.is_random(runner.facts()):
             return outcome
         return outcome._replace(problem=numeric_error.problem(runner.facts(), outcome.facts))
-
-
-def _changes_numerics(changes: Changes) -> bool:
-    return any(catalog()[change.remedy].changes_numerics for change in changes)

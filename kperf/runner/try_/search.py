@@ -22,6 +22,7 @@ KEPT = "kept"
 NO_GAIN = "no gain"
 NO_EFFECT = "did not take effect"
 UNPROVEN = "not proven"
+NO_TIME = "no time to confirm"
 _UNSUCCESSFUL = (NO_GAIN, UNPROVEN)
 
 # Gains, as shares of the step time.
@@ -30,7 +31,7 @@ _CLEAR_GAIN = 0.15  # a smaller gain may be noise between processes, and so need
 _RETRY_GAIN = 0.05  # a remedy that saved nothing is retried, later or with others, if it is predicted to save this
 
 MAX_RUNS = 6  # processes per arm, while a gain is neither proven nor refuted
-_COMPILE_COST = 4  # a process that compiles takes about this many times as long as one that does not
+_COMPILE_COST = 10  # trying the compiler and confirming its gain adds up to this many plain processes
 _STORED_TRACES = 2  # before and after
 
 Remedies = tuple[str, ...]
@@ -48,7 +49,7 @@ class SearchOptions(NamedTuple):
 class Attempt:
     changes: Changes  # one, or several that each saved too little alone
     baseline: Changes  # what was kept before this attempt
-    predicted: Sequence[float] | None  # the low, likely and high gain, in µs
+    predicted: Sequence[float] | None  # the low, likely and high gain, as shares of the baseline's step
     outcome: str
 
     @property
@@ -78,14 +79,13 @@ class Search:
     predictions: dict[tuple[Any, ...], Sequence[float] | None] = field(default_factory=dict)
     untried: list[str] = field(default_factory=list)  # the remedies for which the budget had no time
     analysis_s: float = 0  # the longest time that analysing a trace has taken
-    reserves_time: bool = True  # False if the budget is too small for any confirmation
+    needed_budget_s: float = 0  # to confirm the gains for which there was no time
 
     def run(self) -> None:
         inexact = [remedy for remedy in self.plan.remedies if catalog()[remedy].changes_numerics]
         if self.plan.exact and inexact:
             raise KperfError(f"--exact leaves out {inexact[0]}, which --remedy asks for")
         self._trace()
-        self.reserves_time = self._screening_s() > self.runner.shortest_process_s()
         self._try_findings()
         while self.kept not in self.captures and self._has_time(self.runner.process_s(self.kept) + self.analysis_s):
             if self._trace():
@@ -116,10 +116,21 @@ class Search:
             return KEPT if self.runner.gain(attempt.baseline, attempt.arm).is_significant else UNPROVEN
         return KEPT if share >= _CLEAR_GAIN else UNPROVEN
 
+    def _is_surprising(self, attempt: Attempt) -> bool:
+        """Returns whether a single process contradicts the prediction. A busy machine slows a process by up to half."""
+        if not attempt.predicted or len(self.runner.outcomes[self._least_run(attempt)]) > 1:
+            return False
+        _, likely_share, high_share = attempt.predicted
+        share = self._gain_share(attempt)
+        return share > 2 * high_share if share > MIN_GAIN else likely_share >= _CLEAR_GAIN
+
     def _may_be_proven(self, attempt: Attempt) -> bool:
         """Beyond three processes, only a large gain is worth time that other remedies could use."""
         most_runs = MAX_RUNS if self._gain_share(attempt) >= _CLEAR_GAIN else MIN_RUNS
         return self._verdict(attempt) == UNPROVEN and len(self.runner.outcomes[self._least_run(attempt)]) < most_runs
+
+    def _is_in_doubt(self, attempt: Attempt) -> bool:
+        return self._may_be_proven(attempt) or self._is_surprising(attempt)
 
     # The time budget
 
@@ -127,28 +138,28 @@ class Search:
         """Returns the remaining budget, less the time that storing the traces will take."""
         return self.plan.budget_s - self.runner.spent_s() - _STORED_TRACES * self.analysis_s
 
-    def confirmation_s(self) -> float:
-        """Returns about how long it takes to check the kept arm's results, and to prove its gain."""
+    def _confirmation_s(self, arm: Changes) -> float:
+        """Returns about how long it takes to check an arm's results, and to prove its gain."""
+        if not arm:
+            return 0
         original_s = self.runner.process_s(())
-        changed_s = self.runner.process_s(self.kept)
+        changed_s = self.runner.process_s(arm)
         check_s = 0.0
-        if numeric_error.is_random(self.runner.facts()) and not self.plan.exact:
-            check_s = original_s + changed_s * (2 if compiles(self.kept) else 1)  # without dropout, it compiles again
+        if numeric_error.is_random(self.runner.facts()) and arms.changes_numerics(arm):
+            check_s = original_s + changed_s * (2 if compiles(arm) else 1)  # without dropout, it compiles again
         return MIN_RUNS * (original_s + changed_s) + check_s
 
-    def _screening_s(self) -> float:
-        return self.remaining_s() - (self.confirmation_s() if self.reserves_time else 0)
-
     def _has_time(self, seconds: float) -> bool:
-        return self._screening_s() > seconds
+        return self.remaining_s() - self._confirmation_s(self.kept) > seconds
 
     def _least_run(self, attempt: Attempt) -> Changes:
         return min((attempt.baseline, attempt.arm), key=lambda arm: len(self.runner.outcomes[arm]))
 
     def _can_repeat(self, attempt: Attempt, pending: Sequence[str] = ()) -> bool:
-        """Returns whether a repeat leaves enough time to try each pending remedy, and to trace the result."""
+        """Returns whether a repeat leaves time to try each pending remedy, and to trace and confirm the result."""
         pending_cost = sum(_COMPILE_COST if for_trials()[remedy].is_slow else 1 for remedy in pending)
         others_s = (pending_cost + 1) * self.runner.shortest_process_s() + self.analysis_s
+        others_s += max(self._confirmation_s(attempt.arm) - self._confirmation_s(self.kept), 0)
         return self._has_time(self.runner.process_s(self._least_run(attempt)) + others_s)
 
     # Running the program
@@ -217,7 +228,7 @@ class Search:
         return may_differ and self._is_predicted_to_save(traced, (remedy,), _RETRY_GAIN)
 
     def _prediction(self, traced: Changes, remedies: Remedies) -> Sequence[float] | None:
-        """Returns the gain of the remedies on top of the kept ones, as predicted from the trace of the arm `traced`."""
+        """Returns the share of the kept arm's step that the remedies save, going by the trace of the arm `traced`."""
         key = (traced, self.kept, remedies)
         if key not in self.predictions:
             traces = self.captures[traced].traces
@@ -229,15 +240,15 @@ class Search:
         prediction = self._prediction(traced, remedies)
         if not prediction:
             return False
-        _, likely_us, _ = prediction
-        return likely_us > share * self.runner.step_us(self.kept)
+        _, likely_share, _ = prediction
+        return likely_share > share
 
     def _try_remedy(self, traced: Changes, remedy: str, pending: Sequence[str]) -> None:
         """Uses the program's own flag if it has one, and applies the remedy from outside if that does not work."""
         predicted = self._prediction(traced, (remedy,))
         if by_flag := arms.by_own_flag(remedy, self.plan.command, self.runner.facts()):
             self._try((by_flag,), predicted, pending)
-            has_worked = self.attempts[-1].outcome in (KEPT, *_UNSUCCESSFUL)
+            has_worked = self.attempts[-1].outcome in (KEPT, NO_TIME, *_UNSUCCESSFUL)
             if has_worked or not self._has_time(self.runner.shortest_process_s()):
                 return
         self._try((Change(remedy),), predicted, pending)
@@ -275,10 +286,15 @@ class Search:
         if attempt is None:
             self.attempts.append(attempt := Attempt(changes, self.kept, predicted, "was interrupted"))
         problem = self._run(arm) or self._no_effect(attempt) or self._wrong_results(attempt)
-        while not problem and self._may_be_proven(attempt) and self._can_repeat(attempt, pending):
+        while not problem and self._is_in_doubt(attempt) and self._can_repeat(attempt, pending):
             problem = self._run(self._least_run(attempt))
         attempt.outcome = problem or self._verdict(attempt)
-        if attempt.outcome == KEPT:
+        if attempt.outcome != KEPT:
+            return
+        if (missing_s := self._confirmation_s(arm) - self.remaining_s()) > 0:
+            attempt.outcome = NO_TIME
+            self.needed_budget_s = max(self.needed_budget_s, self.plan.budget_s + missing_s)
+        else:
             self.kept = arm
 
     def _no_effect(self, attempt: Attempt) -> str | None:

@@ -12,7 +12,7 @@ from kperf.advice.advisor import Advisor
 from kperf.advice.changes import Change
 from kperf.analysis import findings
 from kperf.parsing.toml_writing import toml_table
-from kperf.records import ReadOptions
+from kperf.records import HIGH, ReadOptions
 from kperf.records.runs import Finding, leading
 from kperf.redaction import redact, secret_values
 from kperf.roofline.hardware import Catalog, Profile
@@ -20,7 +20,7 @@ from kperf.runner import experiment
 from kperf.runner.try_ import arms, numeric_error
 from kperf.runner.try_.arms import Changes, name_of
 from kperf.runner.try_.confirmation import Confirmation
-from kperf.runner.try_.search import KEPT, NO_EFFECT, UNPROVEN, Attempt, Remedies, Search
+from kperf.runner.try_.search import KEPT, NO_EFFECT, NO_TIME, UNPROVEN, Attempt, Remedies, Search
 from kperf.wording import duration, percent, speedup
 from kperf.workflows import file_analysis
 
@@ -50,7 +50,10 @@ class Predictor:
         return regime.findings
 
     def predict(self, traces: Sequence[Path], since: Remedies, tried: Remedies) -> Sequence[float] | None:
-        """Returns the gain of the remedies `tried`, on top of those that were kept `since` the trace was taken."""
+        """Returns what the remedies `tried` save, on top of those that were kept `since` the trace was taken.
+
+        The gains are shares of the step, since a process on a busier host is slower both with and without a remedy.
+        """
         advisor = self.advisors[traces[0]]
         if not advisor:
             return None
@@ -65,7 +68,13 @@ class Predictor:
         # save nothing alone.
         alone = advisor.estimate(tried_changes)
         pattern = alone if alone.likely else joint
-        return [likely_us * gain_us / pattern.likely if pattern.likely else 0 for gain_us in pattern]
+        low_us, _, high_us = (likely_us * gain_us / pattern.likely if pattern.likely else 0 for gain_us in pattern)
+        # A kept remedy at its best, such as a loader that no longer sets the pace, leaves more to save.
+        best_us = advisor.gain_us(advisor.combined([*kept_changes, *tried_changes], HIGH))
+        best_us -= advisor.gain_us(advisor.combined(kept_changes, HIGH))
+        step_us = advisor.untraced_us - kept_gain_us
+        high_us = max(high_us, min(best_us, joint.high - kept_gain_us))
+        return [gain_us / step_us for gain_us in (low_us, likely_us, high_us)]
 
 
 def _changes_of(advisor: Advisor, tried: Remedies) -> list[Change]:
@@ -83,13 +92,15 @@ def _change_row(confirmation: Confirmation, attempt: Attempt) -> dict[str, Any]:
         **dict.fromkeys((*_PREDICTED_KEYS, *_MEASURED_KEYS)),
         "flags": " ".join(flag for change in attempt.changes for flag in change.flags),
     }
+    is_confirmed_alone = confirmation.search.kept_attempts() == [attempt] and not attempt.baseline
     if attempt.predicted:
-        row |= zip(_PREDICTED_KEYS, attempt.predicted, strict=True)
+        before_us = geometric_mean(confirmation.original_us) if is_confirmed_alone else runner.step_us(attempt.baseline)
+        row |= {key: share * before_us for key, share in zip(_PREDICTED_KEYS, attempt.predicted, strict=True)}
     if not runner.outcomes[attempt.arm] or attempt.outcome == NO_EFFECT:
         return row
     row |= runner.gain(attempt.baseline, attempt.arm)._asdict()
     row |= {"step_us": runner.step_us(attempt.arm), "peak_memory_bytes": runner.facts(attempt.arm)["peak_memory_bytes"]}
-    if confirmation.search.kept_attempts() == [attempt] and not attempt.baseline:
+    if is_confirmed_alone:
         row |= confirmation.gain._asdict() | {"step_us": geometric_mean(confirmation.changed_us)}
     compared: tuple[dict[str, Any], dict[str, Any]] | None = runner.facts(), runner.facts(attempt.arm)
     if numeric_error.is_random(runner.facts()):
@@ -129,6 +140,11 @@ def _notes(confirmation: Confirmation, changes: list[dict[str, Any]]) -> list[st
     outcomes = (outcome for arm in ((), search.kept) for outcome in runner.outcomes[arm][:1])
     if warning := next(filter(None, (outcome.overhead_warning() for outcome in outcomes)), None):
         notes.append(warning)
+    if unconfirmed := [name_of(attempt.changes) for attempt in search.attempts if attempt.outcome == NO_TIME]:
+        notes.append(
+            f"There was no time to confirm the gain of {', '.join(unconfirmed)}. "
+            f"That takes about --budget {search.needed_budget_s:.0f}."
+        )
     if search.untried:
         notes.append(f"The budget ran out before {', '.join(search.untried)} could be tried.")
     if not runner.facts()["has_gpu"]:
@@ -159,7 +175,7 @@ def manual_findings(search: Search) -> list[Finding]:
     decided = {
         remedy
         for attempt in search.attempts
-        if attempt.outcome not in (NO_EFFECT, UNPROVEN) and search.runner.outcomes[attempt.arm]
+        if attempt.outcome not in (NO_EFFECT, NO_TIME, UNPROVEN) and search.runner.outcomes[attempt.arm]
         for remedy in attempt.remedies
     }
     decided |= {included for change in search.kept for included in remedies.for_trials()[change.remedy].includes}

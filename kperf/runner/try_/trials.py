@@ -13,7 +13,7 @@ import psutil
 
 from kperf.errors import KperfError
 from kperf.gpu import inside
-from kperf.gpu.inside.steps import FEWEST_STEPS
+from kperf.gpu.inside.steps import FEWEST_STEPS, WARM_UP_STEPS
 from kperf.records.names import natural
 from kperf.redaction import redact, secret_values
 from kperf.runner import processes
@@ -81,7 +81,7 @@ class Program:
         tasks: Sequence[str],
         is_over: Callable[[], bool] = lambda: False,
     ) -> Outcome:
-        """Runs one trial, and leaves its traces in `out`. `is_over` may stop it.
+        """Runs one trial, and leaves its traces in `out`. `is_over` may stop it until it has warmed up.
 
         The tasks are `time` and `trace`, or `check`, which samples the results of two steps with dropout turned off.
         """
@@ -198,7 +198,7 @@ class _Watch:
             self._check_processes()
         if seconds > self.last_step_s + self.timeout_s:
             self.problem = f"{'hung' if steps else 'took no step'} for {self.timeout_s:g} s"
-        elif self.is_over():
+        elif steps <= WARM_UP_STEPS and self.is_over():  # after the warm-up, the result is seconds away
             self.problem = "was stopped, since the budget is spent"
         return bool(self.problem) or _is_done(process_reports)
 

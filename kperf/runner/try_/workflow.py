@@ -48,7 +48,7 @@ def try_remedies(
     predictor = search_record.Predictor(store.profiles())
     with session.opened(has_sandbox) as sandbox:
         folder = folders.new_folder(store, name, traces_dir)
-        runner = ArmRunner(options.command, sandbox, options.timeout_s, folder, notify)
+        runner = ArmRunner(options.command, sandbox, options.timeout_s, options.budget_s, folder, notify)
         confirmation = Confirmation(Search(options, runner, predictor.advise, predictor.predict))
         notify(*sandbox.notice())
         try:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from textwrap import indent
 
 import libcst as cst
+from msgspec.structs import replace
 
 from kperf.advice import remedies
 from kperf.gpu.inside.torch_facts import EACH_CHILD
@@ -82,7 +83,8 @@ def cuda_graph(project: Project, edits: Edits) -> None:
         _compile_with_graphs(project, edits, models, submodule)
     if not all(map(_is_called_directly, models)):
         raise Unwritable("a library calls the model, so the start of a step cannot be marked")
-    for source, call in _calls(project, models):
+    opening = [replace(model, calls=tuple(call for call in model.calls if call.opens_step)) for model in models]
+    for source, call in _calls(project, opening):
         statement = source.statement_of(call)
         if _is_repeated_in_statement(source, call):
             raise Unwritable("one statement calls the model repeatedly, so the start of a step cannot be marked")

@@ -33,6 +33,7 @@ class Call(msgspec.Struct, frozen=True, kw_only=True):
 
 class ModelCall(Call, frozen=True):
     returns_floats: bool = False  # the result was a single fp32 tensor
+    opens_step: bool = True  # no output of an earlier call is needed any more
 
 
 class Model(msgspec.Struct, frozen=True):
