@@ -114,6 +114,40 @@ def test_a_synchronization_that_splits_the_model_is_removed_before_a_graph(cli):
     assert (found["remove-sync"]["position"], found["cuda-graph"]["position"]) == (1, 2)
 
 
+@pytest.mark.parametrize("is_constant", [True, False])
+def test_a_mask_of_constant_size_does_not_rule_out_a_graph(cli, is_constant):
+    def build(trace, now):
+        trace.op("aten::index", now + 1, now + 39).copy("DtoH (Device -> Pinned)", 4, now + 8, now + 10, now + 2)
+        trace.call("cudaStreamSynchronize", now + 5, now + 38)
+        size = 140 if is_constant else 140 + now
+        selected = ("aten::add", ADD, {"dims": [[size], [size], []], "types": ["float", "float", "Scalar"]})
+        issue(trace, now + OP_US, [selected, *layers(20)])
+
+    graph = findings(cli, steps(build, 82 * OP_US + 10)).get("cuda-graph")
+    assert bool(graph) == is_constant
+    if graph:
+        assert graph["gain_low_us"] == 0 and graph["gain_pct"] > 80
+        assert "compute their indices once, before the loop" in graph["change"]
+
+
+def test_gathering_the_gradients_for_a_foreach_op_is_not_other_host_work(cli):
+    def build(trace, now):
+        issue(trace, issue(trace, now, layers(20)) + 5000, [("aten::_foreach_norm", "multi_tensor_apply_kernel", {})])
+
+    assert "offload-host-work" not in findings(cli, steps(build, 81 * OP_US + 5010))
+
+
+@pytest.mark.parametrize(("callee_end", "site"), [(9, "train.py (main)"), (4 * 3300, "train.py:44 (main)")])
+def test_a_frame_that_moved_on_since_the_profiler_started_has_no_line(cli, callee_end, site):
+    def build(trace, now):
+        if not now:
+            trace.frame("train.py(44): main", 0, 4 * 3300).frame("torch/optim/adam.py(7): step", 1, callee_end)
+            trace.frame("torch/profiler/profiler.py(236): start_trace", 2, 8)
+        issue(trace, now + 10, layers(20))
+
+    assert findings(cli, steps(build, 3300))["cuda-graph"]["site"] == site
+
+
 @pytest.mark.parametrize("step_count", [1, 4])
 def test_an_optimizer_that_steps_for_each_parameter_group_ends_one_step(cli, step_count):
     trace = PyTorch()

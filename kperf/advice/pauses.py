@@ -26,13 +26,22 @@ class Pause(NamedTuple):
 
 
 def find(step: AnalysedStep) -> list[Pause]:
-    """Returns the pauses outside loaders and optimizers. An optimizer's loop over its parameters is launch overhead."""
+    """Returns the pauses outside loaders. A loop over the model's parameters is launch overhead, and not a pause."""
     pauses = [
         _pause_before(step, call)
         for call, untraced_us in zip(step.program.api_calls, step.program.host_work_us(1), strict=True)
         if untraced_us > _MIN_PAUSE_US and not call.loading_us
     ]
-    return [pause for pause in pauses if not any(text.name.startswith("Optimizer.step") for text in pause.enclosing)]
+    return [pause for pause in pauses if not _is_loop_over_parameters(step, pause)]
+
+
+def _is_loop_over_parameters(step: AnalysedStep, pause: Pause) -> bool:
+    """An optimizer has such a loop. So does gradient clipping, which gathers the tensors for a foreach op."""
+    if any(text.name.startswith("Optimizer.step") for text in pause.enclosing):
+        return True
+    later_calls = (call for call in step.program.api_calls if call.host_call >= pause.call.host_call and call.launches)
+    next_call = next(later_calls, None)
+    return bool(next_call and "_foreach_" in step.rows[step.sample.launches[next_call.launches[0]].measurement].label)
 
 
 def recurring(step: AnalysedStep) -> list[Pause]:

@@ -18,6 +18,8 @@ from kperf.replay.ranks import Rendezvous
 from kperf.roofline import usual
 from kperf.roofline.hardware import Profile
 
+_STEPS_TO_SHOW_FIXED_SHAPES = 3
+
 
 @dataclass(frozen=True)
 class Call:
@@ -167,6 +169,14 @@ class AnalysedStep:
         """Returns whether the host's work recurs in later steps. A step that captures a graph is start-up."""
         return bool(self.repeats) and not any("StreamBeginCapture" in call.name for call in self.sample.host_calls)
 
+    @cached_property
+    def has_fixed_shapes(self) -> bool:
+        """Returns whether shapes were recorded, and each of them occurs equally often in every step."""
+        if self.repeats < _STEPS_TO_SHOW_FIXED_SHAPES or not any(text.dims for text in self.sample.texts):
+            return False
+        rows = (call.row for call in self.calls)
+        return all(row.calls and row.steps and row.calls % row.steps == 0 for row in rows)
+
     def typical_sol(self, kind: str) -> Estimate:
         """Returns the share of the speed of light that a kernel of this kind reaches on this GPU."""
         return usual.share(kind, self.profile.name if self.profile else None)
@@ -190,7 +200,7 @@ def site(weighted_ranges: Iterable[tuple[float, Iterable[Text]]], default: str) 
     for time_us, enclosing in weighted_ranges:
         texts = list(enclosing)
         frame = next((text.name for text in texts if text.kind == "frame"), "")
-        location = re.sub(r"\((\d+)\): (.*)", r":\1 (\2)", frame)
+        location = re.sub(r": (.*)", r" (\1)", re.sub(r"\((\d+)\): ", r":\1: ", frame))
         modules = "/".join(re.sub(r"_\d+$", "", text.name) for text in reversed(texts) if text.kind == "module")
         time_ns[", ".join(filter(None, (location, modules)))] += round(1e3 * time_us) + 1
     return next((name for name, _ in time_ns.most_common() if name), default)

@@ -121,7 +121,7 @@ def is_collective(kernel: str) -> bool:
 @lru_cache(maxsize=1 << 16)
 def is_user_frame(frame: str) -> bool:
     """Returns whether a Python frame, such as `train.py(82): step`, is outside the libraries."""
-    match = re.match(r"([^<].*)\.py\(\d+\)", frame)
+    match = re.match(r"([^<].*)\.py(\(\d+\)|: )", frame)
     if not match or re.search(r"torchinductor_|<eval_with_key>", frame):
         return False
     path = re.split(r"(?:site|dist)-packages/|/lib/python[\d.]+/(?!site-|dist-)", match[1].replace("\\", "/"))[-1]

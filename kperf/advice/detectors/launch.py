@@ -2,7 +2,8 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import replace
 from statistics import median
 
 from kperf.advice import compiled, constants, pauses
@@ -10,7 +11,7 @@ from kperf.advice.detectors import fusion, growth, optimizer, planning, sync
 from kperf.advice.ops import calls_of
 from kperf.advice.proposal import Proposal, shortened
 from kperf.advice.step import AnalysedStep, launches_of, site
-from kperf.records import HIGH, LIKELY, families
+from kperf.records import HIGH, LIKELY, LOW, families
 from kperf.records.steps import PYTORCH_STACKS
 from kperf.replay.constants import LATENCY_US
 from kperf.replay.edits import Edit, together
@@ -22,7 +23,9 @@ _TRANSFORMERS_MODEL = re.compile(r"ForCausalLM|ForConditionalGeneration|LMHeadMo
 _MAX_LAUNCH_GAP_US = 2 * LATENCY_US  # a longer gap has another cause, and a graph does not close it
 
 
-def _capturable_segments(step: AnalysedStep, first_dynamic_call: int) -> Iterator[list[ApiCall]]:
+def _capturable_segments(
+    step: AnalysedStep, first_dynamic_call: int, removed_waits: Collection[int]
+) -> Iterator[list[ApiCall]]:
     """Yields the runs of API calls that a CUDA graph could capture.
 
     A graph cannot contain a synchronization, long host work, or another graph. Nor can it contain anything from the
@@ -35,7 +38,8 @@ def _capturable_segments(step: AnalysedStep, first_dynamic_call: int) -> Iterato
             continue
         replays_graph = any(step.sample.launches[index].in_graph for index in call.launches)
         follows_pause = call.loading_us or call.host_call in paused_calls
-        if call.blocks or replays_graph or follows_pause or call.host_call >= first_dynamic_call:
+        blocks = call.blocks and call.host_call not in removed_waits
+        if blocks or replays_graph or follows_pause or call.host_call >= first_dynamic_call:
             yield segment
             segment = []
         else:
@@ -119,9 +123,13 @@ def detect(step: AnalysedStep) -> Iterator[Proposal]:
     waits = sync.blocking_calls_by_cause(step)
     dynamic_ops = [(calls[0], op) for op, calls in waits.items() if sync.REASONS.get(op) == "shape"]
     first_dynamic_call, dynamic_op = min(dynamic_ops, default=(len(step.sample.host_calls) + 1, None))
+    # A mask whose size never changes is likely a constant, such as a graph's training nodes.
+    constant_masks = {index for _, op in dynamic_ops for index in waits[op] if step.has_fixed_shapes}
+    if constant_masks:
+        first_dynamic_call = len(step.sample.host_calls) + 1
     segments = [
         segment
-        for segment in _capturable_segments(step, first_dynamic_call)
+        for segment in _capturable_segments(step, first_dynamic_call, constant_masks)
         if len(_launches(segment)) >= _MIN_GRAPH_LAUNCHES
     ]
     calls = [call for segment in segments for call in segment]
@@ -131,13 +139,19 @@ def detect(step: AnalysedStep) -> Iterator[Proposal]:
         yield static_cache
         return
     has_graphs = sum(launch.in_graph for launch in step.sample.launches) >= _MIN_GRAPH_LAUNCHES
-    is_by_compiler = step.stack in PYTORCH_STACKS and step.is_training and not has_graphs
+    is_by_compiler = step.stack in PYTORCH_STACKS and step.is_training and not (has_graphs or constant_masks)
     update = compiled.update_launches(step)
     in_model = [call for call in calls if update.isdisjoint(call.launches)]
     chains = fusion.find_chains(step, step.explained | update) if is_by_compiler and not step.is_compiled else []
 
     def edit(scenario: int) -> Edit:
         """The compiler's graphs hold the model alone. A capture by hand also holds the update, and is cheap to call."""
+        if constant_masks:
+            return (
+                Edit()
+                if scenario == LOW
+                else replace(_replayed(step, calls, scenario), unblocked=frozenset(constant_masks))
+            )
         entry_us = 0 if step.is_compiled else compiled.entry_us(step, scenario)
         compiler_saves_nothing = _issuing_us(step, in_model) <= entry_us
         if is_by_compiler and scenario == HIGH:  # the compiler also fuses, which took nanoGPT below its traced GPU time
@@ -153,6 +167,7 @@ def detect(step: AnalysedStep) -> Iterator[Proposal]:
         "waits_between": len(segments) > 1 and bool(waits),
         "layer_stack": compiled.layer_stack(step),
         "sizing_op": dynamic_op,
+        "has_fixed_shapes": step.has_fixed_shapes,
         "has_graphs": has_graphs,
         "grows_a_cache": not step.is_training and sync.is_decode_loop(step),
         "optimizer": optimizer.name_of(step),

@@ -22,13 +22,13 @@ def without_planning(found: Sequence[Pause], share_left: float) -> Edit:
     return Edit(pauses={pause.call.host_call: 1 - pause.op_share * (1 - share_left) for pause in found})
 
 
-def _proposal(remedy: str, op: str, found: Sequence[Pause], share_left: Estimate) -> Proposal:
+def _proposal(step: AnalysedStep, remedy: str, op: str, found: Sequence[Pause], share_left: Estimate) -> Proposal:
     return Proposal(
         remedy,
         lambda scenario: without_planning(found, share_left[scenario]),
         target={"op": op} if remedy == "fixed-shapes" else {},
         amounts={"time_us": sum(pause.op_share * pause.call.host_work_us for pause in found)},
-        figures={"op": op},
+        figures={"op": op, "has_fixed_shapes": step.has_fixed_shapes},
         site=site(((pause.call.host_work_us, pause.enclosing) for pause in found), op),
     )
 
@@ -42,6 +42,6 @@ def detect(step: AnalysedStep) -> Iterator[Proposal]:
         elif pause.op and pause.is_in_library:
             by_op[pause.op.name].append(pause)
     if in_attention and (op := in_attention[0].op):
-        yield _proposal("attention-backend", op.name, in_attention, constants.LEFT_OF_A_CUDNN_PLAN)
+        yield _proposal(step, "attention-backend", op.name, in_attention, constants.LEFT_OF_A_CUDNN_PLAN)
     for name, found in by_op.items():
-        yield _proposal("fixed-shapes", name, found, constants.LEFT_OF_A_LIBRARY_PAUSE)
+        yield _proposal(step, "fixed-shapes", name, found, constants.LEFT_OF_A_LIBRARY_PAUSE)

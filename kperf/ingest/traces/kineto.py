@@ -22,6 +22,7 @@ from kperf.ingest.traces import kineto_comms
 from kperf.ingest.traces.chrome import Clock, parse_int, text
 from kperf.ingest.traces.json_stream import EventStream
 from kperf.ingest.traces.kineto_events import LAUNCHES, Args, Batch, Event, Role
+from kperf.ingest.traces.kineto_frames import without_stale_lines
 from kperf.parsing import files
 from kperf.records import ReportedGpu
 from kperf.records.sample import TimedLoader
@@ -174,7 +175,7 @@ class _Collector:
         unlaunched = np.setdiff1d(np.flatnonzero(kernel), call).tolist()
         named = {index: text(raw_names[kernel[index]]) for index in unlaunched}
         trace = replace(trace, launches=launches, host_calls=calls, call_kernels=named)
-        trace = replace(trace, ranges=_ranges_trimmed_to_calls(trace))
+        trace = without_stale_lines(replace(trace, ranges=_ranges_trimmed_to_calls(trace)))
         trace = replace(trace, notes=self.comms.notes(), messages=list(self.comms.messages))
         device, time, size = columns(self.allocated, 3)
         trace = replace(trace, allocated={number: (time[rows], size[rows]) for number, rows in split(device).items()})
