@@ -130,6 +130,30 @@ def test_a_mask_of_constant_size_does_not_rule_out_a_graph(cli, is_constant):
         assert "compute their indices once, before the loop" in graph["change"]
 
 
+@pytest.mark.parametrize("varies", [True, False])
+def test_batches_of_different_lengths_are_padded_before_a_graph(cli, varies):
+    def build(trace, now):
+        recorded = {"dims": [[64 + now * varies // 100, 64], [64, 64]], "types": ["float", "float"]}
+        end = issue(trace, now, [("aten::mm", GEMM, recorded), ("aten::add", ADD, {})] * 80)
+        trace.op(BACKWARD, now + 80 * OP_US, end)
+
+    graph = findings(cli, steps(build, 160 * OP_US + 10))["cuda-graph"]
+    assert ("Pad the batches" in graph["change"], graph["gain_low_us"] == 0) == (varies, varies)
+
+
+def test_each_model_of_a_step_costs_a_call_of_the_compiled_code(cli):
+    def gain_us(models):
+        def build(trace, now):
+            length = 80 * OP_US // models
+            for index in range(models):
+                trace.frame(f"nn.Module: Net_{index}", now + index * length, now + (index + 1) * length - 1)
+            training(trace, now)
+
+        return findings(cli, steps(build, 160 * OP_US + 10, name=f"models{models}"))["cuda-graph"]["gain_us"]
+
+    assert gain_us(1) - gain_us(4) == pytest.approx(3000, rel=0.1)
+
+
 def test_gathering_the_gradients_for_a_foreach_op_is_not_other_host_work(cli):
     def build(trace, now):
         issue(trace, issue(trace, now, layers(20)) + 5000, [("aten::_foreach_norm", "multi_tensor_apply_kernel", {})])

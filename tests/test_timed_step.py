@@ -2,9 +2,11 @@
 
 import json
 
+import numpy as np
 import pytest
 
 from kperf.runner.try_.search_record import Predictor
+from kperf.trace.steps import classes
 from tests.support import CORPUS, needs_corpus, steps
 
 WORKERS = "enumerate(DataLoader)#_MultiProcessingDataLoaderIter.__next__"
@@ -52,6 +54,13 @@ def test_what_a_slow_loader_hides_is_listed_after_it(cli):
     assert (autocast["remedy"], autocast["gain_us"]) == ("autocast", 0)
     assert autocast["gain_left_us"] > GEMM_US / 2
     assert "Gain: nothing alone, and about 8.07 ms per step once the host keeps up." in cli("advise", path).stdout
+
+
+def test_a_long_step_is_no_outlier_if_the_others_are_too_fast_even_with_the_profiler():
+    lengths = np.array([16] * 15 + [568])
+    is_long = lengths > 16
+    assert not classes.without_typical(is_long, lengths, timed_ns=28).any()
+    assert classes.without_typical(is_long, lengths, timed_ns=15).sum() == 1
 
 
 def test_try_predicts_a_range_for_what_the_loader_hid(cli):

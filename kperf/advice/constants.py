@@ -30,6 +30,7 @@ FUSED_CHAIN_FACTOR = Estimate(2.9, 1.25, 0.8)
 # Five host-bound programs gained from nothing to 0.8 of the host's time for their fused ops.
 LEFT_OF_A_FUSED_LAUNCH = Estimate(1.0, 0.15, 0.0)
 COMPILED_PASS_US = Estimate(1500, 1000, 0)  # the host's time to enter and leave a compiled forward and backward pass
+USUAL_LAUNCH_US = 40  # the host's time per eager launch where that was measured; a slower host needs longer for both
 SLOW_NORM_PCT = 25  # PyTorch's layer norm stays below this SOL on rows of fewer than about 200 elements
 
 # Shares of the host's time per batch.

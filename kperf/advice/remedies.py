@@ -24,6 +24,7 @@ class Trial(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     on_cpu: bool = False  # it is worth a try on a program without a GPU
     is_slow: bool = False  # its first trial compiles for a long time
     without_finding: bool = False  # it is tried wherever it would change something, since no trace shows its gain
+    is_partial: bool = False  # the user can apply it to more of the step, so no trial settles its finding
     includes: tuple[str, ...] = ()  # the remedies that need no trial once it is kept
     flags: str = ""  # a pattern for the names of a program's own options that apply it
     flag_values: tuple[str, ...] = ()  # the values that apply it, if such an option has choices

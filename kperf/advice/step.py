@@ -170,12 +170,26 @@ class AnalysedStep:
         return bool(self.repeats) and not any("StreamBeginCapture" in call.name for call in self.sample.host_calls)
 
     @cached_property
+    def _shows_shapes(self) -> bool:
+        return self.repeats >= _STEPS_TO_SHOW_FIXED_SHAPES and any(text.dims for text in self.sample.texts)
+
+    @cached_property
+    def _steady_rows(self) -> set[int]:
+        """The positions of the rows that the mean step calls as often as this one."""
+        counts = Counter(call.row.position for call in self.calls)
+        rows = ((self.rows[position], count) for position, count in counts.items())
+        return {row.position for row, count in rows if row.steps and row.calls == count * row.steps}
+
+    @cached_property
     def has_fixed_shapes(self) -> bool:
-        """Returns whether shapes were recorded, and each of them occurs equally often in every step."""
-        if self.repeats < _STEPS_TO_SHOW_FIXED_SHAPES or not any(text.dims for text in self.sample.texts):
-            return False
-        rows = (call.row for call in self.calls)
-        return all(row.calls and row.steps and row.calls % row.steps == 0 for row in rows)
+        """Returns whether each shape is known to occur equally often in every step."""
+        return self._shows_shapes and all(call.row.position in self._steady_rows for call in self.calls)
+
+    @cached_property
+    def has_varying_shapes(self) -> bool:
+        """Returns whether all of its GEMMs are known to change their shapes, as when each batch has its own length."""
+        gemms = self.of_family(families.GEMM)
+        return self._shows_shapes and bool(gemms) and self._steady_rows.isdisjoint(call.row.position for call in gemms)
 
     def typical_sol(self, kind: str) -> Estimate:
         """Returns the share of the speed of light that a kernel of this kind reaches on this GPU."""

@@ -141,17 +141,17 @@ def detect(step: AnalysedStep) -> Iterator[Proposal]:
     has_graphs = sum(launch.in_graph for launch in step.sample.launches) >= _MIN_GRAPH_LAUNCHES
     is_by_compiler = step.stack in PYTORCH_STACKS and step.is_training and not (has_graphs or constant_masks)
     update = compiled.update_launches(step)
-    in_model = [call for call in calls if update.isdisjoint(call.launches)]
+    outside = update | compiled.launches_between_modules(step)
+    in_model = [call for call in calls if outside.isdisjoint(call.launches)]
     chains = fusion.find_chains(step, step.explained | update) if is_by_compiler and not step.is_compiled else []
+    needs_padding = step.is_training and step.has_varying_shapes and not dynamic_op
 
     def edit(scenario: int) -> Edit:
         """The compiler's graphs hold the model alone. A capture by hand also holds the update, and is cheap to call."""
+        if scenario == LOW and (constant_masks or needs_padding):  # the program may not allow fixed shapes
+            return Edit()
         if constant_masks:
-            return (
-                Edit()
-                if scenario == LOW
-                else replace(_replayed(step, calls, scenario), unblocked=frozenset(constant_masks))
-            )
+            return replace(_replayed(step, calls, scenario), unblocked=frozenset(constant_masks))
         entry_us = 0 if step.is_compiled else compiled.entry_us(step, scenario)
         compiler_saves_nothing = _issuing_us(step, in_model) <= entry_us
         if is_by_compiler and scenario == HIGH:  # the compiler also fuses, which took nanoGPT below its traced GPU time
@@ -168,6 +168,7 @@ def detect(step: AnalysedStep) -> Iterator[Proposal]:
         "layer_stack": compiled.layer_stack(step),
         "sizing_op": dynamic_op,
         "has_fixed_shapes": step.has_fixed_shapes,
+        "needs_padding": needs_padding,
         "has_graphs": has_graphs,
         "grows_a_cache": not step.is_training and sync.is_decode_loop(step),
         "optimizer": optimizer.name_of(step),

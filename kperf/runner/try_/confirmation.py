@@ -64,6 +64,8 @@ class Confirmation:
                     f"{len(self.changed_us)} rounds against the original did not confirm the gain of "
                     f"{arms.name_of(self.search.kept)}. Time it on a quieter machine."
                 )
+            elif not self.notes:  # nothing else has gone wrong
+                self.notes.append(f"kperf was stopped before it had confirmed {arms.name_of(self.search.kept)}.")
             for attempt in self.search.kept_attempts():
                 self.search.drop(attempt, UNPROVEN)
         if not self.search.kept:

@@ -177,6 +177,7 @@ def manual_findings(search: Search) -> list[Finding]:
         for attempt in search.attempts
         if attempt.outcome not in (NO_EFFECT, NO_TIME, UNPROVEN) and search.runner.outcomes[attempt.arm]
         for remedy in attempt.remedies
+        if not remedies.for_trials()[remedy].is_partial
     }
     decided |= {included for change in search.kept for included in remedies.for_trials()[change.remedy].includes}
     captures = [capture for arm, capture in search.captures.items() if capture.traces and set(arm) <= set(search.kept)]

@@ -13,6 +13,8 @@ _MAX_CLASSES = 6  # each class is replayed, which takes time
 _MIN_DIFFERENCE = 0.15  # two classes differ in some feature by at least this share of the mean step
 _MIN_EXPLAINED_SHARE = 0.01  # a split must account for this share of the total time
 _SLOW_RATIO = 1.5  # an outlier is this many times as long as the next slowest step
+_TOO_FAST_RATIO = 0.8  # of traced steps to the timed step; two timings of one step differ by less
+_MAX_PROFILER_SLOWDOWN = 2.5  # with stacks, host-bound public scripts took up to 2.1 times as long
 _VERY_SLOW_RATIO = 5.0  # the same, if the next slowest step is itself slow
 _MAX_OUTLIERS = 8
 
@@ -47,8 +49,11 @@ def without_typical(is_outlier: Bools, lengths: Ints, timed_ns: float) -> Bools:
     """
     is_outlier = is_outlier.copy()
     for index in sorted(np.flatnonzero(is_outlier), key=lambda index: lengths[index]):
-        steady = lengths[~is_outlier]
-        if abs(np.append(steady, lengths[index]).mean() - timed_ns) >= abs(steady.mean() - timed_ns):
+        without_ns = lengths[~is_outlier].mean()
+        with_ns = np.append(lengths[~is_outlier], lengths[index]).mean()
+        is_closer = abs(with_ns - timed_ns) < abs(without_ns - timed_ns)
+        is_needed = without_ns < _TOO_FAST_RATIO * timed_ns and with_ns < _MAX_PROFILER_SLOWDOWN * timed_ns
+        if not (is_closer or is_needed):
             break
         is_outlier[index] = False
     return is_outlier
