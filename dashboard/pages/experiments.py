@@ -8,7 +8,7 @@ from kperf.dashboard import change_cards, ui
 from kperf.dashboard.figures import gains, paired
 from kperf.dashboard.grid import grid
 from kperf.db.store import Connection
-from kperf.present import changes
+from kperf.present import experiments as present
 from kperf.queries import experiments
 from kperf.queries.frames import records
 
@@ -30,7 +30,7 @@ def layout(connection: Connection, params: ui.Params) -> ui.Page:
         return ui.Page([search, ui.empty("No experiment mentions all of those words")])
     link = ("experiment", lambda row: ui.url("/experiments", name=row["experiment"], words=words or None))
     newest_first = listed[::-1]
-    columns = [name for name in changes.EXPERIMENT_COLUMNS if name != "match"]
+    columns = [name for name in present.EXPERIMENT_COLUMNS if name != "match"]
     table = grid("experiments", newest_first, columns, params, link)
     name = params.get("name") or newest_first[0]["experiment"]
     detail = experiments.detail(connection, name, *ui.whole_numbers(params, "version")[:1])
@@ -44,29 +44,29 @@ def layout(connection: Connection, params: ui.Params) -> ui.Page:
 
 
 def _detail(detail: experiments.Detail, params: ui.Params) -> list[Any]:
-    warnings = [ui.notice(text, "warn") for text in (*changes.warnings(detail.about), *detail.remarks)]
-    facts = ui.facts((title, ui.prose(text)) for title, text in changes.about(detail))
+    warnings = [ui.notice(text, "warn") for text in (*present.warnings(detail.about), *detail.remarks)]
+    facts = ui.facts((title, ui.prose(text)) for title, text in present.about(detail))
     cards = [ui.card(detail.about["experiment"], facts, *warnings)]
     if detail.judged is not None:
         return [
             *cards,
             *change_cards.comparison_rows(detail.judged, detail.judged["threshold_pct"].min(), params, None),
         ]
-    if rows := changes.gain_rows(detail.changes):
+    if rows := present.gain_rows(detail.changes):
         gains_grid = grid("gains", rows, rows[0], params)
         gains_grid.defaultColDef["sortable"] = False  # its figures are formatted text, which would sort wrongly
         plot = ui.plot("gains", gains.figure(detail.changes))
-        cards.append(ui.card(changes.GAINS_TITLE, plot, gains_grid, note=changes.READING_GAINS))
+        cards.append(ui.card(present.GAINS_TITLE, plot, gains_grid, note=present.READING_GAINS))
     if patch := detail.texts.get("patch"):
         cards.append(ui.card("The patch", html.Pre(patch, id="patch")))
     screens = detail.cells.groupby(["screen", "reference"], sort=False, dropna=False)
     for index, ((screen, reference), cells) in enumerate(screens):
         figure = paired.figure(records(cells), records(experiments.paired_changes(cells)))
         table = html.Details(
-            [html.Summary("Cells"), grid(f"cells-{index}", records(cells), changes.cell_columns(cells), params)],
+            [html.Summary("Cells"), grid(f"cells-{index}", records(cells), present.cell_columns(cells), params)],
             open=index == 0,
         )
-        cards.append(ui.card(changes.screen_title(screen, reference), ui.plot(f"screen-{index}", figure), table))
+        cards.append(ui.card(present.screen_title(screen, reference), ui.plot(f"screen-{index}", figure), table))
     if len(detail.hashes):
         cards.append(
             ui.card("Source and log hashes", grid("hashes", records(detail.hashes), detail.hashes.columns, params))

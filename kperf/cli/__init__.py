@@ -11,7 +11,20 @@ from typing import Any
 
 import click
 
-from kperf.cli import advice, analysis, changes, gpu, ingest, job_commands, limit, measuring, try_command, upkeep, web
+from kperf.cli import (
+    advice,
+    analysis,
+    changes,
+    experiments,
+    gpu,
+    ingest,
+    job_commands,
+    limit,
+    measuring,
+    try_command,
+    upkeep,
+    web,
+)
 from kperf.cli.common import DB_HELP, note
 from kperf.errors import KperfError
 from kperf.redaction import redact
@@ -91,6 +104,19 @@ def main(ctx: click.Context, db: str | None) -> None:
     atexit.register(gc.freeze)
 
 
-for _module in (ingest, advice, limit, analysis, job_commands, changes, upkeep, web, gpu, measuring, try_command):
+for _module in (
+    ingest,
+    advice,
+    limit,
+    analysis,
+    job_commands,
+    changes,
+    experiments,
+    upkeep,
+    web,
+    gpu,
+    measuring,
+    try_command,
+):
     for _command in _module.COMMANDS:
         main.add_command(_command)

@@ -153,7 +153,7 @@ def ab(save: str | None, change: str | None, decision: str | None, traces_dir: P
     kperf ab --arm old= --arm new=FUSED=1 -- python run.py
     kperf ab --commits main HEAD -- bench_norm.py
     """
-    from kperf.present import changes, result_summaries
+    from kperf.present import experiments, result_summaries
     from kperf.runner.ab import workflow
     from kperf.runner.ab.ab_arms import AbOptions
 
@@ -172,7 +172,7 @@ def ab(save: str | None, change: str | None, decision: str | None, traces_dir: P
         next_command = ["experiment", "show", save] if save else ["ingest", str(result.path)]
         emit_summary(result_summaries.ab(result.cells, result.record, ["kperf", *next_command]))
     else:
-        emit(result.cells, lambda: changes.cells(result.cells))
+        emit(result.cells, lambda: experiments.cells(result.cells))
     note(*(f"warning: {warning}" for warning in result.warnings))
     if save:
         note(f"Saved as experiment {save}.")

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from kperf.present import changes, findings
+from kperf.present import experiments, findings
 from kperf.present.document import Block, Code, Heading, WithCode
 from kperf.records.runs import Finding, GainBasis
 from kperf.wording import size
@@ -15,7 +15,7 @@ def blocks(record: Mapping[str, Any], left: Sequence[Finding]) -> list[Block]:
     page: list[Block] = [record["conclusion"]]
     if record["changes"]:
         page += [
-            *changes.gains(record["changes"]),
+            *experiments.gains(record["changes"]),
             f"As written, the memory peaks at {size(record['peak_memory_bytes'])}.",
         ]
     page += [*record.get("failures", ()), *record["notes"]]

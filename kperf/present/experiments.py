@@ -1,0 +1,142 @@
+"""Builds the pages for A/B experiments."""
+
+from collections.abc import Callable
+
+import pandas as pd
+
+from kperf.present.changes import comparison_columns, tally
+from kperf.present.document import Block, Code, Heading, Table
+from kperf.queries.experiments import Detail
+from kperf.queries.frames import Record, records
+from kperf.wording import duration, estimate, size
+
+_CELLS_LEGEND = (
+    "A negative change means that the arm is faster than the reference, which need not be the control. "
+    "An arm is faster or slower if its whole interval is beyond 2 %, and the same if its whole interval is within 2 %. "
+    "A verdict takes at least three rounds."
+)
+GAINS_TITLE = "Predicted and measured gains"
+READING_GAINS = (
+    "Each remedy is applied on top of those kept before it, and a positive gain means a shorter step. "
+    "The output and gradient changes are relative errors against the unmodified program."
+)
+CELL_COLUMNS = [
+    "params",
+    "arm",
+    "median_us",
+    "geomean_change_pct",
+    "low_pct",
+    "high_pct",
+    "verdict",
+    "repeats_faster",
+    "repeats",
+    "agrees",
+    "note",
+]
+EXPERIMENT_COLUMNS = [
+    "experiment",
+    "date",
+    "decision",
+    "cells",
+    "disagree",
+    "unchecked",
+    "empty_logs",
+    "change",
+    "match",
+]
+
+
+def about(detail: Detail) -> list[tuple[str, str]]:
+    """Returns the titles and texts that describe an experiment."""
+    fields = ("change", "decision", "date", "commit_sha", "correctness", "conclusion")
+    pairs = [(name.removesuffix("_sha").capitalize(), detail.about[name]) for name in fields]
+    shown = {detail.about[name] for name in (*fields, "experiment")}
+    extra = [
+        (key.replace("_", " ").capitalize(), text)
+        for key, text in detail.texts.items()
+        if text not in shown and key != "patch"
+    ]
+    pairs = [pairs[0], *extra, *pairs[1:]]
+    pairs += [(f"Arm {arm}", text or "(no settings)") for arm, text in detail.arms.items()]
+    pairs.append(("Source", f"{detail.about['source_file']}, SHA-256 {detail.about['source_sha256']}"))
+    return [(title, text) for title, text in pairs if text]
+
+
+def warnings(row: Record) -> list[str]:
+    """Returns the warnings for a row of the list of experiments."""
+    notes = {
+        "disagree": f"{row['disagree']} of {row['cells']} cells disagree with the times per process.",
+        "unchecked": f"{row['unchecked']} of {row['cells']} cells cannot be checked.",
+        "empty_logs": f"{row['empty_logs']} of {row['logs']} log hashes are of an empty file: they prove nothing.",
+    }
+    return [note for name, note in notes.items() if row[name]]
+
+
+def screen_title(screen: object, reference: object) -> str:
+    arm = f"the reference arm is {reference}" if isinstance(reference, str) else "the record names no reference arm"
+    return f"{screen or 'All rows'}: {arm}"
+
+
+def cell_columns(table: pd.DataFrame) -> list[str]:
+    optional = ("low_pct", "high_pct", "verdict", "agrees", "note")
+    return [name for name in CELL_COLUMNS if name not in optional or table[name].notna().any()]
+
+
+def cells(table: pd.DataFrame) -> list[Block]:
+    blocks: list[Block] = []
+    for (screen, reference), screen_rows in table.groupby(["screen", "reference"], sort=False, dropna=False):
+        blocks += [
+            Heading(screen_title(screen, reference), 3),
+            Table.of(records(screen_rows), cell_columns(screen_rows)),
+        ]
+    return [*blocks, _CELLS_LEGEND] if blocks else []
+
+
+def _gain_text(gain_us: float | None, low_us: float | None, high_us: float | None) -> str | None:
+    if gain_us is None:
+        return None
+    if low_us is None or high_us is None:
+        return estimate(gain_us)
+    return f"{estimate(gain_us)} ({estimate(low_us)} to {estimate(high_us)})"
+
+
+def _optional(write: Callable[[float], str], value: float | None) -> str | None:
+    return None if value is None else write(value)
+
+
+def gain_rows(tried: list[Record]) -> list[Record]:
+    """Formats the entries of a record's `changes` key for a table."""
+    return [
+        {
+            "remedy": (row["remedy"] or row["arm"]) + (f" ({row['flags']})" if row.get("flags") else ""),
+            "outcome": row["outcome"].partition(":")[0],  # the error of a crash is printed under the table
+            "predicted_gain": _gain_text(row["predicted_us"], row["predicted_low_us"], row["predicted_high_us"]),
+            "measured_gain": _gain_text(row["measured_us"], row["low_us"], row["high_us"]),
+            "step": _optional(duration, row["step_us"]),
+            "peak_memory": _optional(size, row["peak_memory_bytes"]),
+            "output_change": _optional("{:.2g}".format, row["output_change"]),
+            "gradient_change": _optional("{:.2g}".format, row["gradient_change"]),
+        }
+        for row in tried
+    ]
+
+
+def gains(tried: list[Record]) -> list[Block]:
+    rows = gain_rows(tried)
+    return [Heading(f"{GAINS_TITLE}:", 3), Table.of(rows, rows[0]), READING_GAINS] if rows else []
+
+
+def experiment(detail: Detail) -> list[Block]:
+    blocks: list[Block] = [Heading(detail.about["experiment"])]
+    blocks += [*(f"{title}: {text}" for title, text in about(detail)), *warnings(detail.about), *detail.remarks]
+    if detail.judged is not None:
+        judged = Table.of(records(detail.judged), comparison_columns(detail.judged))
+        return [*blocks, Heading(f"{tally(detail.judged)}:", 3), judged]
+    blocks += gains(detail.changes)
+    if patch := detail.texts.get("patch"):
+        blocks += [Heading("The patch:", 3), Code(patch)]
+    blocks += cells(detail.cells)
+    hashes = [row for row in records(detail.hashes) if row["kind"] == "source" or row["is_empty"]]
+    if hashes:
+        blocks += [Heading("Source hashes and empty logs:", 3), Table.of(hashes, detail.hashes.columns)]
+    return blocks
