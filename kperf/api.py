@@ -18,6 +18,7 @@ from kperf.errors import InputError, KperfError
 from kperf.ingest.budgets import read_budgets
 from kperf.models.limit import Limit
 from kperf.present import advice as advice_text
+from kperf.present import experiments as experiment_text
 from kperf.present import explanation, perfetto
 from kperf.queries import answers, experiments, implementations, inventory, jobs, provenance
 from kperf.queries.frames import frame
@@ -106,6 +107,11 @@ def _findings(advice: Advice) -> pd.DataFrame:
     table = frame(advice_text.rows(advice), FINDING_COLUMNS)
     table.attrs |= {"verdict": advice.verdict.value, "warnings": list(advice.notes)}
     return table
+
+
+def _cells(results: experiments.Results) -> pd.DataFrame:
+    results.cells.attrs["verdicts"] = [text for _, text in experiment_text.verdicts(results)]
+    return results.cells
 
 
 def _profiles(db: str | Path | None) -> Sequence[Profile]:
@@ -230,10 +236,11 @@ class Database:
         with self._store.reading() as connection:
             return experiments.search(connection, words)
 
-    def experiment(self, name: str) -> pd.DataFrame:
-        """Returns an experiment's cells, each recomputed from its processes."""
+    def experiment(self, name: str, *, min_change_pct: float = 2.0, reference: str | None = None) -> pd.DataFrame:
+        """Returns an experiment's cells, with each arm's verdict in `overall_*` and as text in `attrs["verdicts"]`."""
         with self._store.reading() as connection:
-            return experiments.detail(connection, name).cells
+            detail = experiments.detail(connection, name, min_change_pct=min_change_pct, reference=reference)
+        return _cells(detail.results)
 
     def set_experiment(
         self, name: str, *, decision: str | None = None, conclusion: str | None = None, change: str | None = None
@@ -319,9 +326,11 @@ class Database:
         save: str | None = None,
         change: str | None = None,
         decision: str | None = None,
+        min_change_pct: float = 2.0,
+        reference: str | None = None,
         **options: Any,
     ) -> pd.DataFrame:
-        """Runs an A/B test, and returns its cells. `attrs["warnings"]` lists the processes that failed."""
+        """Runs an A/B test, and returns its cells as `experiment` does. `attrs["warnings"]` lists what failed."""
         from kperf.runner.ab import ab_arms, workflow
 
         if rounds < 1 or len(commits) not in (0, 2):
@@ -336,11 +345,21 @@ class Database:
             trace=trace,
         )
         read_options = ReadOptions.of(options)
-        result = workflow.ab(self._store, ab_options, read_options, save=save, change=change, decision=decision)
+        result = workflow.ab(
+            self._store,
+            ab_options,
+            read_options,
+            save=save,
+            change=change,
+            decision=decision,
+            min_change_pct=min_change_pct,
+            reference=reference,
+        )
         if result.is_interrupted:
             raise KeyboardInterrupt
-        result.cells.attrs["warnings"] = [*result.record.get("failures", ()), *result.record.get("notes", ())]
-        return result.cells
+        cells = _cells(result.results)
+        cells.attrs["warnings"] = [*result.record.get("failures", ()), *result.record.get("notes", ())]
+        return cells
 
     def try_(
         self,

@@ -8,7 +8,7 @@ import numpy as np
 import psutil
 import pytest
 
-from kperf.stats import difference
+from kperf.stats import paired
 from tests.support import Cli, write
 from tests.test_bench import benchmark
 from tests.test_gpu_tools import NSYS, program
@@ -127,7 +127,7 @@ def test_a_trace_gives_the_step_and_the_large_kernels(cli, tmp_path, monkeypatch
 @pytest.mark.parametrize(("rounds", "cells", "noise"), [(3, 1, 0.3), (6, 1, 0.1), (6, 30, 0.1)])
 def test_equal_arms_are_called_a_change_in_at_most_one_trial_of_twenty(rounds, cells, noise):
     trials = np.exp(np.random.default_rng(0).normal(5, noise, (3000 // cells, cells, 2, rounds))).tolist()
-    called = [any(each.verdict in ("faster", "slower") for each in difference.judge_cells(trial)) for trial in trials]
+    called = [any(each.verdict in ("faster", "slower") for each in paired.judge_cells(trial, 2)) for trial in trials]
     assert sum(called) <= len(called) / 20
 
 

@@ -72,7 +72,8 @@ def test_a_file_gets_a_summary_with_no_database(cli):
 
 def test_ab(cli):
     document = summary_of(cli, "ab", *arms(old=100, new=80), "--rounds", 3, "--", "sh", "-c", WRITES)
-    assert (document["verdict"], document["headline"]) == ("faster", "new is 20.0 % faster than old on norm op=norm.")
+    assert document["verdict"] == "faster"
+    assert document["headline"] == "new is faster than old, at -20.0 % (-20.0 to -20.0); it wins 3 of 3 pairs."
     failed = summary_of(cli, "ab", "--arm", "a=true", "--arm", "b=false", "--rounds", 1, code=1)
     assert (failed["verdict"], failed["items"][0]["verdict"]) == ("fail", "failed")
 

@@ -13,6 +13,7 @@ from kperf.queries import experiments
 from kperf.queries.frames import records
 
 _MAX_EXCERPTS = 20
+_USUAL_MIN_CHANGES_PCT = (0, 0.5, 1, 2, 5, 10)
 
 
 def layout(connection: Connection, params: ui.Params) -> ui.Page:
@@ -33,7 +34,13 @@ def layout(connection: Connection, params: ui.Params) -> ui.Page:
     columns = [name for name in present.EXPERIMENT_COLUMNS if name != "match"]
     table = grid("experiments", newest_first, columns, params, link)
     name = params.get("name") or newest_first[0]["experiment"]
-    detail = experiments.detail(connection, name, *ui.whole_numbers(params, "version")[:1])
+    detail = experiments.detail(
+        connection,
+        name,
+        *ui.whole_numbers(params, "version")[:1],
+        min_change_pct=ui.number(params, "min_change", experiments.MIN_CHANGE_PCT),
+        reference=params.get("reference") or None,
+    )
     excerpts = [
         html.P([html.B(row["experiment"]), f" {row['match']}"], className="hint")
         for row in newest_first[:_MAX_EXCERPTS]
@@ -46,7 +53,9 @@ def layout(connection: Connection, params: ui.Params) -> ui.Page:
 def _detail(detail: experiments.Detail, params: ui.Params) -> list[Any]:
     warnings = [ui.notice(text, "warn") for text in (*present.warnings(detail.about), *detail.remarks)]
     facts = ui.facts((title, ui.prose(text)) for title, text in present.about(detail))
-    cards = [ui.card(detail.about["experiment"], facts, *warnings)]
+    verdicts = [change_cards.verdict(*verdict) for verdict in present.verdicts(detail.results)]
+    terms = _terms(detail.results, params) if verdicts else None
+    cards = [ui.card(detail.about["experiment"], *verdicts, terms, facts, *warnings)]
     if detail.judged is not None:
         return [
             *cards,
@@ -59,7 +68,7 @@ def _detail(detail: experiments.Detail, params: ui.Params) -> list[Any]:
         cards.append(ui.card(present.GAINS_TITLE, plot, gains_grid, note=present.READING_GAINS))
     if patch := detail.texts.get("patch"):
         cards.append(ui.card("The patch", html.Pre(patch, id="patch")))
-    screens = detail.cells.groupby(["screen", "reference"], sort=False, dropna=False)
+    screens = detail.results.cells.groupby(["screen", "reference"], sort=False, dropna=False)
     for index, ((screen, reference), cells) in enumerate(screens):
         figure = paired.figure(records(cells), records(experiments.paired_changes(cells)))
         table = html.Details(
@@ -72,3 +81,13 @@ def _detail(detail: experiments.Detail, params: ui.Params) -> list[Any]:
             ui.card("Source and log hashes", grid("hashes", records(detail.hashes), detail.hashes.columns, params))
         )
     return cards
+
+
+def _terms(results: experiments.Results, params: ui.Params) -> Any:
+    """Returns the pickers that correspond to --reference and --min-change."""
+    chosen_pct = results.min_change_pct
+    changes_pct = [f"{change_pct:g}" for change_pct in sorted({*_USUAL_MIN_CHANGES_PCT, chosen_pct})]
+    return ui.row(
+        ui.picker("reference", "Reference arm", params.get("reference"), results.cells["arm"], unset="as recorded"),
+        ui.picker("min_change", "Minimum change, %", f"{chosen_pct:g}", changes_pct, width=150),
+    )

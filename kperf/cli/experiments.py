@@ -2,7 +2,19 @@
 
 import click
 
-from kperf.cli.common import db_option, emit, note, open_store, row_options
+from kperf.cli.common import db_option, emit, note, open_store, options, row_options
+
+verdict_options = options(
+    click.option(
+        "--min-change",
+        "min_change_pct",
+        type=click.FloatRange(0, 100, max_open=True),
+        default=2.0,
+        show_default=True,
+        help="The smallest change that matters, in %.",
+    ),
+    click.option("--reference", metavar="ARM", help="Compare the other arms with this one.  [default: the first]"),
+)
 
 
 @click.group(invoke_without_command=True)
@@ -39,15 +51,16 @@ def search_experiments(words: tuple[str, ...]) -> None:
 
 @experiment.command("show")
 @click.argument("name")
+@verdict_options
 @row_options
-def show_experiment(name: str) -> None:
-    """Show an experiment, with each result recomputed from the per-process times."""
+def show_experiment(name: str, min_change_pct: float, reference: str | None) -> None:
+    """Show an experiment's verdicts, with each result recomputed from the per-process times."""
     from kperf.present import experiments as present
     from kperf.queries import experiments
 
     with open_store().reading() as connection:
-        detail = experiments.detail(connection, name)
-    emit(detail.cells, lambda: present.experiment(detail))
+        detail = experiments.detail(connection, name, min_change_pct=min_change_pct, reference=reference)
+    emit(detail.results.cells, lambda: present.experiment(detail))
 
 
 @experiment.command("set")

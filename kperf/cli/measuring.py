@@ -17,6 +17,7 @@ from kperf.cli.common import (
     traces_option,
     wants_summary,
 )
+from kperf.cli.experiments import verdict_options
 from kperf.cli.ingest import options_of, read_options, request_of
 
 if TYPE_CHECKING:
@@ -139,10 +140,19 @@ class _BenchProgress:
 @click.option("--save", metavar="NAME", help="Save the result as an experiment.")
 @click.option("--change", help="With --save: what was changed.")
 @click.option("--decision", help="With --save: what was decided, such as kept or rejected.")
+@verdict_options
 @traces_option
 @read_options
 @summary_options
-def ab(save: str | None, change: str | None, decision: str | None, traces_dir: Path | None, **arguments: Any) -> None:
+def ab(
+    save: str | None,
+    change: str | None,
+    decision: str | None,
+    min_change_pct: float,
+    reference: str | None,
+    traces_dir: Path | None,
+    **arguments: Any,
+) -> None:
     """Run an A/B test of several commands or two commits.
 
     The arms run in rounds, in rotating order. An arm's times come from the files that it writes into the folder
@@ -165,14 +175,16 @@ def ab(save: str | None, change: str | None, decision: str | None, traces_dir: P
         save=save,
         change=change,
         decision=decision,
+        min_change_pct=min_change_pct,
+        reference=reference,
         traces_dir=traces_dir,
         notify=note,
     )
     if wants_summary():
         next_command = ["experiment", "show", save] if save else ["ingest", str(result.path)]
-        emit_summary(result_summaries.ab(result.cells, result.record, ["kperf", *next_command]))
+        emit_summary(result_summaries.ab(result.results, result.record, ["kperf", *next_command]))
     else:
-        emit(result.cells, lambda: experiments.cells(result.cells))
+        emit(result.results.cells, lambda: experiments.ab(result.results))
     note(*(f"warning: {warning}" for warning in result.warnings))
     if save:
         note(f"Saved as experiment {save}.")

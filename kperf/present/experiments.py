@@ -6,15 +6,12 @@ import pandas as pd
 
 from kperf.present.changes import comparison_columns, tally
 from kperf.present.document import Block, Code, Heading, Table
-from kperf.queries.experiments import Detail
+from kperf.queries.experiments import Detail, Overall, Results
 from kperf.queries.frames import Record, records
-from kperf.wording import duration, estimate, size
+from kperf.stats.difference import MIN_RUNS
+from kperf.stats.paired import Pooled
+from kperf.wording import count, duration, estimate, size
 
-_CELLS_LEGEND = (
-    "A negative change means that the arm is faster than the reference, which need not be the control. "
-    "An arm is faster or slower if its whole interval is beyond 2 %, and the same if its whole interval is within 2 %. "
-    "A verdict takes at least three rounds."
-)
 GAINS_TITLE = "Predicted and measured gains"
 READING_GAINS = (
     "Each remedy is applied on top of those kept before it, and a positive gain means a shorter step. "
@@ -44,6 +41,65 @@ EXPERIMENT_COLUMNS = [
     "change",
     "match",
 ]
+
+
+def verdicts(results: Results) -> list[tuple[str, str]]:
+    """Returns a sentence for each arm and screen, preceded by its verdict."""
+    has_screens = results.cells["screen"].nunique() > 1
+    return [
+        (
+            overall.pooled.verdict if overall.pooled else "unknown",
+            (f"{overall.screen}: " if has_screens and overall.screen else "") + _verdict_sentence(overall),
+        )
+        for overall in results.overall
+    ]
+
+
+def _verdict_sentence(overall: Overall) -> str:
+    if overall.reference is None:
+        return f"{overall.arm} has no verdict, since the record names no reference arm."
+    if overall.pooled is None:
+        return f"{overall.arm} has no verdict, since its times are not paired by process with {overall.reference}'s."
+    pooled = overall.pooled
+    clauses = [f"{overall.arm} {_standing(pooled, overall.reference)}"]
+    wins = f"it wins {pooled.pairs_faster} of {count(pooled.pairs, 'pair')}"
+    changes_pct = pooled.setting_changes_pct.values()
+    if len(changes_pct) > 1:
+        wins += (
+            f", and its {len(changes_pct)} settings range from {min(changes_pct):+z.1f} to {max(changes_pct):+z.1f} %"
+        )
+    clauses.append(wins)
+    if overall.left_out:
+        clauses.append(f"this leaves out {count(len(overall.left_out), 'setting')} with missing times")
+    return "; ".join(clauses) + "."
+
+
+def _standing(pooled: Pooled, reference: str) -> str:
+    change = f"{pooled.change_pct:+z.1f} %"
+    if pooled.low_pct is None:
+        return (
+            f"is at {change} against {reference}, but a verdict takes {MIN_RUNS} processes and not {pooled.processes}"
+        )
+    figures = f"{change} ({pooled.low_pct:+z.1f} to {pooled.high_pct:+z.1f})"
+    threshold = f"{pooled.threshold_pct:.3g} %"
+    if pooled.verdict == "unknown":
+        return f"cannot be told from {reference}, at {figures}"
+    if pooled.verdict == "same":
+        average = " on average" if len(pooled.setting_changes_pct) > 1 else ""
+        return f"is within {threshold} of {reference}{average}, at {figures}"
+    caveat = "" if pooled.is_beyond_min_change else f", though perhaps by less than {threshold}"
+    return f"is {pooled.verdict} than {reference}, at {figures}{caveat}"
+
+
+def legend(results: Results) -> str:
+    threshold = f"{results.min_change_pct:g} %"
+    return (
+        "A negative change means that the arm is faster than the reference, which need not be the control. "
+        "An arm's verdict pools the settings of each process, and has its own 95 % interval. "
+        "The cells' intervals hold for all cells together, so they are wider. "
+        f"A cell is faster or slower if its whole interval is beyond {threshold}, "
+        f"and the same if its whole interval is within {threshold}. A verdict takes at least three rounds."
+    )
 
 
 def about(detail: Detail) -> list[tuple[str, str]]:
@@ -82,14 +138,14 @@ def cell_columns(table: pd.DataFrame) -> list[str]:
     return [name for name in CELL_COLUMNS if name not in optional or table[name].notna().any()]
 
 
-def cells(table: pd.DataFrame) -> list[Block]:
+def cells(results: Results) -> list[Block]:
     blocks: list[Block] = []
-    for (screen, reference), screen_rows in table.groupby(["screen", "reference"], sort=False, dropna=False):
+    for (screen, reference), screen_rows in results.cells.groupby(["screen", "reference"], sort=False, dropna=False):
         blocks += [
             Heading(screen_title(screen, reference), 3),
             Table.of(records(screen_rows), cell_columns(screen_rows)),
         ]
-    return [*blocks, _CELLS_LEGEND] if blocks else []
+    return [*blocks, legend(results)] if blocks else []
 
 
 def _gain_text(gain_us: float | None, low_us: float | None, high_us: float | None) -> str | None:
@@ -126,8 +182,12 @@ def gains(tried: list[Record]) -> list[Block]:
     return [Heading(f"{GAINS_TITLE}:", 3), Table.of(rows, rows[0]), READING_GAINS] if rows else []
 
 
+def ab(results: Results) -> list[Block]:
+    return [*(text for _, text in verdicts(results)), *cells(results)]
+
+
 def experiment(detail: Detail) -> list[Block]:
-    blocks: list[Block] = [Heading(detail.about["experiment"])]
+    blocks: list[Block] = [Heading(detail.about["experiment"]), *(text for _, text in verdicts(detail.results))]
     blocks += [*(f"{title}: {text}" for title, text in about(detail)), *warnings(detail.about), *detail.remarks]
     if detail.judged is not None:
         judged = Table.of(records(detail.judged), comparison_columns(detail.judged))
@@ -135,7 +195,7 @@ def experiment(detail: Detail) -> list[Block]:
     blocks += gains(detail.changes)
     if patch := detail.texts.get("patch"):
         blocks += [Heading("The patch:", 3), Code(patch)]
-    blocks += cells(detail.cells)
+    blocks += cells(detail.results)
     hashes = [row for row in records(detail.hashes) if row["kind"] == "source" or row["is_empty"]]
     if hashes:
         blocks += [Heading("Source hashes and empty logs:", 3), Table.of(hashes, detail.hashes.columns)]

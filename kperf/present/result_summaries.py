@@ -8,8 +8,9 @@ import pandas as pd
 
 from kperf.compare.gate import Gate
 from kperf.compare.run_comparison import Comparison
-from kperf.present import changes
+from kperf.present import changes, experiments
 from kperf.present.summary import Summary
+from kperf.queries.experiments import Results
 from kperf.queries.frames import Record, records
 from kperf.wording import count, place
 
@@ -17,7 +18,8 @@ _WORST_FIRST = ("wrong", "broken", "slower", "faster", "unknown", "removed", "ad
 _CHANGE = ("verdict", "change_pct", "low_pct", "high_pct", "note")
 _OF_A_COMPARED_ROW = ("label", "program", "regime", "shape", "workload", "impl", "base_us", "new_us", *_CHANGE)
 _OF_A_BUDGET = ("budget", "limit", "value")
-_OF_A_CELL = ("screen", "params", "arm", "reference", "median_us", "geomean_change_pct", *_CHANGE)
+_OF_AN_ARM = ("overall_verdict", "overall_change_pct", "overall_low_pct", "overall_high_pct")
+_OF_A_CELL = ("screen", "params", "arm", "reference", "median_us", "geomean_change_pct", *_CHANGE, *_OF_AN_ARM)
 _OF_A_WORKLOAD = ("op", "workload", "dtype", "subject", "time_us", "best_other", "best_other_us", "ratio", "sol_pct")
 _OF_A_REMEDY = (
     "remedy",
@@ -100,18 +102,25 @@ def bench(workloads: pd.DataFrame, problems: Sequence[str], warnings: Sequence[s
     )
 
 
-def ab(cells: pd.DataFrame, record: Mapping[str, Any], next_command: Sequence[str]) -> Summary:
-    judged = _worst_first((cell for cell in records(cells) if cell["verdict"]), _OF_A_CELL)
-    verdict = _overall(cell["verdict"] for cell in judged)
+def ab(results: Results, record: Mapping[str, Any], next_command: Sequence[str]) -> Summary:
+    """The verdict is the worst news among the arms and the cells. It counts only changes that are known to matter."""
+    judged = _worst_first((cell for cell in records(results.cells) if cell["verdict"]), _OF_A_CELL)
+    sentences = experiments.verdicts(results)
+    decided = [
+        sentence
+        for sentence, overall in zip(sentences, results.overall, strict=True)
+        if overall.pooled and overall.pooled.is_beyond_min_change
+    ]
+    verdict = _overall([*(cell["verdict"] for cell in judged), *(arm_verdict for arm_verdict, _ in decided)])
+    headline = next((text for arm_verdict, text in [*decided, *sentences] if arm_verdict == verdict), None)
     failures = record.get("failures", ())
     if failures:
         verdict, headline = "fail", f"{failures[0]}"
-    elif judged and verdict != "unknown":
+    elif not headline and verdict in ("slower", "faster"):
         cell = judged[0]
-        amount = "the same as" if verdict == "same" else f"{abs(cell['geomean_change_pct']):.1f} % {verdict} than"
-        headline = f"{cell['arm']} is {amount} {cell['reference']} on {place(cell['screen'], cell['params'])}."
-    else:
-        headline = "The rounds are too few or too noisy for a verdict."
+        amount = f"{abs(cell['geomean_change_pct']):.1f} % {verdict}"
+        headline = f"{cell['arm']} is {amount} than {cell['reference']} on {place(cell['screen'], cell['params'])}."
+    headline = headline or next((text for _, text in sentences), "No two arms have times to compare.")
     return Summary(
         verdict, headline, [*_failures(failures), *judged], record.get("notes", ()), [shlex.join(next_command)]
     )

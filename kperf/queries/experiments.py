@@ -3,6 +3,7 @@
 import json
 import re
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import pandas as pd
 from sqlalchemy import Connection
@@ -11,9 +12,13 @@ from kperf.errors import KperfError
 from kperf.ingest.results import experiments as experiment_records
 from kperf.name_matching import choose
 from kperf.queries.frames import Record, frame, query, records
-from kperf.records import Reading
-from kperf.stats import difference, paired
+from kperf.stats import paired
+from kperf.stats.difference import Rules
 
+MIN_CHANGE_PCT = Rules().min_change_pct
+# The settings that `kperf ab --trace` writes for a whole step or trace. The others are parts of these.
+WHOLE_STEP = "step (wall time)"
+WHOLE_TRACE = "all kernels"
 _CONTEXT_CHARS = 60  # shown on each side of a match
 _CELLS = "SELECT count(*) FROM experiment_cell WHERE experiment_id = e.id"
 _LOGS = "SELECT count(*) FROM experiment_hash WHERE experiment_id = e.id AND kind = 'log'"
@@ -26,11 +31,27 @@ _LIST = f"""
     FROM experiment e JOIN run r ON r.id = e.run_id WHERE {{which}} ORDER BY e.id"""
 
 
+class Overall(NamedTuple):
+    """The verdict on one arm in one screen."""
+
+    screen: str
+    arm: str
+    reference: str | None
+    pooled: paired.Pooled | None  # None if no times are paired by process
+    left_out: list[str]  # the settings that are not paired in every process
+
+
+class Results(NamedTuple):
+    overall: list[Overall]
+    cells: pd.DataFrame  # with the lists times and reference_times, in µs per process
+    min_change_pct: float
+
+
 @dataclass
 class Detail:
     about: Record
     arms: dict[str, str]
-    cells: pd.DataFrame  # with the lists times and reference_times, in µs per process
+    results: Results
     hashes: pd.DataFrame
     judged: pd.DataFrame | None  # a saved comparison's rows, with their intervals and verdicts
     remarks: list[str]  # the problems that its record reports
@@ -86,7 +107,14 @@ def _around(match: re.Match[str]) -> str:
     return " ".join((before + match[0] + after).split())
 
 
-def detail(connection: Connection, name: str, version: int | None = None) -> Detail:
+def detail(
+    connection: Connection,
+    name: str,
+    version: int | None = None,
+    *,
+    min_change_pct: float = MIN_CHANGE_PCT,
+    reference: str | None = None,
+) -> Detail:
     """Returns one experiment in full. `version` is a run id, and selects an earlier version of it."""
     which = "r.is_current" if version is None else f"r.id = {version:d}"
     listed = {row["experiment"]: row for row in records(query(connection, _LIST.format(which=which)))}
@@ -94,28 +122,33 @@ def detail(connection: Connection, name: str, version: int | None = None) -> Det
     matching = matching or choose("experiment", name, listed)
     if len(matching) > 1:
         raise KperfError(f"{name!r} matches several experiments: {', '.join(matching)}")
-    about = listed[matching[0]]
-    of_experiment = "WHERE experiment_id = :id ORDER BY position"
-    cells = query(
-        connection,
-        "SELECT screen, arm, reference, params, median_us, geomean_change_pct, repeats_faster, repeats, agrees, note, "
-        f"times_us AS times, reference_us AS reference_times FROM experiment_cell {of_experiment}",
-        id=about["id"],
-    )
-    cells.insert(0, "experiment", about["experiment"])
-    cells = cells.assign(**{name: [json.loads(text) for text in cells[name]] for name in ("times", "reference_times")})
+    return _detail(connection, listed[matching[0]], min_change_pct, reference)
+
+
+def _detail(connection: Connection, about: Record, min_change_pct: float, reference: str | None) -> Detail:
     hashes = query(
-        connection, f"SELECT kind, name, sha256, is_empty FROM experiment_hash {of_experiment}", id=about["id"]
+        connection,
+        "SELECT kind, name, sha256, is_empty FROM experiment_hash WHERE experiment_id = :id ORDER BY position",
+        id=about["id"],
     )
     document = _document(about)
     judged = None
     if about["format"] == "comparison":
+        if reference or min_change_pct != MIN_CHANGE_PCT:
+            raise KperfError(
+                f"{about['experiment']} is a comparison that was judged when it was saved; "
+                "to judge it differently, run `kperf compare` again"
+            )
         rows = document["rows"]
         judged = frame(rows, list({name: None for row in rows for name in row}))
+        results = _judged(_stored_cells(connection, about["id"]), [], min_change_pct)
+    else:
+        results = results_of(document, min_change_pct, reference)
+    results.cells.insert(0, "experiment", about["experiment"])
     return Detail(
         about=about,
         arms=json.loads(about["arms"]),
-        cells=with_verdicts(cells),
+        results=results,
         hashes=hashes,
         judged=judged,
         remarks=experiment_records.remarks(document),
@@ -124,26 +157,69 @@ def detail(connection: Connection, name: str, version: int | None = None) -> Det
     )
 
 
-def with_verdicts(cells: pd.DataFrame) -> pd.DataFrame:
-    """Adds each cell's confidence interval and verdict against its reference arm."""
-    pairs = [
-        (cell["times"], cell["reference_times"] if cell["arm"] != cell["reference"] else []) for cell in records(cells)
-    ]
-    differences = difference.judge_cells(pairs)
-    names = ["low_pct", "high_pct", "verdict"]
-    rows = [[result and getattr(result, name) for name in names] for result in differences]
-    return cells.join(frame(rows, names))
+def _stored_cells(connection: Connection, experiment_id: int) -> pd.DataFrame:
+    cells = query(
+        connection,
+        "SELECT screen, arm, reference, params, median_us, geomean_change_pct, repeats_faster, repeats, agrees, note, "
+        "times_us AS times, reference_us AS reference_times FROM experiment_cell "
+        "WHERE experiment_id = :id ORDER BY position",
+        id=experiment_id,
+    )
+    return cells.assign(**{name: [json.loads(text) for text in cells[name]] for name in ("times", "reference_times")})
 
 
-def cells_of(reading: Reading) -> pd.DataFrame:
-    """Returns the cells, with verdicts, of an experiment that is read but not stored."""
+def results_of(document: Record, min_change_pct: float, reference: str | None) -> Results:
+    """Judges a record. `reference` replaces the reference arm in each screen that has an arm of that name."""
+    screens = experiment_records.screens(document)
+    if reference is not None:
+        check_reference(reference, [arm for screen in screens for arm in screen.arms])
+        screens = [screen.against(reference) for screen in screens]
     rows = [
-        {name: getattr(cell, name) for name in ("screen", "arm", "reference", "params")}
-        | paired.recompute(cell)._asdict()
-        | {"times": cell.times_us, "reference_times": cell.reference_us}
-        for cell in (reading.experiment.cells if reading.experiment else ())
+        (cell.screen, cell.arm, cell.reference, cell.params, *paired.recompute(cell), cell.times_us, cell.reference_us)
+        for screen in screens
+        for cell in screen.cells()
     ]
-    return with_verdicts(frame(rows, list(rows[0])))
+    names = ["screen", "arm", "reference", "params", *paired.Recomputed._fields, "times", "reference_times"]
+    overall = [
+        _overall(screen, arm, min_change_pct) for screen in screens for arm in screen.arms if arm != screen.reference
+    ]
+    return _judged(frame(rows, names), overall, min_change_pct)
+
+
+def check_reference(reference: str, arms: list[str]) -> None:
+    if reference not in arms:
+        raise KperfError(f"there is no arm {reference!r}; the arms are {', '.join(dict.fromkeys(arms)) or 'unnamed'}")
+
+
+def _overall(screen: experiment_records.Screen, arm: str, min_change_pct: float) -> Overall:
+    settings = list(dict.fromkeys(setting for setting, name in screen.times if name in (arm, screen.reference)))
+    # A mean of a step and its kernels would count the kernels twice, and small ones as much as the step.
+    settings = [setting for setting in (WHOLE_STEP, WHOLE_TRACE) if setting in settings][:1] or settings
+
+    def times_of(name: str) -> dict[str, dict[int, float]]:
+        return {setting: screen.times.get((setting, name), {}) for setting in settings}
+
+    pooled = None
+    if screen.reference is not None:
+        pooled = paired.pool(times_of(arm), times_of(screen.reference), min_change_pct)
+    left_out = [setting for setting in settings if not pooled or setting not in pooled.setting_changes_pct]
+    return Overall(screen.name, arm, screen.reference, pooled, left_out)
+
+
+def _judged(cells: pd.DataFrame, overall: list[Overall], min_change_pct: float) -> Results:
+    """Adds to each cell its own interval and verdict, and those of its arm."""
+    rows = records(cells)
+    pairs = [(cell["times"], cell["reference_times"] if cell["arm"] != cell["reference"] else []) for cell in rows]
+    own_names = ["low_pct", "high_pct", "verdict"]
+    pooled_names = ["change_pct", *own_names, "is_beyond_min_change"]
+    pooled = {(verdict.screen, verdict.arm): verdict.pooled for verdict in overall}
+    figures = [
+        [getattr(difference, name, None) for name in own_names]
+        + [getattr(pooled.get((cell["screen"], cell["arm"])), name, None) for name in pooled_names]
+        for cell, difference in zip(rows, paired.judge_cells(pairs, min_change_pct), strict=True)
+    ]
+    added = frame(figures, [*own_names, *(f"overall_{name}" for name in pooled_names)])
+    return Results(overall, cells.join(added), min_change_pct)
 
 
 def paired_changes(cells: pd.DataFrame) -> pd.DataFrame:

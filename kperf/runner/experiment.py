@@ -9,6 +9,7 @@ from typing import Any
 from kperf.errors import KperfError, NotForIngest
 from kperf.ingest import formats
 from kperf.parsing import files
+from kperf.queries.experiments import WHOLE_STEP, WHOLE_TRACE
 from kperf.records import Reading, ReadOptions
 from kperf.runner import processes
 from kperf.runner.rounds import Arm, Trial
@@ -81,7 +82,7 @@ def _times(contents: Reading) -> Iterator[tuple[TimeKey, float]]:
 
     stepped = {screen_name(line.regime, line.process, line.device): line for line in contents.timelines if line.steps}
     for screen, line in stepped.items():
-        yield (screen, "step (wall time)"), line.loop_us
+        yield (screen, WHOLE_STEP), line.loop_us
         yield (screen, "step (GPU busy)"), line.steady_busy_us
     step_counts = {screen: line.steps for screen, line in stepped.items() if line.steps}
     by_label_us: Times = defaultdict(float)  # not by shape, because a change may alter a kernel's grid
@@ -92,7 +93,7 @@ def _times(contents: Reading) -> Iterator[tuple[TimeKey, float]]:
             by_label_us[screen, subject.label] += (row.times.total_own_us or 0) / step_counts.get(screen, 1)
     total_us = sum(by_label_us.values())
     if by_label_us and not stepped:
-        yield ("", "all kernels"), total_us
+        yield ("", WHOLE_TRACE), total_us
     yield from ((key, time_us) for key, time_us in by_label_us.items() if time_us >= _MIN_ROW_SHARE * total_us)
 
 

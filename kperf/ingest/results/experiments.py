@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from decimal import Decimal
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from kperf.errors import InputError, KperfError
 from kperf.parsing import files
@@ -26,6 +26,40 @@ _CHANGE_FIGURES = (
     *("peak_memory_bytes", "output_change", "gradient_change"),
 )
 Node = dict[str, Any]
+
+
+class Screen(NamedTuple):
+    """One comparison of arms over some settings."""
+
+    name: str
+    reference: str | None
+    times: dict[tuple[str, str], dict[int, float]]  # in µs, by setting and arm, and then by process
+    stated: dict[tuple[str, str], Node]  # the figures of the record's own table
+    tolerance: dict[str, float]
+
+    @property
+    def arms(self) -> list[str]:
+        return list(dict.fromkeys(arm for _, arm in (*self.stated, *self.times)))
+
+    def against(self, reference: str | None) -> "Screen":
+        """Returns the screen with another of its arms as the reference. Stated changes then no longer apply."""
+        if reference == self.reference or reference not in self.arms:
+            return self
+        medians = {key: {"median_us": figures["median_us"]} for key, figures in self.stated.items()}
+        return self._replace(reference=reference, stated=medians)
+
+    def cells(self) -> list[Cell]:
+        """Returns a cell for each setting and arm."""
+        cells = []
+        for setting, arm in dict.fromkeys([*self.stated, *self.times]):
+            arm_times = self.times.get((setting, arm), {})
+            reference_times = self.times.get((setting, self.reference or ""), {})
+            is_paired = arm_times.keys() <= reference_times.keys()
+            paired = [reference_times[number] for number in arm_times] if is_paired else []
+            figures = self.stated.get((setting, arm), {})
+            times_us = list(arm_times.values())
+            cells.append(Cell(self.name, arm, self.reference, setting, times_us, paired, figures, self.tolerance))
+        return cells
 
 
 def recognises(document: Any) -> bool:
@@ -79,22 +113,32 @@ def read(path: Path, text: str, document: Node) -> Reading:
     for trail, node in _walk(document):
         if trail and trail[-1].lower() == "arms" and isinstance(node, dict) and "processes" not in trail:
             experiment.arms = {arm: _as_text(about) or "" for arm, about in node.items()} | experiment.arms
-    used: set[str] = set()
-    for trail, screen in _screens(document):
-        name = _screen_name(trail, screen)
-        name = f"{name} ({'/'.join(trail)})" if name in used else name
-        used.add(name)
-        try:
-            axes = (_axis(other) for _, other in _screens(document))
-            cells = _cells(name, screen, _axis(screen) or next(filter(None, axes), None))
-        except KperfError as error:
-            raise InputError.at(path, None, f"screen {name!r}: {error}") from error
-        if not cells:
-            reading.warnings.append(f"Screen {name!r} has no times in a layout that kperf knows; its text is kept.")
-        experiment.cells += cells
+    try:
+        all_screens = screens(document)
+    except KperfError as error:
+        raise InputError.at(path, None, str(error)) from error
+    for screen in all_screens:
+        if not screen.arms:
+            warning = f"Screen {screen.name!r} has no times in a layout that kperf knows; its text is kept."
+            reading.warnings.append(warning)
+        experiment.cells += screen.cells()
     if not experiment.cells and not experiment.change and not experiment.decision:
         raise InputError.at(path, None, "names no change and holds no times in a layout that kperf knows")
     return reading
+
+
+def screens(document: Node) -> list[Screen]:
+    nodes = list(_screens(document))
+    shared_axis = next(filter(None, (_axis(node) for _, node in nodes)), None)
+    by_name: dict[str, Screen] = {}
+    for trail, node in nodes:
+        name = _screen_name(trail, node)
+        name = f"{name} ({'/'.join(trail)})" if name in by_name else name
+        try:
+            by_name[name] = _screen(name, node, _axis(node) or shared_axis)
+        except KperfError as error:
+            raise KperfError(f"screen {name!r}: {error}") from error
+    return list(by_name.values())
 
 
 def remarks(document: Node) -> list[str]:
@@ -191,8 +235,8 @@ def _axis(screen: Node) -> str | None:
     return next((key for row in rows for key, value in row.items() if not isinstance(value, dict | list)), None)
 
 
-def _cells(name: str, screen: Node, axis: str | None) -> list[Cell]:
-    """Returns a screen's cells, one per setting and arm, from its processes' times and its stated table."""
+def _screen(name: str, screen: Node, axis: str | None) -> Screen:
+    """Reads a screen's processes and its stated table."""
     prefix = f"{axis}=" if axis else ""
     processes = [files.folded(process) for process in _tables(screen, "processes")]
     table = _tables(screen, "table")
@@ -227,15 +271,7 @@ def _cells(name: str, screen: Node, axis: str | None) -> list[Cell]:
 
     reference = _as_text(screen.get("reference")) if screen.get("reference") in [arm for _, arm in times] else None
     reference = reference or _reference(processes, stated, [arm for _, arm in (*times, *stated)])
-    tolerance = _tolerances(stated)
-    cells = []
-    for setting, arm in dict.fromkeys([*stated, *times]):
-        arm_times = times.get((setting, arm), {})
-        reference_times = times.get((setting, reference or ""), {})
-        paired = [reference_times[number] for number in arm_times] if arm_times.keys() <= reference_times.keys() else []
-        figures = stated.get((setting, arm), {})
-        cells.append(Cell(name, arm, reference, setting, list(arm_times.values()), paired, figures, tolerance))
-    return cells
+    return Screen(name, reference, dict(times), stated, _tolerances(stated))
 
 
 def _setting(row: Node) -> str:

@@ -1,10 +1,9 @@
 """Runs the arms of an A/B test, and makes the experiment's record."""
 
+import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
-
-import pandas as pd
 
 from kperf import vcs
 from kperf.db.store import Store
@@ -14,11 +13,12 @@ from kperf.records import ReadOptions
 from kperf.runner import experiment
 from kperf.runner.ab import ab_arms
 from kperf.runner.ab.ab_arms import AbOptions
-from kperf.workflows import decisions, folders, ingest, inputs, reading
+from kperf.stats.difference import Rules
+from kperf.workflows import decisions, folders, ingest, inputs
 
 
 class AbResult(NamedTuple):
-    cells: pd.DataFrame  # one for each arm and setting, with its verdict
+    results: experiments.Results
     record: dict[str, Any]
     path: Path  # of the record, as JSON
     warnings: list[str]  # failures, and notes that were not given before the rounds
@@ -33,6 +33,8 @@ def ab(
     save: str | None = None,
     change: str | None = None,
     decision: str | None = None,
+    min_change_pct: float = experiments.MIN_CHANGE_PCT,
+    reference: str | None = None,
     traces_dir: Path | None = None,
     notify: Callable[..., None] = lambda *messages: None,
 ) -> AbResult:
@@ -40,6 +42,7 @@ def ab(
     if (decision or change) and not save:
         raise KperfError("--decision and --change require --save NAME")
     inputs.check_options(read_options)
+    Rules(min_change_pct)  # refuses a bad value before the rounds
     if save:
         store.prepare()
         with store.reading() as connection:
@@ -48,6 +51,8 @@ def ab(
     is_interrupted = False
     results: list[experiment.Result] = []
     with ab_arms.arms_of(options, folder, notify) as arms:
+        if reference is not None:
+            experiments.check_reference(reference, [arm.name for arm in arms])
         try:
             results.extend(ab_arms.results(options, arms, folder, read_options, notify))
         except KeyboardInterrupt:
@@ -55,7 +60,8 @@ def ab(
     change = change or f"{', '.join(arm.name for arm in arms[1:])} against {arms[0].name}"
     record = experiment.record(arms, results, change=change, decision=decision, measured_at=vcs.head())
     path = folder / "record.json"
-    path.write_text(decisions.as_json(record), encoding="utf-8")
+    text = decisions.as_json(record)
+    path.write_text(text, encoding="utf-8")
     if not record["screens"]:
         raise KperfError(f"no arm produced a timing; the logs are in {folder}")
     if save:
@@ -64,5 +70,8 @@ def ab(
         except KperfError as error:
             raise KperfError(f"{error}\nThe result is kept in {path}; save it with `kperf ingest`.") from error
     later_notes = [note for note in record.get("notes", ()) if note not in experiment.notes_of(arms)]
-    cells = experiments.cells_of(reading.read(path, ReadOptions()))
-    return AbResult(cells, record, path, [*record.get("failures", ()), *later_notes], is_interrupted)
+    if reference is not None and not any(run.times for run in results if run.trial.arm.name == reference):
+        later_notes.append(f"{reference} has no times, so the arms are compared with {arms[0].name}.")
+        reference = None
+    judged = experiments.results_of(json.loads(text), min_change_pct, reference)
+    return AbResult(judged, record, path, [*record.get("failures", ()), *later_notes], is_interrupted)
