@@ -37,7 +37,7 @@ CREATE TABLE run (
 	commit_sha TEXT,
 	source_url TEXT,
 	subject TEXT,
-	committed_at DATETIME, read_by TEXT DEFAULT '1' NOT NULL, commit_depth INTEGER, figures_sha256 TEXT, advised_by TEXT,
+	committed_at DATETIME, read_by TEXT DEFAULT '1' NOT NULL, commit_depth INTEGER, figures_sha256 TEXT, advised_by TEXT, series TEXT, measured_at DATETIME,
 	CONSTRAINT ck_run_named CHECK (name <> ''),
 	CONSTRAINT ck_run_sha256 CHECK (length(source_sha256) = 64),
 	CONSTRAINT uq_run_name_source_sha256 UNIQUE (name, source_sha256)
@@ -364,10 +364,39 @@ CREATE TABLE "measurement_floor" (
 	flags TEXT NOT NULL,
 	recoverable_total_us DOUBLE,
 	CONSTRAINT pk_measurement_floor PRIMARY KEY (measurement_id),
-	CONSTRAINT fk_measurement_floor_measurement_id FOREIGN KEY(measurement_id) REFERENCES measurement (id) ON DELETE CASCADE,
-	CONSTRAINT ck_measurement_floor_reason CHECK (floor_us IS NOT NULL OR floor_note IS NOT NULL),
 	CONSTRAINT ck_measurement_floor_times CHECK (floor_us >= 0 AND recoverable_us >= 0),
+	CONSTRAINT ck_measurement_floor_reason CHECK (floor_us IS NOT NULL OR floor_note IS NOT NULL),
+	CONSTRAINT fk_measurement_floor_measurement_id FOREIGN KEY(measurement_id) REFERENCES measurement (id) ON DELETE CASCADE,
 	CONSTRAINT ck_measurement_floor_bound CHECK (roof IN ('memory', 'compute', 'link') AND bound IN ('memory', 'compute', 'link', 'latency'))
+);
+CREATE TABLE run_setting (
+	run_id INTEGER NOT NULL,
+	position INTEGER NOT NULL,
+	section TEXT NOT NULL,
+	"key" TEXT NOT NULL,
+	value TEXT NOT NULL,
+	CONSTRAINT pk_run_setting PRIMARY KEY (run_id, position),
+	CONSTRAINT fk_run_setting_run_id FOREIGN KEY(run_id) REFERENCES run (id) ON DELETE CASCADE
+);
+CREATE TABLE run_problem (
+	run_id INTEGER NOT NULL,
+	position INTEGER NOT NULL,
+	suite TEXT NOT NULL,
+	test TEXT NOT NULL,
+	workload TEXT NOT NULL,
+	dtype TEXT NOT NULL,
+	outcome TEXT NOT NULL,
+	message TEXT NOT NULL,
+	op TEXT,
+	CONSTRAINT pk_run_problem PRIMARY KEY (run_id, position),
+	CONSTRAINT fk_run_problem_run_id FOREIGN KEY(run_id) REFERENCES run (id) ON DELETE CASCADE
+);
+CREATE TABLE measurement_text (
+	run_id INTEGER NOT NULL,
+	block INTEGER NOT NULL,
+	data BLOB NOT NULL,
+	CONSTRAINT pk_measurement_text PRIMARY KEY (run_id, block),
+	CONSTRAINT fk_measurement_text_run_id FOREIGN KEY(run_id) REFERENCES run (id) ON DELETE CASCADE
 );
 CREATE UNIQUE INDEX ix_run_current ON run (name) WHERE is_current;
 CREATE INDEX ix_run_source_sha256 ON run (source_sha256);
@@ -399,14 +428,6 @@ CREATE VIEW jobs AS
             (SELECT count(*) FROM job_run WHERE job_id = j.id) AS runs,
             (SELECT max(run_id) FROM job_run WHERE job_id = j.id) AS last_run_id, j.id AS job_id
         FROM job j;
-CREATE VIEW runs AS
-        SELECT r.name AS run, r.is_current, r.commit_sha,
-            (SELECT group_concat(tag, ',') FROM (SELECT tag FROM run_tag WHERE run_id = r.id ORDER BY tag) t) AS tags,
-            r.format, r.ingested_at, r.source_file, r.source_sha256, r.id AS run_id,
-            (SELECT count(*) FROM measurement WHERE run_id = r.id) AS measurements,
-            (SELECT count(*) FROM run_warning WHERE run_id = r.id) AS warnings, r.read_by,
-            (SELECT j.name FROM job_run x JOIN job j ON j.id = x.job_id WHERE x.run_id = r.id) AS job
-        FROM run r;
 CREATE VIEW ceilings AS
         SELECT p.name AS hardware, c.name AS ceiling, c.value,
             CASE WHEN c.name IN ('bandwidth', 'host_link', 'gpu_link') THEN 'GB/s' WHEN c.name = 'latency' THEN 'us'
@@ -517,5 +538,22 @@ CREATE VIEW findings AS
             f.hidden_gain_us
         FROM finding f JOIN run r ON r.id = f.run_id
         LEFT JOIN measurement m ON m.run_id = f.run_id AND m.position = f.measurement
+        WHERE r.is_current;
+CREATE VIEW runs AS
+        SELECT r.name AS run, r.is_current, r.commit_sha,
+            (SELECT group_concat(tag, ',') FROM (SELECT tag FROM run_tag WHERE run_id = r.id ORDER BY tag) t) AS tags,
+            r.format, r.ingested_at, r.source_file, r.source_sha256, r.id AS run_id,
+            (SELECT count(*) FROM measurement WHERE run_id = r.id) AS measurements,
+            (SELECT count(*) FROM run_warning WHERE run_id = r.id) AS warnings, r.read_by,
+            (SELECT j.name FROM job_run x JOIN job j ON j.id = x.job_id WHERE x.run_id = r.id) AS job,
+            r.series, r.measured_at
+        FROM run r;
+CREATE VIEW run_environment AS
+        SELECT r.name AS run, s.section, s.key, s.value, s.run_id
+        FROM run_setting s JOIN run r ON r.id = s.run_id
+        WHERE r.is_current;
+CREATE VIEW test_problems AS
+        SELECT r.name AS run, p.suite, p.test, p.op, p.workload, p.dtype, p.outcome, p.message, p.run_id
+        FROM run_problem p JOIN run r ON r.id = p.run_id
         WHERE r.is_current;
 INSERT INTO alembic_version VALUES ('kperf_0004');

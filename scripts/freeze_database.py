@@ -12,6 +12,7 @@ from pathlib import Path
 from sqlalchemy import create_engine
 
 from kperf.db import migrate
+from tests.nights import write_night
 
 ROOT = Path(__file__).resolve().parents[1]
 TARGET = ROOT / "tests/fixtures/databases" / f"{migrate.revisions()[-1]}.db"
@@ -19,6 +20,7 @@ RECORD = '[[m]]\nkernel = "k"\nhardware = "mine"\nbytes = 1000\nenergy_j = 0.5\n
 VIEWS = (
     *("kernels", "measurement_kernels", "regimes", "steps", "waits", "runs", "plan_kernels", "implementations"),
     *("experiment_cells", "ceilings", "record_keys", "findings", "jobs", "ranks", "collectives"),
+    *("run_environment", "test_problems"),
 )
 
 
@@ -52,6 +54,8 @@ def populate(folder):
         kperf("ingest records.toml")
     shutil.copytree(ROOT / "data/demo/late-loader", folder / "job")
     kperf("ingest job")
+    write_night(folder / "night", "2026-08-22", crashed=["large"])
+    kperf("ingest night")
     kperf("plan add engine --from-run graph-prebuilt --hardware h200")
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from kperf.cli.common import emit, emit_rows, filters, is_human_readable, note, open_store, row_options
+from kperf.cli.common import emit, emit_rows, filters, is_human_readable, note, open_store, row_options, run_filter
 
 _DEFAULT_TARGET_SOL = 80
 _ROWS_SHOWN = 10
@@ -122,7 +122,7 @@ def explain(id: int) -> None:
 
 
 @click.command()
-@click.option("--run", metavar="GLOB", help="Only these runs.")
+@run_filter
 @click.option("--op", metavar="GLOB", help="Only these ops.")
 @click.option("--summary", is_flag=True, help="Show only the summary per op.")
 @row_options
@@ -133,10 +133,13 @@ def impls(run: str | None, op: str | None, summary: bool) -> None:
     """
     from kperf.present import implementations as present
     from kperf.queries import implementations
+    from kperf.queries.selection import Filter, chosen_runs, left_out
 
     with open_store().reading() as connection:
         workloads = implementations.workloads(connection, run, op)
+        notes = left_out(connection, Filter(run), chosen_runs(connection, Filter(run)))
     emit(implementations.per_op(workloads) if summary else workloads, lambda: present.blocks(workloads, summary))
+    note(*notes)
 
 
 @click.command(context_settings={"ignore_unknown_options": True})  # a query may begin with a -- comment

@@ -55,8 +55,9 @@ row_options = options(_format_option(help=_FORMAT_HELP), db_option)
 summary_options = options(
     _format_option("summary", help=f"{_FORMAT_HELP} `summary` is one small JSON object with the verdict."), db_option
 )
+run_filter = click.option("--run", metavar="GLOB", help="Only these runs, or the newest run of this series.")
 source_filters = options(
-    click.option("--run", metavar="GLOB", help="Only these runs."),
+    run_filter,
     click.option("--job", metavar="GLOB", help="Only the runs of these jobs."),
     click.option("--model", help="Only this model."),
     click.option("--hardware", help="Only this GPU."),

@@ -180,6 +180,14 @@ def _report(outcome: "Outcome", is_quiet: bool = False) -> "Outcome":
 )
 @table_options
 @click.option("--subject", help="For benchmark results: the implementation under test.  [default: the first]")
+@click.option("--series", help="The series of nights that the runs belong to.  [default: the file's stem]")
+@click.option("--meta", type=FILE, help="A JSON file with the commit, date and GPU.  [default: the folder's meta.json]")
+@click.option(
+    "--test-results",
+    type=FILE,
+    multiple=True,
+    help="JUnit results of the subject's correctness tests; may be repeated.  [default: those in the folder]",
+)
 @click.option(
     "--source-url",
     metavar="TEMPLATE",
@@ -196,6 +204,7 @@ def ingest(paths: tuple[Path, ...], **arguments: Any) -> None:
 
     PATHS are files or folders; the format is detected from the content. Each file is stored whole or not at all.
     A file that is ingested again keeps its commit and any options that you do not pass again.
+    A folder's meta.json gives its results their commit, date, GPU and versions.
     """
     ingest_files([(paths, request_of(arguments))])
 

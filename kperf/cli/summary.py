@@ -1,5 +1,6 @@
 """The text that `kperf ingest` prints for a stored file. It avoids importing pandas, which takes half a second."""
 
+import re
 import shlex
 from typing import Any
 
@@ -40,8 +41,25 @@ def lines(summary: Summary) -> list[str]:
         parts.append(cells)
     outcome = _OUTCOMES[summary.outcome].format(summary.run)
     headline = f"{outcome} ({summary.format}): {', '.join(parts) or 'no times'}."
-    details = [*summary.changes, *_regimes(summary), *_floors(summary)]
+    details = [*summary.changes, *_night(summary), *_regimes(summary), *_floors(summary)]
     return [headline, *(f"  {line}" for line in details)]
+
+
+def _night(summary: Summary) -> list[str]:
+    result = []
+    if summary.series:
+        facts = [f"Series {summary.series}"]
+        if summary.measured_at:
+            facts.append(f"measured on {summary.measured_at:%Y-%m-%d}")
+        if summary.commit_sha:
+            facts.append(f"at commit {re.sub(r'(?<=^[0-9a-f]{12})[0-9a-f]+', '', summary.commit_sha)}")
+        if summary.versions:
+            facts.append(f"with {summary.versions:,} versions and settings")
+        result.append(f"{', '.join(facts)}.")
+    if summary.tested:
+        correct, wrong, untested = (summary.tested.get(verdict, 0) for verdict in (True, False, None))
+        result.append(f"Rows of {summary.subject}: {correct:,} correct, {wrong:,} wrong, {untested:,} untested.")
+    return result
 
 
 def _regimes(summary: Summary) -> list[str]:

@@ -8,7 +8,7 @@ from typing import Any
 from sqlalchemy import Connection, func, select
 
 from kperf import version
-from kperf.db import checksums, floors, rows, schema
+from kperf.db import checksums, floors, rows, schema, texts
 from kperf.parsing import files
 from kperf.records import (
     EMPTY_SHA256,
@@ -31,6 +31,8 @@ def write(connection: Connection, run: Run, reading: Reading, contexts: Sequence
     """Writes a reading together with `run`, which holds the results of its analysis."""
     warnings = ({"warning": text, "is_derived": False} for text in reading.warnings)
     rows.insert_list(connection, schema.run_warning, run.id, warnings)
+    rows.insert_list(connection, schema.run_setting, run.id, (setting._asdict() for setting in reading.environment))
+    rows.insert_list(connection, schema.run_problem, run.id, (problem._asdict() for problem in reading.problems))
     _write_timelines(connection, run.id, run.timelines)
     _write_measurements(connection, run, reading, contexts)
     rows.insert_list(connection, schema.lane, run.id, (lane._asdict() for lane in run.lanes))
@@ -67,11 +69,11 @@ def _clear_findings(connection: Connection, run_ids: Collection[int]) -> None:
     )
 
 
-def replace_derived_warnings(connection: Connection, run_id: int, texts: list[str]) -> None:
+def replace_derived_warnings(connection: Connection, run_id: int, warnings: list[str]) -> None:
     table = schema.run_warning
     connection.execute(table.delete().where(table.c.run_id == run_id, table.c.is_derived))
     first = connection.scalars(select(func.count()).where(table.c.run_id == run_id)).one()
-    new = [{"position": position, "warning": text, "is_derived": True} for position, text in enumerate(texts, first)]
+    new = [{"position": position, "warning": text, "is_derived": True} for position, text in enumerate(warnings, first)]
     rows.insert_list(connection, table, run_id, new)
 
 
@@ -105,11 +107,14 @@ def _text_and_hash(raw_text: str) -> dict[str, str]:
 
 def _write_measurements(connection: Connection, run: Run, reading: Reading, contexts: Sequence[Context]) -> None:
     table = schema.measurement
+    raw_texts = [rows.storable(row.origin.raw_text) for row in reading.measurements]
+    hashes = list(map(record_hash, raw_texts))
     values = (
-        (*measured(row, work, context), record_hash(rows.storable(row.origin.raw_text)), run.id, position)
+        (*measured(row, work, context), texts.inline(raw_texts[position]), hashes[position], run.id, position)
         for position, (row, work, context) in enumerate(zip(reading.measurements, reading.work, contexts, strict=True))
     )
-    rows.insert_tuples(connection, table, (*MEASURED, "record_hash", "run_id", "position"), values)
+    rows.insert_tuples(connection, table, (*MEASURED, "raw_text", "record_hash", "run_id", "position"), values)
+    texts.write(connection, run.id, raw_texts, hashes)
     ids = connection.scalars(select(table.c.id).where(table.c.run_id == run.id).order_by(table.c.position)).all()
     floors.write(connection, ids, run.rows)
     stored = list(zip(ids, reading.measurements, strict=True))

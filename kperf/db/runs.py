@@ -18,17 +18,22 @@ from kperf.db.schema import (
     job_run,
     lane,
     measurement,
+    measurement_text,
     run,
     run_file,
+    run_problem,
+    run_setting,
     run_tag,
     run_warning,
     timeline,
 )
-from kperf.records import Reading, names
+from kperf.records import TRACE_FORMATS, Reading, names
+from kperf.records.nights import series_name
 
 # The formats that people edit, so a changed file is a new version. Any other file is a capture, and replaces nothing.
 VERSIONED = ("records", "experiment")
 _MIN_SHORT_HASH_CHARS = 4
+_CONTENTS = (run_warning, run_setting, run_problem, finding, timeline, measurement, measurement_text, lane, experiment)
 
 
 class Companion(NamedTuple):
@@ -125,11 +130,33 @@ def is_stored(connection: Connection, source: Source) -> bool:
     return old is not None and old.options_sha256 == source.options_sha256 and not version.is_older(old.read_by)
 
 
+def of_another_night(connection: Connection, source: Source) -> Row[Any] | None:
+    """Returns the stored run of this very file, if it came with another `meta.json` and has another commit."""
+    old = _same_bytes(connection, source)
+    if old is None or old.format in VERSIONED or _accepts_commit(old, source) or old.commit_sha == source.commit_sha:
+        return None
+    old_metas = {file.sha256 for file in companions(connection, old.id) if file.role == "meta"}
+    return old if old_metas - {file.sha256 for file in source.companions} else None
+
+
+def _described(reading: Reading) -> dict[str, Any]:
+    """Returns the columns of `run` that come from the reading."""
+    return {name: rows.storable(getattr(reading, name)) for name in ("format", "subject", "series", "measured_at")}
+
+
+def _default_name(source: Source, reading: Reading) -> str:
+    """Returns the file's stem. A night's results have the same one every night, so their date is added."""
+    is_night = any(companion.role == "meta" for companion in source.companions)
+    if is_night and reading.measured_at and reading.format not in (*VERSIONED, *TRACE_FORMATS):
+        return f"{series_name(source.stem)}-{reading.measured_at:%Y-%m-%d}"
+    return source.stem
+
+
 def clear(connection: Connection, run_id: int, reading: Reading, read_by: str) -> bool:
     """Empties a run so that it can be filled from a new reading of its file. Returns False if the run is gone."""
-    for table in (run_warning, finding, timeline, measurement, lane, experiment):
+    for table in _CONTENTS:
         connection.execute(table.delete().where(table.c.run_id == run_id))
-    values = {"format": reading.format, "subject": reading.subject, "read_by": read_by}
+    values = _described(reading) | {"read_by": read_by}
     return bool(connection.execute(run.update().where(run.c.id == run_id).values(values)).rowcount)
 
 
@@ -162,7 +189,7 @@ def store(connection: Connection, source: Source, reading: Reading | None) -> St
         name = document.name
         outcome = "version"
     else:
-        wanted = rows.storable(source.name or source.stem)
+        wanted = rows.storable(source.name or _default_name(source, reading))
         candidates = (f"{wanted}-{number}" if number > 1 else wanted for number in count(1))
         name = next(candidate for candidate in candidates if not is_taken(connection, candidate))
         outcome = "new" if name == wanted else "renamed"
@@ -171,8 +198,7 @@ def store(connection: Connection, source: Source, reading: Reading | None) -> St
         run,
         **kept,
         name=name,
-        format=reading.format,
-        subject=reading.subject,
+        **_described(reading),
         read_by=version.current(),
         is_current=False,
         source_file=Path(source.path).name,

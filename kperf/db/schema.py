@@ -63,7 +63,8 @@ run = Table(
     *_required(Boolean, "is_current"),
     *_required(DateTime, "ingested_at"),  # UTC
     *_optional(Text, "commit_sha source_url subject"),
-    *_optional(DateTime, "committed_at"),
+    *_optional(Text, "series"),  # shared by the nights of one benchmark suite
+    *_optional(DateTime, "committed_at measured_at"),
     *_optional(Integer, "commit_depth"),
     *_optional(Text, "figures_sha256"),  # see kperf.db.checksums
     CheckConstraint("name <> ''", name="named"),
@@ -85,6 +86,17 @@ run_warning = Table(
     *_required(Text, "warning"),
     *_required(Boolean, "is_derived"),
 )  # derived ones depend on the floors
+run_setting = Table(
+    "run_setting", metadata, _owner("run", primary_key=True), _position(), *_required(Text, "section key value")
+)
+run_problem = Table(
+    "run_problem",
+    metadata,
+    _owner("run", primary_key=True),
+    _position(),
+    *_required(Text, "suite test workload dtype outcome message"),
+    *_optional(Text, "op"),
+)
 
 timeline = Table(
     "timeline",
@@ -217,7 +229,7 @@ measurement = Table(
     *_optional(Double, "comm_us idle_before_us uncounted_us stated_floor_us stated_pct"),
     *_optional(BigInteger, "bytes shared_bytes flops counted_bytes counted_flops"),
     *_optional(Text, "op peak_class formula no_floor assumption"),
-    *_required(Text, "raw_text record_hash"),
+    *_required(Text, "raw_text record_hash"),  # a long text is in `measurement_text` instead
     *_optional(Integer, "line_start line_end"),
     *_optional(Text, "source_rows"),
     *_optional(Boolean, "correct"),
@@ -233,6 +245,13 @@ measurement = Table(
     Index(None, "run_id", "gpu", "model"),
     Index(None, "label", postgresql_using="hash"),  # a B-tree there refuses long values
     sqlite_autoincrement=True,
+)
+measurement_text = Table(
+    "measurement_text",
+    metadata,
+    _owner("run", primary_key=True),
+    Column("block", Integer, primary_key=True),
+    *_required(LargeBinary, "data"),  # see kperf.db.texts
 )
 measurement_floor = Table(
     "measurement_floor",

@@ -165,7 +165,16 @@ class Store:
                     unfinished.unlink(missing_ok=True)
             except OSError as error:
                 raise DatabaseError(f"cannot back up {self.name} before migrating it: {error}") from error
-        return self._notify(f"Migrated {self.name} to this kperf's schema. The backup is {backup}.")
+        self._notify(f"Migrated {self.name} to this kperf's schema. The backup is {backup}.")
+        return self._shrink()
+
+    def _shrink(self) -> None:
+        """Returns the space that a migration freed to the file system. That cannot be done inside a transaction."""
+        try:
+            with self._engine.connect().execution_options(isolation_level="AUTOCOMMIT") as connection:
+                connection.execute(text("VACUUM" if self.is_sqlite else "VACUUM FULL measurement"))
+        except DBAPIError as error:
+            self._notify(f"warning: could not shrink {self._describe(error.orig or error, write=False)}")
 
     def _backup_path(self, revision: str) -> Path:
         """A team's data must not land in whatever folder the command runs in."""

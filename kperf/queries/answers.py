@@ -18,6 +18,7 @@ from kperf.queries.frames import frame
 from kperf.queries.kernels import Selection
 from kperf.queries.selection import Filter
 from kperf.records.runs import Regime
+from kperf.wording import count
 
 _RECOMPUTED = (
     "kperf's rules have changed since this run was ingested, so its findings were recomputed; "
@@ -82,7 +83,10 @@ def _first_regime(connection: Connection, where: Filter) -> Regime:
 
 def top(connection: Connection, where: Filter, target_sol_pct: float) -> Answer:
     selection = kernels.measurements(connection, where)
-    rows = jobs.at_pace(connection, kernels.without_leftovers(selection.rows), by=["run_id"])
+    own_rows = kernels.without_rivals(connection, selection.rows)
+    if rivals := len(selection.rows) - len(own_rows):
+        selection.notes.append(f"Not ranked: {count(rivals, 'row')} of the subject's alternatives; see `kperf impls`.")
+    rows = jobs.at_pace(connection, kernels.without_leftovers(own_rows), by=["run_id"])
     ranked = row_ranking.rank(rows, findings.of(connection, rows))
     return Answer(row_ranking.gains(ranked, target_sol_pct), selection)
 

@@ -13,7 +13,7 @@ from sqlalchemy import Connection
 from kperf.db import profiles
 from kperf.name_matching import choose
 from kperf.queries.frames import Record, frame, id_list, query, records
-from kperf.queries.selection import current_runs
+from kperf.queries.selection import Filter, chosen_runs
 from kperf.records import shapes
 from kperf.roofline.hardware import Profile
 
@@ -43,7 +43,7 @@ class Sweep(NamedTuple):
 
 
 def workloads(connection: Connection, run: str | None = None, op: str | None = None) -> pd.DataFrame:
-    return of_runs(connection, [row.id for row in current_runs(connection, run) if row.subject], op)
+    return of_runs(connection, [row.id for row in chosen_runs(connection, Filter(run)) if row.subject], op)
 
 
 def of_runs(connection: Connection, run_ids: list[int], op: str | None = None) -> pd.DataFrame:
@@ -167,7 +167,7 @@ def sweeps(connection: Connection, run: str) -> list[Sweep]:
     Wrong results are excluded.
     """
     groups = defaultdict(list)
-    for row in _results(connection, [run_row.id for run_row in current_runs(connection, run)]):
+    for row in _results(connection, [run_row.id for run_row in chosen_runs(connection, Filter(run))]):
         if row["correct"] is not False:
             groups[row["run_id"], row["op"], row["dtype"]].append(row | {"keys": _keys(row)})
     all_sweeps = [sweep for rows in groups.values() for sweep in _sweeps(rows)]

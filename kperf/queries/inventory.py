@@ -1,6 +1,7 @@
 """Lists what a database contains: runs, plans, hardware profiles and views."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import pandas as pd
 from sqlalchemy import Connection, inspect
@@ -17,7 +18,12 @@ from kperf.roofline.hardware import CEILING_KEYS, UNITS, Catalog, Profile
 
 def runs(connection: Connection) -> pd.DataFrame:
     table = query(connection, "SELECT * FROM runs ORDER BY run_id")
-    return table.assign(ingested_at=[str(moment)[:19] for moment in table["ingested_at"].tolist()])
+    return table.assign(ingested_at=table["ingested_at"].map(_seconds), measured_at=table["measured_at"].map(_seconds))
+
+
+def _seconds(moment: Any) -> str | None:
+    """Returns a stored time to the second, in the same form on both engines."""
+    return None if pd.isna(moment) else str(moment)[:19]
 
 
 def run_warnings(connection: Connection) -> pd.DataFrame:

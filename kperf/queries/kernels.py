@@ -11,7 +11,7 @@ from kperf.db.plans import FROM_MODEL_CONFIG
 from kperf.errors import KperfError
 from kperf.name_matching import choose
 from kperf.queries.frames import Record, id_list, query
-from kperf.queries.selection import NO_PLAN, Filter, chosen_runs, narrowed, outdated
+from kperf.queries.selection import NO_PLAN, Filter, chosen_runs, left_out, narrowed, outdated
 
 RANK = ["process", "device"]
 # Any two programs share a few library kernels, so a plan applies by default only if it passes one of these tests.
@@ -37,6 +37,7 @@ def measurements(connection: Connection, where: Filter) -> Selection:
     rows = narrowed(rows, replace(where, hardware=profile.name) if profile else where, "hardware", "model", "regime")
     shown = set(rows["run_id"])
     selection = Selection(rows, notes=outdated(run for run in chosen if run.id in shown))
+    selection.notes += left_out(connection, where, chosen)
     sections: pd.Series[Any] = pd.Series(dtype=object)
     runs = id_list(rows["run_id"].unique())
     for plan in _plans(connection, where.plan, [run.name for run in chosen if run.id in shown]):
@@ -49,9 +50,9 @@ def measurements(connection: Connection, where: Filter) -> Selection:
         if where.plan or (len(in_scope) and _fits(connection, plan, runs, covered["section"])):
             selection.plan = plan.name
             sections = in_scope.set_index("id")["section"]
-            if left_out := len(rows) - len(in_scope):
+            if others := len(rows) - len(in_scope):
                 scope = " on ".join(filter(None, (plan.model, plan.hardware)))
-                selection.notes.append(f"Plan {plan.name} is for {scope}; {left_out} other measurements are left out.")
+                selection.notes.append(f"Plan {plan.name} is for {scope}; {others} other measurements are left out.")
             rows = rows[rows["id"].isin(in_scope["id"])]
             selection.unmeasured = _unmeasured(connection, plan, rows)
             break
@@ -106,6 +107,13 @@ def regimes_of(connection: Connection, run_id: int, lane: Record | None) -> set[
 
 def without_leftovers(rows: pd.DataFrame) -> pd.DataFrame:
     return rows[~rows["leftover"].astype(bool)]
+
+
+def without_rivals(connection: Connection, rows: pd.DataFrame) -> pd.DataFrame:
+    """Returns the rows without those of a subject's alternatives, which are not the user's to tune."""
+    subjects = query(connection, "SELECT id, subject FROM run WHERE subject IS NOT NULL")
+    subject = rows["run_id"].map(dict(zip(subjects["id"], subjects["subject"], strict=True)))
+    return rows[subject.isna() | rows["impl"].isna() | (rows["impl"] == subject)]
 
 
 def total_us(rows: pd.DataFrame) -> "pd.Series[float]":

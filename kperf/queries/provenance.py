@@ -13,7 +13,8 @@ from sqlalchemy import Connection, select
 from kperf.advice import row_gains
 from kperf.advice.remedies import Text
 from kperf.analysis import findings
-from kperf.db import profiles, schema
+from kperf.db import profiles, schema, secrets
+from kperf.db.texts import Texts
 from kperf.errors import KperfError
 from kperf.queries import advised
 from kperf.queries.frames import Record, id_list, query, records, valid_id
@@ -59,6 +60,7 @@ def explain(connection: Connection, measurement_id: int) -> Explanation:
     if rows.empty:
         raise KperfError(f"there is no measurement {measurement_id}; `kperf table` lists the ids")
     [columns] = records(with_links(connection, rows))
+    columns["raw_text"] = columns["raw_text"] or _long_text(connection, measurement_id)
     run = advised.run(connection, columns["run_id"])
     row = next(row for row in run.rows if row.id == measurement_id)
     regime = next((regime for regime in run.regimes if any(other is row for other in regime.rows)), None)
@@ -88,6 +90,14 @@ def explain(connection: Connection, measurement_id: int) -> Explanation:
         cause=cause,
         is_near_floor=has_sound_floor and not finding and not cause and (row.sol_pct or 0) >= _NEAR_FLOOR_SOL_PCT,
     )
+
+
+def _long_text(connection: Connection, measurement_id: int) -> str:
+    """Returns a source text that is stored compressed, with its secrets redacted."""
+    row = connection.execute(select(schema.measurement).where(schema.measurement.c.id == measurement_id)).one()
+    text = Texts(connection, row.run_id).of(row)
+    [[redacted]] = secrets.redact_rows(["raw_text"], [[text]], secrets.stored_values(connection))
+    return str(redacted)
 
 
 def _shared_finding(connection: Connection, regime: Regime, row: Row) -> Finding | None:

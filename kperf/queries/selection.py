@@ -12,6 +12,7 @@ from kperf.db import schema
 from kperf.db.loading import is_outdated
 from kperf.errors import KperfError, NoMatch
 from kperf.name_matching import choose
+from kperf.queries import series
 from kperf.records import TRACE_FORMATS
 
 NO_PLAN = "none"
@@ -74,9 +75,14 @@ def runs_of_jobs(connection: Connection, pattern: str) -> set[int]:
 
 
 def chosen_runs(connection: Connection, where: Filter) -> list[Row[Any]]:
-    """Returns the current runs that match the filter's run and job, or the one version that it names."""
+    """Returns the current runs that match the filter's run and job, or the one version that it names.
+
+    Of a series, that is only the newest night, unless the filter names runs or jobs.
+    """
     if where.version is not None:
         return list(connection.execute(select(schema.run).where(schema.run.c.id == where.version)))
+    if nights := _nights_to_choose_from(connection, where):
+        return series.newest(connection, nights)
     runs = current_runs(connection, where.run)
     if where.job is None:
         return runs
@@ -86,8 +92,23 @@ def chosen_runs(connection: Connection, where: Filter) -> list[Row[Any]]:
     return [run for run in runs if run.id in wanted]
 
 
+def _nights_to_choose_from(connection: Connection, where: Filter) -> list[Row[Any]]:
+    """Returns all runs if the filter names none, or those of the series that it names. A run's name comes first."""
+    if where.job is not None or where.version is not None:
+        return []
+    runs = current_runs(connection)
+    if any(run.name == where.run for run in runs):
+        return []
+    return [run for run in runs if where.run in (None, run.series)]
+
+
+def left_out(connection: Connection, where: Filter, shown: Sequence[Row[Any]]) -> list[str]:
+    """Returns notes on the earlier nights and the crashed benchmarks that the runs which a filter chose do not show."""
+    return series.notes(connection, shown, bool(_nights_to_choose_from(connection, where)))
+
+
 def one_run(connection: Connection, name: str) -> Row[Any]:
-    runs = current_runs(connection, name)
+    runs = chosen_runs(connection, Filter(name))
     if len(runs) > 1:
         raise KperfError(f"{name!r} matches {len(runs)} runs; name one")
     return runs[0]

@@ -13,7 +13,7 @@ from kperf.analysis.assessment import Assessment, assess
 from kperf.analysis.predictions import WhatIf
 from kperf.queries import advised, findings, jobs
 from kperf.queries.frames import Record, records
-from kperf.queries.kernels import without_leftovers
+from kperf.queries.kernels import without_leftovers, without_rivals
 from kperf.queries.what_if import check_target, what_if
 from kperf.records.runs import Regime, Row, leading
 from kperf.records.steps import HARNESS
@@ -158,7 +158,7 @@ def ranking(connection: Connection, focus: Focus, rows: int, target_sol_pct: flo
 
 def across(connection: Connection, focus: Focus, rows: pd.DataFrame) -> Focus:
     """Returns the focus with all of `rows` ranked together, even if they span several regimes, models or ranks."""
-    rows = without_leftovers(rows)
+    rows = without_rivals(connection, without_leftovers(rows))
     return focus if len(rows) == len(focus.rows) else Focus(focus.regime, rank(rows, findings.of(connection, rows)))
 
 
@@ -171,7 +171,7 @@ def by_wall_time(regimes: pd.DataFrame) -> pd.DataFrame:
 
 def focuses(connection: Connection, rows: pd.DataFrame, limit: int) -> tuple[list[Focus], int]:
     """Returns at most `limit` regimes, newest run first, and a lower bound on the number that are not shown."""
-    rows = jobs.at_pace(connection, without_leftovers(rows), by=["run_id"])
+    rows = jobs.at_pace(connection, without_rivals(connection, without_leftovers(rows)), by=["run_id"])
     run_ids = sorted(set(rows["run_id"].tolist()))
     selected = set(rows["id"].tolist())
     regimes: list[Regime] = []

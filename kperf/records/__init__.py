@@ -4,6 +4,7 @@ import hashlib
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import datetime
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 from kperf import limits
 from kperf.errors import KperfError
 from kperf.records import dtypes
+from kperf.records.nights import Problem, Setting
 from kperf.records.steps import Lane, Timeline
 
 EMPTY_SHA256 = hashlib.sha256(b"").hexdigest()
@@ -259,11 +261,16 @@ class Reading:
     plan: "Plan | None" = None  # the kernels of the model that --model-config describes
     lanes: list[Lane] = field(default_factory=list)
     work: list[Work] = field(default_factory=list)  # one per measurement, once the op library has seen them
+    commit: str | None = None  # as its meta.json names it
+    measured_at: datetime | None = None  # UTC
+    series: str | None = None
+    environment: list[Setting] = field(default_factory=list)
+    problems: list[Problem] = field(default_factory=list)  # the tests that did not pass
 
 
-FILES = ("sites", "ops", "model_config")  # the options that name a file
+FILES = ("sites", "ops", "model_config", "meta")  # the options that name a file
 MODEL_OPTIONS = ("batch", "context", "kv_dtype", "tp")  # which go with a model's config
-FILE_LISTS = ("shapes_from", "counters_from")  # the options that name several files
+FILE_LISTS = ("shapes_from", "counters_from", "test_results")  # the options that name several files
 TABLE_OPTIONS = ("column", "where", "unit", "op")  # which apply to benchmark results
 
 
@@ -312,12 +319,15 @@ class ReadOptions:
     where: str | None = None
     unit: str | None = None
     op: str | None = None
+    series: str | None = None
+    meta: Path | None = None  # this and `test_results` default to the files of the same night
+    test_results: tuple[Path, ...] = ()
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> "ReadOptions":
         """Returns the options that a user typed, checked and converted. Empty values are left out."""
-        converters: dict[str, Any] = {"sites": Path, "ops": Path, "dtype": lambda name: dtypes.canonical(str(name))}
-        converters |= dict.fromkeys(FILE_LISTS, _paths) | {"model_config": Path, "kv_dtype": converters["dtype"]}
+        converters: dict[str, Any] = dict.fromkeys(("dtype", "kv_dtype"), lambda name: dtypes.canonical(str(name)))
+        converters |= dict.fromkeys(FILE_LISTS, _paths) | dict.fromkeys(FILES, Path)
         converters |= {name: partial(_pairs_text, name) for name in ("column", "where")}
         for name in ("batch", "context", "tp"):
             if given.get(name) is not None and not re.fullmatch(r"[1-9]\d{0,8}", str(given[name])):

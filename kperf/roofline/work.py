@@ -4,13 +4,15 @@ import re
 from dataclasses import replace
 
 from kperf.errors import KperfError, closest_match
-from kperf.records import Measurement, Reading, Stated, Work, shapes
+from kperf.records import Measurement, Reading, Stated, Work, dtypes, shapes
 from kperf.roofline.ops import OpLibrary, peak_class_named
 
 # An fp32 tensor does not show whether the GEMM used TF32, but the kernel's name does.
 _TF32_KERNEL = re.compile(r"tf32|xf32|s1688|_S_MX_|nvjet|fmha_cutlass[FB]_f32\w*_sm80", re.I)
 # These convolve with fewer multiplications than the formula counts.
 _FAST_CONVOLUTION = re.compile(r"winograd|fft|Sp3AsmConv", re.I)
+_WIDE_INTEGERS = ("int16", "int32", "int64")  # no tensor core takes these, so they count against the CUDA cores
+_NARROW_TYPE = re.compile(r"fp8|fp4|int8|tf32", re.I)  # in a name, it casts doubt on a wider stated dtype
 _DIRECT = "a Winograd or FFT convolution saves none of the direct method's FLOPs"
 
 
@@ -27,7 +29,7 @@ def with_work(reading: Reading, library: OpLibrary) -> Reading:
         rows.append(row)
         stated = _stated_work(row.stated)
         if not keys:
-            works.append(stated)
+            works.append(_with_typed_peak(row, stated))
             continue
         overrides = {"bytes": stated.bytes, "flops": stated.flops, "peak_class": stated.peak_class}
         keys |= {key: str(value) for key, value in overrides.items() if value is not None}
@@ -40,7 +42,7 @@ def with_work(reading: Reading, library: OpLibrary) -> Reading:
                 problems.setdefault(f"{error}. Its time is kept, without a floor", row)
             for key in solved[identity].unused:
                 problems.setdefault(f"op {solved[identity].op} has no key {key!r}, so its floor ignores that", row)
-        works.append(_combined(row, stated, solved[identity]))
+        works.append(_with_typed_peak(row, _combined(row, stated, solved[identity])))
     warnings = [f"{_line(row)}{row.subject.label}: {problem}." for problem, row in problems.items()]
     return replace(reading, measurements=rows, work=works, warnings=reading.warnings + warnings)
 
@@ -54,6 +56,22 @@ def _stated_work(stated: Stated) -> Work:
     return Work(
         stated.op, stated.bytes, stated.flops, peak_class, no_floor=stated.no_floor, assumption=stated.assumption
     )
+
+
+def _with_typed_peak(row: Measurement, work: Work) -> Work:
+    """Gives stated FLOPs that have no peak class the fastest one for the row's dtype, which no kernel can beat."""
+    if not work.flops or work.peak_class:
+        return work
+    stated = row.subject.dtype or row.stated.declaration.get("dtype") or row.keys.get("dtype") or ""
+    if not (dtype := dtypes.find(str(stated).partition("/")[0])):
+        return work
+    peak_class = dtypes.DTYPES[dtype].peak_class
+    if dtype == "bool" or peak_class in _WIDE_INTEGERS:
+        return work._replace(peak_class="fp32")
+    named = _NARROW_TYPE.search(f"{row.subject.label} {row.subject.workload or ''}")
+    if named and dtypes.DTYPES[dtype].width > 1:
+        work = work._replace(assumption=work.assumption or f"it computes in its stated {dtype}, and not in {named[0]}")
+    return work._replace(peak_class=peak_class)
 
 
 def _declaration(row: Measurement, library: OpLibrary) -> dict[str, str]:

@@ -12,7 +12,7 @@ from kperf.name_matching import choose
 from kperf.records import ReadOptions, names
 from kperf.records.runs import Regime, Run, leading
 from kperf.roofline.hardware import Catalog, Profile
-from kperf.workflows import inputs, reading
+from kperf.workflows import inputs, nights, reading
 
 
 def runs(
@@ -30,11 +30,12 @@ def runs(
     for path in (*files, *options.shapes_from, *options.counters_from):
         inputs.check_file(path)
     by_id: dict[int, Run] = {}
-    readings = reading.read_all(dict.fromkeys(files, options), None)
-    for number, (path, is_named) in enumerate(files.items(), 1):
-        notify(inputs.progress_line(path, number, len(files)))
+    options_of = nights.paired(files, options)
+    readings = reading.read_all(options_of, None)
+    for number, path in enumerate(options_of, 1):
+        notify(inputs.progress_line(path, number, len(options_of)))
         if isinstance(result := next(readings), KperfError):
-            if not inputs.is_skipped(result, is_named):
+            if not inputs.is_skipped(result, files[path]):
                 raise result
             notify(f"Skipped {result}")
             continue

@@ -20,12 +20,16 @@ from kperf.models import model_config
 from kperf.parsing import files
 from kperf.records import FILE_LISTS, Reading, ReadOptions
 from kperf.redaction import redact
-from kperf.workflows import inputs, job_updates, settings, storing
+from kperf.workflows import inputs, job_updates, nights, settings, storing
 from kperf.workflows import reading as readers
 from kperf.workflows.summary import JobSummary, Summary, summarize, summarize_job
 
 CLEARABLE = (*ReadOptions.__dataclass_fields__, "commit", "tags")
 LINK_FIELDS = ("file", "commit", "line_start", "line_end")
+_LEFT_OVER = (
+    "is identical to run {}, of the commit {}, so it is probably left over from that night. "
+    "Run the benchmarks again, or correct that run's commit with --commit and --replace-commit"
+)
 
 
 @dataclass(frozen=True)
@@ -68,15 +72,15 @@ def ingest(
     inputs_found = inputs.expand(paths, store.is_at)
     with ThreadPoolExecutor(2) as pool:  # hashing releases the GIL, so it runs while the database opens
         hashing = {path: pool.submit(_hash, store, path) for path in inputs_found}
-        options = prepare(store, request)
+        options_of = nights.paired(inputs_found, prepare(store, request), request.clear)
     hashes = {path: future.result() for path, future in hashing.items() if not future.exception()}
     template = _source_template(store, request, hashes)
     accepted = {}
     refused = []
     with store.reading() as connection:
-        for path, sha256 in hashing.items():
+        for path, options in options_of.items():
             try:
-                source = replace(template, path=store.stored_path(path), sha256=sha256.result())
+                source = replace(template, path=store.stored_path(path), sha256=hashing[path].result())
                 accepted[path] = settings.settle(store, connection, path, source, options, request.clear)
             except KperfError as error:
                 refused.append(Outcome(path, error=error))
@@ -165,7 +169,7 @@ def _files_named(store: Store, option: str, given: Path) -> list[Path]:
 
 def _check(request: Request) -> None:
     inputs.check_options(request.options)
-    for name in (request.run, request.as_job, request.commit, *request.tags):
+    for name in (request.run, request.as_job, request.commit, request.options.series, *request.tags):
         if name is not None and not (name.strip() and name.isprintable() and len(name) <= 250):
             raise KperfError(f"{name!r:.60} cannot be a name, commit or tag; give 1 to 250 printable characters")
     if request.replace_commit and not request.commit:
@@ -200,6 +204,10 @@ def _store(store: Store, path: Path, settled: settings.Settled, reading: Reading
     if reading and not source.source_url and any(row.origin.line_start for row in reading.measurements[:1]):
         source.source_url = vcs.link_template(path)
     with store.writing() as connection:
+        if reading and reading.commit and not (source.commit_sha or "commit" in source.replaces):
+            source = _at_commit(source, reading.commit)
+            if twin := runs.of_another_night(connection, source):
+                return Outcome(path, error=InputError.at(path, None, _LEFT_OVER.format(twin.name, twin.commit_sha)))
         stored = storing.store(connection, source, reading, settled.options)
         if stored is None:
             return Outcome(path, error=InputError.at(path, None, "its run changed meanwhile; ingest it again"))
@@ -213,6 +221,12 @@ def _store(store: Store, path: Path, settled: settings.Settled, reading: Reading
     elif source.commit_sha and not source.committed_at and re.match(r"HEAD\b", source.commit_sha):
         summary.derived_warnings.append(f"git cannot resolve {source.commit_sha} here, so it is stored only as a name.")
     return Outcome(path, summary)
+
+
+def _at_commit(source: Source, name: str) -> Source:
+    """Only a hash is looked up in git: what a branch named on that night is not what it names here and now."""
+    commit = vcs.resolve(name) if re.fullmatch(r"[0-9a-f]{7,64}(-dirty)?", name) else vcs.Commit(redact(name))
+    return replace(source, commit_sha=commit.name, committed_at=commit.time, commit_depth=commit.depth)
 
 
 def _follow_move(store: Store, connection: Connection, stored: Stored, source: Source) -> None:

@@ -15,7 +15,8 @@ from kperf.errors import InputError, KperfError, suggest
 from kperf.ingest import correctness, formats
 from kperf.ingest.counters import source_lines
 from kperf.parsing import files
-from kperf.records import RESULT_FORMATS, TABLE_OPTIONS, Reading, ReadOptions
+from kperf.records import RESULT_FORMATS, TABLE_OPTIONS, Reading, ReadOptions, names
+from kperf.records.nights import series_name
 from kperf.roofline import ops
 from kperf.roofline.work import with_work
 from kperf.trace.analysis import Analysis, analyse, shape_segments
@@ -40,8 +41,23 @@ def read(path: Path, options: ReadOptions) -> Reading:
     if table_flags and reading.format not in RESULT_FORMATS:
         warning = f"Ignored {' and '.join(table_flags)}, since this file is not a table of benchmark results."
         reading = replace(reading, warnings=[*reading.warnings, warning])
+    if options.meta:
+        from kperf.ingest.results import meta_file
+
+        reading = meta_file.applied(reading, meta_file.read(options.meta))
     reading = with_work(correctness.marked(reading), ops.OpLibrary(options.ops) if options.ops else ops.bundled())
-    return _with_subject(path, reading, options.subject or reading.subject)
+    reading = _with_subject(path, reading, options.subject or reading.subject)
+    if options.test_results:
+        from kperf.ingest.results import correctness_tests
+
+        reading = correctness_tests.applied(reading, options.test_results)
+    return replace(reading, series=options.series or reading.series or _default_series(path, reading, options))
+
+
+def _default_series(path: Path, reading: Reading, options: ReadOptions) -> str | None:
+    """Returns the series of a night's file, or of results that compare implementations. Other files have none."""
+    is_suite = reading.format == "junit" or (reading.format in RESULT_FORMATS and reading.subject)
+    return series_name(names.stem(path.name)) if is_suite or (options.meta and not reading.experiment) else None
 
 
 def _parse(path: Path, options: ReadOptions) -> Reading | Ordered:

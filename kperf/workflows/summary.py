@@ -1,13 +1,14 @@
 """Summarizes a stored run or job, for ingest to report."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import Any
 
-from sqlalchemy import Connection, Row, select, text
+from sqlalchemy import Connection, Row, func, select, text
 
 from kperf import version
-from kperf.db import loading, schema
+from kperf.db import loading, runs, schema
 from kperf.db.runs import Stored
 from kperf.queries import advised
 from kperf.records import TRACE_FORMATS
@@ -43,6 +44,10 @@ class Summary:
     partial_pct: float = 0  # the share of GPU time that has only a memory floor
     gaps: dict[str, float] = field(default_factory=dict)  # the share of GPU time that has no floor, by reason
     subject: str | None = None
+    series: str | None = None  # this and the next two are set only for a run that has a meta.json
+    measured_at: datetime | None = None
+    versions: int = 0  # the entries of its environment and packages
+    tested: dict[bool | None, int] = field(default_factory=dict)  # with test results: the subject's rows by `correct`
     cells: dict[bool | None, int] = field(default_factory=dict)  # an experiment's cell counts, by their `agrees`
     warnings: list[str] = field(default_factory=list)  # from the reader
     derived_warnings: list[str] = field(default_factory=list)  # from the analysis
@@ -50,6 +55,8 @@ class Summary:
     gain_basis: GainBasis = GainBasis.GPU_TIME
 
     def next_command(self) -> list[str]:
+        if not self.measurements and self.format == "junit":
+            return ["kperf", "sql", "SELECT * FROM test_problems"]
         if not self.measurements:
             return ["kperf", "experiment", "show", self.run]
         if self.format == "nccl-tests":
@@ -97,6 +104,22 @@ def _first_finding(connection: Connection, run_id: int, timeline: Row[Any] | Non
     return max(firsts, key=lambda finding: finding.gain_us, default=None)
 
 
+def _add_night(connection: Connection, summary: Summary) -> None:
+    """Adds what the run's meta.json and test results gave it."""
+    roles = {companion.role for companion in runs.companions(connection, summary.run_id)}
+    if "meta" in roles:
+        run = connection.execute(select(schema.run).where(schema.run.c.id == summary.run_id)).one()
+        setting = schema.run_setting.c
+        versions = select(func.count()).where(setting.run_id == run.id, setting.section != "other")
+        summary.series = run.series
+        summary.measured_at = run.measured_at
+        summary.versions = connection.scalars(versions).one()
+    if "test_results" in roles:
+        row = schema.measurement.c
+        verdicts = select(row.correct).where(row.run_id == summary.run_id, row.impl == summary.subject)
+        summary.tested = Counter(connection.scalars(verdicts)) if summary.subject else {}
+
+
 def summarize(connection: Connection, stored: Stored) -> Summary:
     run = schema.run.c
     warning = schema.run_warning.c
@@ -104,6 +127,7 @@ def summarize(connection: Connection, stored: Stored) -> Summary:
         select(run.format, run.subject, run.commit_sha).where(run.id == stored.id)
     ).one()
     summary = Summary(stored.name, stored.outcome, format, stored.id, commit, subject=subject)
+    _add_night(connection, summary)
     warnings = select(warning.warning).where(warning.run_id == stored.id).order_by(warning.position)
     summary.warnings = list(connection.scalars(warnings.where(~warning.is_derived)))
     summary.derived_warnings = list(connection.scalars(warnings.where(warning.is_derived)))

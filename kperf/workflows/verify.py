@@ -11,6 +11,7 @@ from sqlalchemy import Connection, Row, select
 from kperf.db import checksums, schema
 from kperf.db import runs as stored_runs
 from kperf.db.store import Store
+from kperf.db.texts import Texts
 from kperf.parsing import files
 from kperf.queries.selection import named_runs
 from kperf.records import TRACE_FORMATS, record_hash
@@ -45,27 +46,29 @@ def _check_stored(connection: Connection, run: Row[Any]) -> tuple[int, int, list
     """Returns the number of the run's records, the number of bad ones, and the first few problems."""
     count = 0
     bad = []
+    texts = Texts(connection, run.id)
     for table in (schema.measurement, schema.experiment):
-        for row in connection.execute(select(table).where(table.c.run_id == run.id)):
+        for row in connection.execute(select(table).where(table.c.run_id == run.id).order_by(table.c.id)):
+            text = texts.of(row) if table is schema.measurement else row.raw_text
             count += 1
             line = getattr(row, "line_start", None)
             place = f"{table.name} {row.id}" + (f" (line {line})" if line else "")
-            if record_hash(row.raw_text) != row.record_hash:
+            if record_hash(text) != row.record_hash:
                 bad.append(f"the text of {place} does not match its hash")
-            elif table is schema.measurement and (altered := list(_altered_columns(run, row))):
+            elif table is schema.measurement and (altered := list(_altered_columns(run, row, text))):
                 bad.append(f"{' and '.join(altered)} of {place} does not match its stored text")
     if not bad and run.figures_sha256 not in (None, checksums.of(connection, run.id)):
         return count, 0, ["a stored value was altered after the ingest"]
     return count, len(bad), bad[:_PROBLEMS_SHOWN]
 
 
-def _altered_columns(run: Row[Any], row: Row[Any]) -> Iterator[str]:
+def _altered_columns(run: Row[Any], row: Row[Any], text: str) -> Iterator[str]:
     """Returns the columns whose values differ from those in the row's stored text. This needs no checksum."""
     stated: dict[str, Any] = {}
     if row.source_rows and run.format in TRACE_FORMATS:
-        stated = json.loads(row.raw_text)
+        stated = json.loads(text)
     elif run.format == "records":
-        [[entry]] = tomli.loads(row.raw_text).values()
+        [[entry]] = tomli.loads(text).values()
         stated = files.folded(entry)
     return (name for name in _STATED_COLUMNS if name in stated and stated[name] != getattr(row, name))
 

@@ -1,5 +1,14 @@
-"""The views report the steady step; the advice has a version of its own; a finding names its change."""
+"""The views report the steady step; the advice has a version of its own; a finding names its change.
 
+Runs form series of nights, with their environments and failed tests, and long source texts are compressed.
+"""
+
+import hashlib
+import json
+import re
+import zlib
+from collections import defaultdict
+from pathlib import PurePath
 from typing import Any
 
 import sqlalchemy as sa
@@ -9,7 +18,7 @@ revision = "kperf_0004"
 down_revision = "kperf_0003"
 
 COLUMNS: dict[str, dict[str, Any]] = {
-    "run": {"advised_by": sa.Text},
+    "run": {"advised_by": sa.Text, "series": sa.Text, "measured_at": sa.DateTime},
     "finding": {"action": sa.Text, "hidden_gain_us": sa.Double},
     "timeline": {
         "kept_steps": sa.BigInteger,
@@ -66,19 +75,101 @@ VIEWS = {
         FROM finding f JOIN run r ON r.id = f.run_id
         LEFT JOIN measurement m ON m.run_id = f.run_id AND m.position = f.measurement
         WHERE r.is_current""",
+    "runs": """
+        SELECT r.name AS run, r.is_current, r.commit_sha,
+            (SELECT {joined_tags} FROM (SELECT tag FROM run_tag WHERE run_id = r.id ORDER BY tag) t) AS tags,
+            r.format, r.ingested_at, r.source_file, r.source_sha256, r.id AS run_id,
+            (SELECT count(*) FROM measurement WHERE run_id = r.id) AS measurements,
+            (SELECT count(*) FROM run_warning WHERE run_id = r.id) AS warnings, r.read_by,
+            (SELECT j.name FROM job_run x JOIN job j ON j.id = x.job_id WHERE x.run_id = r.id) AS job,
+            r.series, r.measured_at
+        FROM run r""",
+    "run_environment": """
+        SELECT r.name AS run, s.section, s.key, s.value, s.run_id
+        FROM run_setting s JOIN run r ON r.id = s.run_id
+        WHERE r.is_current""",
+    "test_problems": """
+        SELECT r.name AS run, p.suite, p.test, p.op, p.workload, p.dtype, p.outcome, p.message, p.run_id
+        FROM run_problem p JOIN run r ON r.id = p.run_id
+        WHERE r.is_current""",
 }
+
+MAX_INLINE_CHARS = 1000
+BLOCK_ROWS = 256
+SUITE_FORMATS = "'junit', 'timings', 'triton', 'nvbench', 'google-benchmark', 'pytest-benchmark'"
+DATE_IN_NAME = re.compile(r"[-_. ]*(?<!\d)20\d\d[-_]?[01]\d[-_]?[0-3]\d(?:[T_-]\d{4,6}Z?)?(?!\d)")
 
 
 def upgrade() -> None:
     for table, columns in COLUMNS.items():
         for name, kind in columns.items():
             op.add_column(table, sa.Column(name, kind))
+    _create_part_of_a_run("run_setting", "position", *_required_texts("section key value"))
+    _create_part_of_a_run(
+        "run_problem",
+        "position",
+        *_required_texts("suite test workload dtype outcome message"),
+        sa.Column("op", sa.Text),
+    )
+    _create_part_of_a_run("measurement_text", "block", sa.Column("data", sa.LargeBinary, nullable=False))
     _fill_steady_totals()
+    _fill_series()
+    _compress_long_texts()
     is_postgres = op.get_bind().dialect.name == "postgresql"
+    joined_tags = "string_agg(tag, ',')" if is_postgres else "group_concat(tag, ',')"
     for name, query in VIEWS.items():
         if not is_postgres:
-            op.execute(f"DROP VIEW {name}")
-        op.execute(f"CREATE {'OR REPLACE ' if is_postgres else ''}VIEW {name} AS {query}")
+            op.execute(f"DROP VIEW IF EXISTS {name}")
+        op.execute(
+            f"CREATE {'OR REPLACE ' if is_postgres else ''}VIEW {name} AS {query.format(joined_tags=joined_tags)}"
+        )
+
+
+def _required_texts(names: str) -> list[sa.Column[str]]:
+    return [sa.Column(name, sa.Text, nullable=False) for name in names.split()]
+
+
+def _create_part_of_a_run(name: str, key: str, *columns: sa.Column[Any]) -> None:
+    op.create_table(
+        name,
+        sa.Column("run_id", sa.Integer, nullable=False),
+        sa.Column(key, sa.Integer, nullable=False),
+        *columns,
+        sa.PrimaryKeyConstraint("run_id", key, name=f"pk_{name}"),
+        sa.ForeignKeyConstraint(["run_id"], ["run.id"], name=f"fk_{name}_run_id", ondelete="CASCADE"),
+    )
+
+
+def _fill_series() -> None:
+    connection = op.get_bind()
+    suites = f"SELECT id, source_file FROM run WHERE subject IS NOT NULL AND format IN ({SUITE_FORMATS})"
+    for run_id, file_name in connection.execute(sa.text(suites)).all():
+        series = DATE_IN_NAME.sub("", PurePath(file_name.removesuffix(".gz")).stem).strip("-_. ") or "results"
+        connection.execute(sa.text("UPDATE run SET series = :series WHERE id = :id"), {"series": series, "id": run_id})
+
+
+def _compress_long_texts() -> None:
+    """Moves the texts a run at a time. A text that does not match its hash stays, so that `verify` still finds it."""
+    connection = op.get_bind()
+    blocks_table = sa.table("measurement_text", sa.column("run_id"), sa.column("block"), sa.column("data"))
+    long_texts = sa.text(
+        "SELECT id, position, record_hash, raw_text FROM measurement "
+        f"WHERE run_id = :run AND length(raw_text) > {MAX_INLINE_CHARS}"
+    )
+    for run_id in connection.scalars(sa.text("SELECT id FROM run")).all():
+        blocks: dict[int, dict[str, str]] = defaultdict(dict)
+        moved = []
+        for row in connection.execute(long_texts, {"run": run_id}):
+            if hashlib.sha256(row.raw_text.encode()).hexdigest().startswith(row.record_hash):
+                blocks[row.position // BLOCK_ROWS][row.record_hash] = row.raw_text
+                moved.append({"id": row.id})
+        if moved:
+            packed = [
+                {"run_id": run_id, "block": block, "data": zlib.compress(json.dumps(texts).encode())}
+                for block, texts in blocks.items()
+            ]
+            connection.execute(blocks_table.insert(), packed)
+            connection.execute(sa.text("UPDATE measurement SET raw_text = '' WHERE id = :id"), moved)
 
 
 def _sum(expression: str, table: str, condition: str, line: str = "timeline.position") -> str:
