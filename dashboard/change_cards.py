@@ -23,6 +23,9 @@ def steps_of_a_history(points: list[Record]) -> list[Any]:
         return [ui.notice(text) for text in changes.stepped(points)]
     notices = []
     for point, text in zip(change_points, changes.stepped(points), strict=True):
+        if not point["sides"]:  # it is unconfirmed
+            notices.append(verdict("slower" if point["change_pct"] > 0 else "faster", text))
+            continue
         base, new = point["sides"]
         notices.append(
             verdict(point["step"], text, ui.link("Compare across this change", "/compare", base=base, new=new))

@@ -48,7 +48,7 @@ def test_no_split_of_equal_runs_gives_a_verdict_or_fails_the_gate(cli, monkeypat
         runs = current_runs(connection)
         for base in (*combinations(runs, 4), *combinations(runs, 3), *combinations(runs, 5)):
             found = run_comparison.compare(
-                connection, list(base), [run for run in runs if run not in base], run_comparison.Terms()
+                connection, list(base), [run for run in runs if run not in base], run_comparison.Terms(), history=[]
             )
             assert {*found.rows["verdict"], *found.steps["verdict"]} <= {"same", "unknown"}
             judged = gate.Gate(found)
@@ -235,7 +235,6 @@ def test_the_gate_fails_a_regression_and_writes_markdown(demo, tmp_path):
         ("--commit", "absent"),
         ("--new", "absent-*"),
         ("--commit", "norm-8-warps"),
-        ("--new", "slow-[12]"),
         ("--new", "slow-*", "--regime", "absent"),
     ],
 )

@@ -201,7 +201,7 @@ def test_a_wrong_result_fails_the_gate_and_is_never_ranked(either):
     either("ingest", write(Path("b.csv"), table.format(2, "false", 10)), "--hardware", "h200", "--commit", "b")
     [row] = either.rows("impls", "--run", "b")
     assert (row["ratio"], row["ratio_band"], row["sol_pct"]) == (None, "wrong", None)
-    assert "sum gives a wrong result" in either("check", code=1).stdout
+    assert "sum (mine, sum shape=8x8 fp32) gives a wrong result" in either("check", code=1).stdout
 
 
 def test_a_saved_comparison_keeps_the_step_and_the_gain(cli):

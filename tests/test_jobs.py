@@ -289,7 +289,7 @@ def test_compare_history_and_check_take_a_job_as_one_run(cli):
     assert {
         (row["base_runs"], row["verdict"]) for row in cli.rows("compare", "--base", "base-*", "--new", "new-*")
     } == {(1, "unknown")}
-    cli("check", code=3)
+    assert {row["base_runs"] for row in cli.rows("check", code=1)} == {1}
     for number in (2, 3):
         cli("ingest", training(time_us=1000 + number).save(f"base-{number}"), "--commit", "old")
         cli("ingest", training(time_us=1200 + number).save(f"new-{number}"), "--commit", "next")

@@ -99,7 +99,7 @@ def compare(
 @click.option(
     "--window",
     type=click.IntRange(1),
-    default=5,
+    default=15,
     show_default=True,
     help="Without --base or --base-commit: the maximum number of earlier commits in the baseline.",
 )
@@ -121,7 +121,8 @@ def check(budgets: Path | None, markdown: Path | None, **arguments: Any) -> None
     """
     from kperf.compare import gate
     from kperf.ingest.budgets import read_budgets
-    from kperf.present import changes, document, result_summaries
+    from kperf.present import gate as gate_page
+    from kperf.present import result_summaries
 
     candidates = gate.Candidates(**{name: arguments.pop(name) for name in gate.Candidates.__dataclass_fields__})
     with open_store().reading() as connection:
@@ -129,11 +130,11 @@ def check(budgets: Path | None, markdown: Path | None, **arguments: Any) -> None
     if wants_summary():
         emit_summary(result_summaries.check(result))
     else:
-        emit(result.rows(), lambda: changes.gate(result))
+        emit(result.rows(), lambda: gate_page.page(result))
         if not is_human_readable():
-            note(*result.failures, *result.warnings)
+            note(*result.failures, *result.warnings, *result.notes)
     if markdown:
-        write(document.as_markdown(changes.gate(result)), markdown)
+        write(gate_page.comment(result), markdown)
     click.get_current_context().exit(result.status)
 
 

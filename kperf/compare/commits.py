@@ -22,7 +22,8 @@ _MIN_HASH_LENGTH = 4  # as in git
 def in_order(connection: Connection) -> list[Runs]:
     """Returns all versions of all runs, grouped by commit, oldest first. A run or job with no commit is its own group.
 
-    Commits that git knew are in git's order. Any other commit comes after everything that was ingested before it.
+    Commits that git knew are in git's order, and nights in the order of their dates. Two nights of one commit are two
+    groups. Any other commit comes after everything that was ingested before it.
     """
     runs = connection.execute(select(schema.run).order_by(schema.run.c.ingested_at, schema.run.c.id)).all()
     job_of = {row.run_id: ("job", row.job_id) for row in connection.execute(select(schema.job_run))}
@@ -30,12 +31,16 @@ def in_order(connection: Connection) -> list[Runs]:
     groups: dict[Hashable, Runs] = defaultdict(list)
     for run in runs:
         key = _full_hash(run.commit_sha, hashes) if run.commit_sha else job_of.get(run.id, run.id)
-        groups[key].append(run)
-    latest_position = (datetime.min, 0)
+        groups[key, run.measured_at and run.measured_at.date()].append(run)
+    latest_position = (datetime.min, 0, datetime.min)
     positioned = []
     for group in groups.values():
         # Commits with the same time are ordered by their depth in the history.
-        positions = [(run.committed_at, run.commit_depth or 0) for run in group if run.committed_at]
+        positions = [
+            (run.committed_at or run.measured_at, run.commit_depth or 0, run.measured_at or datetime.min)
+            for run in group
+            if run.committed_at or run.measured_at
+        ]
         position = max(positions, default=latest_position)
         latest_position = max(latest_position, position)
         positioned.append((position, group))
@@ -54,13 +59,20 @@ def order_of(groups: list[Runs]) -> str:
     dated = [any(run.committed_at for run in group) for group in groups]
     if all(dated):
         return "Commits are in git's order."
+    if all(any(run.committed_at or run.measured_at for run in group) for group in groups):
+        return "Commits are in the order of their dates."
     if not any(dated):
         return "Commits are in the order of ingestion, since git did not know them."
     return "Commits are in git's order. A commit that git did not know comes after what was ingested before it."
 
 
 def runs_of(groups: list[Runs], commit: str) -> Runs:
-    by_commit = {run.commit_sha: group for group in groups for run in group if run.commit_sha}
+    by_commit: dict[str, Runs] = {}
+    for group in groups:
+        names = {run.commit_sha for run in group if run.commit_sha}
+        runs = next((by_commit[name] for name in names if name in by_commit), [])
+        runs += group
+        by_commit |= dict.fromkeys(names, runs)
     resolved = vcs.resolve(commit).name
     if exact := by_commit.get(resolved) or by_commit.get(commit):
         return exact
@@ -74,9 +86,10 @@ def runs_of(groups: list[Runs], commit: str) -> Runs:
 
 def side_name(groups: list[Runs], run_ids: set[int]) -> str:
     """Returns a name that selects exactly these runs: their commit, or else their ids, since versions share a name."""
-    for group in groups:
-        if group[0].commit_sha and {run.id for run in group} == run_ids:
-            return COMMIT + str(group[0].commit_sha)
+    runs = [run for group in groups for run in group]
+    commit = next((run.commit_sha for run in runs if run.id in run_ids), None)
+    if commit and {run.id for group in groups if group[0].commit_sha == commit for run in group} == run_ids:
+        return COMMIT + str(commit)
     starts = sorted(run_id for run_id in run_ids if run_id - 1 not in run_ids)
     ends = sorted(run_id for run_id in run_ids if run_id + 1 not in run_ids)
     ranges = (str(start) if start == end else f"{start}-{end}" for start, end in zip(starts, ends, strict=True))

@@ -1,33 +1,30 @@
 """The CI gate, which checks a commit's runs against a baseline or the recent history, and against budgets."""
 
 import fnmatch
-import operator
-import statistics
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 import pandas as pd
 from sqlalchemy import Connection, Row
 
-from kperf.compare import batches, commits, matching
+from kperf.compare import batches, budgets, commits, crashes, matching, rivals
+from kperf.compare.budgets import COLUMNS as BUDGET_COLUMNS
 from kperf.compare.run_comparison import Comparison, Runs, Terms, compare
 from kperf.errors import NoMatch
 from kperf.ingest.budgets import Budget
-from kperf.queries import jobs
+from kperf.queries import jobs, series
 from kperf.queries.frames import Record, frame, query, records
 from kperf.queries.selection import current_runs, read_otherwise, runs_of_jobs
-from kperf.records import shapes
-from kperf.wording import place
+from kperf.stats import from_history
+from kperf.wording import count
 
 # Exit statuses.
 PASS = 0
 REGRESSION = 1
 NO_EVIDENCE = 3
 
-_ENOUGH_BASELINE_RUNS = 8  # older commits are used only to reach this many
-# Each limit of a budget, with the column that it applies to and the comparison that breaks it.
-_LIMITS = (("max_time_us", "time_us", operator.gt), ("min_sol_pct", "sol_pct", operator.lt))
-_BUDGET_COLUMNS = ["label", "regime", "shape", "budget", "limit", "value", "verdict"]
+_MAX_UNDECIDED_SHARE = 0.5  # of the rows that were compared
 
 
 @dataclass(frozen=True)
@@ -38,16 +35,17 @@ class Candidates:
     new: str | None = None
     base: str | None = None
     base_commit: str | None = None
-    window: int = 5
+    window: int = 15
     max_unmatched: float = 10  # percent of the GPU time
 
 
 @dataclass
 class Gate:
     comparison: Comparison | None = None
-    budgets: pd.DataFrame = field(default_factory=lambda: frame([], _BUDGET_COLUMNS))
+    budgets: pd.DataFrame = field(default_factory=lambda: frame([], BUDGET_COLUMNS))
     failures: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)  # why the evidence is too little
+    notes: list[str] = field(default_factory=list)  # news that does not affect the status
 
     @property
     def status(self) -> int:
@@ -66,29 +64,45 @@ class Gate:
         return pd.concat(tables, ignore_index=True) if tables else self.budgets
 
 
-def check(connection: Connection, wanted: Candidates, terms: Terms, budgets: list[Budget]) -> Gate:
+def check(connection: Connection, wanted: Candidates, terms: Terms, limits: list[Budget]) -> Gate:
     gate = Gate()
     groups = commits.in_order(connection)
     try:
         newest = next((group[0].commit_sha for group in reversed(groups) if group[0].commit_sha), None)
         new = _runs(connection, groups, wanted.new, wanted.commit or (None if wanted.new else newest))
-        if budgets:
-            _judge_budgets(connection, gate, new, budgets)
-        if wanted.base or wanted.base_commit:
-            base = _runs(connection, groups, wanted.base, wanted.base_commit)
-        else:
-            base = _recent_baseline(connection, groups, new, wanted.window)
-            outdated = read_otherwise(base + new)
-            # If every baseline run is outdated, they are kept, so that `compare` raises the error that says what to do.
-            base = [run for run in base if run not in outdated] or base
+        if wanted.commit or not wanted.new:
+            new = series.newest(connection, new)  # of a commit that was measured on several nights
+        if limits:
+            gate.budgets, gate.failures, gate.warnings = budgets.check(connection, new, limits)
+        failed_tests = crashes.find(connection, new)
+        history, base = _baseline(connection, groups, wanted, new, terms.rules.paired)
         if base:
-            gate.comparison = compare(connection, base, new, terms)
+            gate.comparison = compare(connection, base, new, terms, history)
+            crashes.mark_rows(gate.comparison.rows, failed_tests)
             judge_comparison(gate, gate.comparison, wanted.max_unmatched)
-        elif not budgets:
+        elif not limits:
             gate.warnings.append("No earlier commit has comparable runs. Ingest a baseline, or name one with --base.")
+        gate.failures[:0] = crashes.sentences(failed_tests)
     except NoMatch as error:
         gate.warnings.append(f"Nothing to judge: {error}.")
     return gate
+
+
+def _baseline(
+    connection: Connection, groups: list[Runs], wanted: Candidates, new: Runs, is_paired: bool
+) -> tuple[Runs | None, Runs]:
+    """Returns the history and the base, each oldest first. Pairs keep the order of their names, and have no history."""
+    if wanted.base or wanted.base_commit:
+        base = _runs(connection, groups, wanted.base, wanted.base_commit)
+        base_ids = {run.id for run in base}
+        return (None, base) if is_paired else ([], [run for run in chain(*groups) if run.id in base_ids])
+    recent = _recent_commits(connection, groups, new, wanted.window)
+    outdated = read_otherwise([*chain(*recent), *new])
+    # If every run is outdated, they are kept, so that `compare` raises the error that says what to do.
+    recent = list(filter(None, ([run for run in group if run not in outdated] for group in recent))) or recent
+    if not recent:
+        return None, []
+    return None if is_paired else [*chain(*recent[:-1])], recent[-1]
 
 
 def _runs(connection: Connection, groups: list[Runs], pattern: str | None, commit: str | None) -> Runs:
@@ -105,20 +119,20 @@ def _runs(connection: Connection, groups: list[Runs], pattern: str | None, commi
     return runs
 
 
-def _recent_baseline(connection: Connection, groups: list[Runs], new: Runs, window: int) -> Runs:
-    """Returns the runs of the commits just before the new ones, with the same hardware, model and kind of timing."""
+def _recent_commits(connection: Connection, groups: list[Runs], new: Runs, window: int) -> list[Runs]:
+    """Returns the commits just before the new runs, oldest first, with the same hardware, model and kind of timing."""
     new_ids = {run.id for run in new}
     position = next(index for index, group in enumerate(groups) if any(run.id in new_ids for run in group))
     new_conditions = {_conditions(connection, run) for run in new}
-    base: Runs = []
-    commits_used = 0
+    recent: list[Runs] = []
+    run_count = 0
     for group in reversed(groups[:position]):
         if comparable := [run for run in group if run.commit_sha and _conditions(connection, run) in new_conditions]:
-            base += comparable
-            commits_used += 1
-        if commits_used == window or len(set(jobs.leaders(connection, base).values())) >= _ENOUGH_BASELINE_RUNS:
+            recent.insert(0, comparable)
+            run_count += len(set(jobs.leaders(connection, comparable).values()))
+        if len(recent) == window or run_count >= from_history.RUNS:
             break
-    return base
+    return recent
 
 
 def _conditions(connection: Connection, run: Row[Any]) -> frozenset[tuple[Any, ...]]:
@@ -127,21 +141,34 @@ def _conditions(connection: Connection, run: Row[Any]) -> frozenset[tuple[Any, .
 
 
 def judge_comparison(gate: Gate, comparison: Comparison, max_unmatched_pct: float) -> None:
-    rows = records(comparison.rows)
+    """Only the subject is gated. What happens to its rivals is a note."""
+    gate.notes += rivals.excuse_the_machine(comparison)
+    all_rows = records(comparison.rows)
+    rows = [row for row in all_rows if not row["is_rival"]]
     steps = records(comparison.steps)
-    for row in rows + steps:
-        where = place(row["program"], row["regime"])
-        name = f"{row['label']} in {where}" if where else row["label"]
+    worst_first = sorted(rows + steps, key=lambda row: (row["verdict"] != "wrong", -(row["change_pct"] or 0)))
+    for row in worst_first:
         if row["verdict"] == "slower":
-            gate.failures.append(f"{name} is {row['change_pct']:.1f} % slower.")
+            gate.failures.append(f"{matching.row_name(row)} is {row['change_pct']:.1f} % slower.")
         elif row["verdict"] == "wrong":
-            gate.failures.append(f"{name} gives a wrong result.")
-        elif row["verdict"] == "unknown" and row["low_pct"] is not None and row["change_pct"] > row["alarm_pct"]:
+            gate.failures.append(f"{matching.row_name(row)} gives a wrong result.")
+        elif _may_be_slower(row):
             gate.warnings.append(
-                f"{name} may be slower ({row['change_pct']:+.1f} %), but the runs are too few or noisy to tell: "
-                f"it {row['note'].partition(';')[0]}."
+                f"{matching.row_name(row)} may be slower ({row['change_pct']:+.1f} %), but the runs are too few or "
+                f"noisy to tell: it {row['note'].partition(';')[0]}."
             )
     gate.warnings += _coverage_warnings(comparison, rows, steps, max_unmatched_pct)
+    gate.notes += rivals.notes([row for row in all_rows if row["is_rival"]])
+    gate.notes += [
+        f"{matching.row_name(row)} is still {row['earlier_change_pct']:.1f} % slower, as it was in the run before."
+        for row in rows
+        if row["earlier_change_pct"] and row["verdict"] != "slower"
+    ]
+
+
+def _may_be_slower(row: Record) -> bool:
+    has_alarm = row["verdict"] == "unknown" and None not in (row["low_pct"], row["alarm_pct"])
+    return bool(has_alarm and row["change_pct"] > row["alarm_pct"])
 
 
 def _coverage_warnings(
@@ -154,51 +181,21 @@ def _coverage_warnings(
     regimes_without_match = dict.fromkeys(row["regime"] for row in steps if row["note"] == batches.NO_MATCH_NOTE)
     if has_much_unmatched and regimes_without_match:
         return [f"{regime} {batches.NO_MATCH_NOTE}." for regime in regimes_without_match]
-    has_row_verdict = any(row["verdict"] in ("same", "faster", "slower") for row in rows)
+    compared = [row for row in rows if row["low_pct"] is not None]
     totals_cover_all = any(row["verdict"] in ("same", "faster") for row in steps) and not comparison.unmatched_pct
-    if not has_row_verdict and not totals_cover_all:
-        if all(row["verdict"] in ("added", "removed") for row in rows):
+    if not compared and not totals_cover_all:
+        if all(row["verdict"] in ("added", "removed", crashes.CRASHED) for row in rows):
             return ["No measurement is on both sides, so nothing was compared."]
-        return ["No measurement could be judged: the runs are too few or too noisy."]
+        return ["No measurement could be judged."]
+    undecided = sum(row["verdict"] == "unknown" for row in compared)
+    if undecided > _MAX_UNDECIDED_SHARE * len(compared):
+        return [
+            f"{undecided:,} of {count(len(compared), 'row')} could not be judged: the runs are too few or too noisy. "
+            "Add runs, or raise --min-change."
+        ]
     if has_much_unmatched:
         return [
             f"{comparison.unmatched_pct:.0f} % of the GPU time is in rows that only one side has, and its total is not "
             "proven faster. If that change is intended, raise --max-unmatched."
         ]
     return []
-
-
-def _judge_budgets(connection: Connection, gate: Gate, new: Runs, budgets: list[Budget]) -> None:
-    table = matching.rows_of(connection, [run.id for run in new])
-    table = matching.with_jobs_as_runs(table, jobs.leaders(connection, new))
-    all_series = matching.match(connection, table, extra_keys=("hardware", "timing"))
-    rows = []
-    for budget in budgets:
-        covered = [series for series in all_series if _covers(budget, series.example)]
-        if not covered:
-            gate.warnings.append(f"The budget for {budget.label} matches no measurement.")
-        for series in covered:
-            label = series.example["label"]
-            for key, column, breaks in _LIMITS:
-                if (limit := getattr(budget, key)) is None:
-                    continue
-                values = [value for run in series.rows if (value := series.mean(column, [run])) is not None]
-                value = statistics.median(values) if values else None
-                if value is None:
-                    verdict = "unknown"
-                    gate.warnings.append(f"{label} has no SOL, so its budget cannot be checked.")
-                elif breaks(value, limit):
-                    verdict = "broken"
-                    gate.failures.append(f"{label} breaks its budget: {column} is {value:.4g}, against {limit:g}.")
-                else:
-                    verdict = "kept"
-                rows.append((label, series.example["regime"], series.example["shape"], key, limit, value, verdict))
-    gate.budgets = frame(rows, _BUDGET_COLUMNS)
-
-
-def _covers(budget: Budget, row: dict[str, Any]) -> bool:
-    def matches(pattern: str | None, text: str) -> bool:
-        return pattern is None or pattern == text or fnmatch.fnmatchcase(text, pattern)
-
-    has_name = matches(budget.label, row["label"]) and matches(budget.regime, row["regime"])
-    return has_name and shapes.includes(row["shape"], budget.shape or "")

@@ -13,6 +13,7 @@ from kperf.queries import jobs
 from kperf.queries.frames import Record, frame, id_list, query
 from kperf.queries.selection import Filter, chosen_runs, narrowed, read_otherwise
 from kperf.records import shapes
+from kperf.stats import from_history
 from kperf.stats.change_points import change_points
 from kperf.stats.difference import MAX_RUNS, Rules
 
@@ -21,6 +22,7 @@ _POINT = ["commit_sha", "run", "runs", "time_us", "min_us", "max_us", "step", "c
 _DETAILS = ["id", "siblings", "order", "sides"]
 _CONDITIONS = ("hardware", "model", "timing")  # measurements that differ in these belong to different series
 _RECENT_COMMITS = 10
+UNCONFIRMED = "unconfirmed"
 
 
 def labels(connection: Connection) -> list[str]:
@@ -31,6 +33,7 @@ def history(connection: Connection, label: str, where: Filter, rules: Rules, sha
     """Returns a row for each series and commit. The series that have a change point come first.
 
     At a change point, `step` is the verdict, and `sides` names the compared runs in the form that `compare` takes.
+    A recent jump with too few runs for that has the step `unconfirmed`.
     """
     table = _measurements(connection, label, where, shape)
     groups = commits.in_order(connection)
@@ -38,8 +41,10 @@ def history(connection: Connection, label: str, where: Filter, rules: Rules, sha
     leaders = jobs.leaders(connection, [run for group in groups for run in group if run.id in run_ids])
     matched = matching.match(connection, matching.with_jobs_as_runs(table, leaders), _CONDITIONS)
     all_series = matching.join_across_grids(matched, _successive_grids, _CONDITIONS)
-    all_series.sort(key=lambda series: -len(series.rows))
+    matching.mark_rivals(all_series, [*chain(*groups)])
+    all_series.sort(key=lambda series: (series.example["is_rival"], -len(series.rows)))
     histories = [_points(series, groups, leaders, rules) for series in all_series]
+    _mark_unconfirmed(histories, rules)
     histories.sort(key=lambda points: not has_step(points))
     rows = [point | {"series": number} for number, points in enumerate(histories, 1) for point in points]
     return frame(rows, ["series", *SERIES, *_POINT, *_DETAILS])
@@ -95,7 +100,31 @@ def _points(series: matching.Series, groups: list[commits.Runs], leaders: dict[i
         # More than the nearest runs would only make the comparison slow.
         sides = [side_name(list(before[-MAX_RUNS:])), side_name(list(after[:MAX_RUNS]))]
         points[index] |= change._asdict() | {"step": change.verdict, "sides": sides}
+    for point, commit_times_us in zip(points, times_us, strict=True):
+        point["judged_times"] = commit_times_us
     return points
+
+
+def _mark_unconfirmed(histories: list[list[Record]], rules: Rules) -> None:
+    """Marks a jump in the last commit or two, as the gate sees it. A change point needs three runs after it."""
+    recent = [[point for point in points if point["judged_times"]] for points in histories]
+    for commits_after in (1, 2):
+        open_cases = [
+            points for points in recent if len(points) > commits_after and not has_step(points[-commits_after:])
+        ]
+        if not open_cases:
+            return
+        earlier = [[*chain(*(point["judged_times"] for point in points[:-commits_after]))] for points in open_cases]
+        verdicts = from_history.judge(
+            [times_us[-from_history.RUNS :] for times_us in earlier],
+            [points[-commits_after]["judged_times"] for points in open_cases],
+            rules,
+        )
+        for points, (change, *_) in zip(open_cases, verdicts, strict=True):
+            last_us = statistics.median(points[-1]["judged_times"])
+            has_lasted = abs(last_us - change.new_us) < abs(last_us - change.base_us)
+            if change.verdict in ("faster", "slower") and has_lasted:
+                points[-commits_after] |= change._asdict() | {"step": UNCONFIRMED}
 
 
 def _point(series: matching.Series, group: commits.Runs) -> Record:

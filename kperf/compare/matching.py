@@ -11,9 +11,11 @@ from typing import Any
 import pandas as pd
 from sqlalchemy import Connection
 
+from kperf.compare.commits import Runs
 from kperf.queries.frames import Record, id_list, query, records
 from kperf.queries.provenance import kernel_names
 from kperf.records import shapes
+from kperf.wording import place, short_shape
 
 COLUMNS = (
     "id, run, run_id, run_id AS member_id, hardware, model, process, device, regime, phase, label, shape, impl, "
@@ -54,6 +56,11 @@ class Series:
         if self.example["kind"] == "collective":  # all but the shortest include waiting for other ranks
             return [min(times) for times in by_run]
         return [geometric_mean(times) if len(times) > 1 else times[0] for times in by_run]
+
+    def right_runs(self, run_ids: list[int]) -> list[int]:
+        """Returns those of the runs that have the measurement, with no wrong result."""
+        present = (run for run in run_ids if run in self.rows)
+        return [run for run in present if all(row["correct"] is not False for row in self.rows[run])]
 
     def mean(self, column: str, run_ids: list[int]) -> float | None:
         values = [row[column] for run in run_ids for row in self.rows.get(run, ())]
@@ -104,6 +111,23 @@ def match(connection: Connection, table: pd.DataFrame, extra_keys: tuple[str, ..
             series.rows[row["run_id"]].append(row)
         all_series.append(series)
     return all_series
+
+
+def mark_rivals(all_series: list[Series], runs: Runs) -> None:
+    """Sets `is_rival` in each example. In a benchmark, each implementation but the run's subject is a rival."""
+    subjects = {run.id: run.subject for run in runs}
+    for series in all_series:
+        subject = subjects[series.example["run_id"]]
+        series.example["is_rival"] = bool(subject) and series.example["impl"] not in (None, subject)
+
+
+def row_name(row: Record) -> str:
+    """Returns the label, with a benchmark's implementation and workload, or else with its program and regime."""
+    name = row["label"]
+    if row.get("impl"):
+        name += f" ({', '.join(filter(None, (row['impl'], short_shape(row['shape']) or row['workload'])))})"
+    where = place(row.get("program", ""), row["regime"])
+    return f"{name} in {where}" if where else str(name)
 
 
 def without_grid(shape: str) -> str:

@@ -4,6 +4,7 @@ import glob
 import re
 from collections import Counter
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any, NamedTuple
 
 import pandas as pd
@@ -23,6 +24,7 @@ Runs = list[Row[Any]]
 _BASELINE_NAME = r"(?i)(.*[-_.])?(base(line)?|before|old)([-_.]|$)"
 _KEY_COLUMNS = ["label", "regime", "shape", "phase", "impl", "workload"]
 _DETAIL_COLUMNS = ["step_effect_us", "id", "base_times", "new_times", "more_runs", "program", "alarm_pct"]
+_DETAIL_COLUMNS += ["is_rival", "recent_times", "earlier_change_pct"]
 _MAX_CLOCK_DIFFERENCE = 0.02  # a larger difference between the sides gets a note
 _MAX_CALL_DIFFERENCE = 0.01  # the same for the calls per step
 _MAX_NAMED_RUNS = 3
@@ -115,7 +117,14 @@ def choices(connection: Connection) -> Choices:
     )
 
 
-def compare(connection: Connection, base: Runs, new: Runs, terms: Terms) -> Comparison:
+def compare(connection: Connection, base: Runs, new: Runs, terms: Terms, history: Runs | None = None) -> Comparison:
+    """`history` holds the runs before the base, oldest first. With it, even if it is empty, one new run is enough.
+
+    Each row is then judged against the newest level of its own times.
+    """
+    is_history = history is not None
+    latest_ids = {run.id for run in base}
+    base = [*(history or ()), *base]
     _check_sides(base, new)
     notes = outdated(base + new)
     leaders = jobs.leaders(connection, base) | jobs.leaders(connection, new)
@@ -130,34 +139,46 @@ def compare(connection: Connection, base: Runs, new: Runs, terms: Terms) -> Comp
     member_ids = [run_id for run_id, leader in leaders.items() if any(leader in side for side in sides)]
     table = matching.with_jobs_as_runs(matching.rows_of(connection, member_ids), leaders)
     table = narrowed(table, Filter(regime=terms.regime), "regime")
-    notes += _check_conditions(table, terms)
+    gpu_by_run = _gpu_by_run(table)
+    base_gpus, new_gpus = ({gpu_by_run[run] for run in side if run in gpu_by_run} for side in sides)
+    is_by_gpu = base_gpus == new_gpus and len(new_gpus) > 1
+    notes += _check_conditions(table, set() if is_by_gpu else base_gpus | new_gpus, terms)
 
     groups = {run.id: (number, run.commit_sha) for number, runs in enumerate((base, new)) for run in runs}
     serving = query(connection, f"SELECT regime FROM timeline WHERE run_id IN ({id_list(member_ids)}) AND requests > 0")
     program_by_run = programs.names_by_run(table, groups, set(serving["regime"]))
+    if is_by_gpu:
+        program_by_run = {
+            run: f"{name} on {gpu_by_run[run]}" if name else gpu_by_run[run] for run, name in program_by_run.items()
+        }
     table = table.assign(program=table["run_id"].map(program_by_run))
     all_series = matching.match(connection, table, ("program",))
     all_series = matching.join_across_grids(all_series, lambda variants: _changed_grids(variants, sides), ("program",))
+    matching.mark_rivals(all_series, base + new)
 
-    steps, different_traffic = totals.judge_totals(connection, all_series, sides, terms.rules)
-    rows = _judge_rows(all_series, sides, terms.rules, program_by_run, different_traffic)
+    steps, different_traffic = totals.judge_totals(connection, all_series, sides, terms.rules, is_history)
+    # What is added, removed or moved is relative to the base alone.
+    latest = [run.id for run in base if run.id in latest_ids] or sides[0], sides[1]
+    all_series = [series for series in all_series if not series.rows.keys().isdisjoint(chain(*latest))]
+    rows = _judge_rows(all_series, sides, latest, terms.rules, program_by_run, different_traffic, is_history)
     comparison = Comparison(base, new, terms, rows, steps, notes)
-    comparison.unmatched_pct = totals.unjudged_pct(all_series, sides, steps, different_traffic)
+    gated = [series for series in all_series if not series.example["is_rival"]]
+    comparison.unmatched_pct = totals.unjudged_pct(gated, latest, steps, different_traffic)
     program_names = sorted(set(program_by_run.values()))
     all_regimes = {series.example["regime"] for series in all_series}
     for program in program_names or [""]:
-        base_ids, new_ids = ([run for run in side if program_by_run.get(run, "") == program] for side in sides)
+        base_ids, new_ids = ([run for run in side if program_by_run.get(run, "") == program] for side in latest)
         regimes = {regime for regime in all_regimes if (program, regime) not in different_traffic}
         for diff in between(connection, base_ids, new_ids, regimes):
             comparison.diffs.append(diff._replace(is_noise=_may_be_noise(diff, program, steps), program=program))
-        if min(len(base_ids), len(new_ids)) < MIN_RUNS:
+        if min(len(base_ids), len(new_ids)) < (1 if is_history else MIN_RUNS):
             comparison.too_few.append(_too_few_note(program, len(base_ids), len(new_ids)))
 
     if len(program_names) > 1:
         notes.append(
             f"The runs are of {len(program_names)} programs, and each is judged separately: {', '.join(program_names)}."
         )
-    notes += _clock_notes(connection, sides)
+    notes += _clock_notes(connection, latest)
     if different_traffic:
         notes.append("The two sides served different traffic, so only steps with matching batch sizes are compared.")
     notes += comparison.too_few
@@ -229,10 +250,14 @@ def _without_duplicates(runs: Runs, notes: list[str]) -> Runs:
     return list(by_file.values())
 
 
-def _check_conditions(table: pd.DataFrame, terms: Terms) -> list[str]:
+def _gpu_by_run(table: pd.DataFrame) -> dict[int, str]:
+    gpus = table[["run_id", "hardware"]].drop_duplicates().fillna("unknown").groupby("run_id")["hardware"]
+    return {int(str(run_id)): "+".join(sorted(names)) for run_id, names in gpus}
+
+
+def _check_conditions(table: pd.DataFrame, hardware: set[str], terms: Terms) -> list[str]:
     """Raises Unlike if the runs were measured under different conditions, and returns notes if the terms allow that."""
     notes = []
-    hardware = {"+".join(sorted(set(gpus.fillna("unknown")))) for _, gpus in table.groupby("run_id")["hardware"]}
     if len(hardware) > 1:
         problem = f"the runs are from different hardware: {', '.join(sorted(hardware))}"
         if not terms.allow_hardware:
@@ -252,32 +277,42 @@ def _check_conditions(table: pd.DataFrame, terms: Terms) -> list[str]:
 def _judge_rows(
     all_series: list[matching.Series],
     sides: Sides,
+    latest: Sides,
     rules: Rules,
     program_by_run: dict[int, str],
     different_traffic: set[Scope],
+    is_history: bool,
 ) -> pd.DataFrame:
+    """`latest` is the sides without the history."""
     base_ids, new_ids = sides
     run_counts = Counter(program_by_run.values())
-    matched_count = sum(all(series.times(side) for side in sides) for series in all_series)
+    matched_count = sum(not any(series.rows.keys().isdisjoint(side) for side in sides) for series in all_series)
     rows: list[Record] = []
     for series in all_series:
-        base_us = series.times(base_ids)
+        # A wrong result is no baseline. In a history, the runs before it still are.
+        right_ids = series.right_runs(base_ids)
+        has_wrong_base = len(right_ids) < len(series.rows.keys() & base_ids)
+        base_us = series.times(right_ids if is_history and right_ids else base_ids)
         new_us = series.times(new_ids)
-        row = {name: series.example[name] for name in (*_KEY_COLUMNS, "id", "program")}
+        row = {name: series.example[name] for name in (*_KEY_COLUMNS, "id", "program", "is_rival")}
         is_complete = len(series.rows) == run_counts[row["program"]]
         row |= verdicts.judge_row(base_us, new_us, rules, matched_count, is_complete, 0, series.averaged_calls)
         if False in series.values("correct", new_ids):
             row |= verdicts.not_comparable("its result is wrong", "wrong")
-        elif False in series.values("correct", base_ids):
+        elif has_wrong_base and new_us and not (is_history and right_ids):
             row |= verdicts.not_comparable("the base's result is wrong", "added")
         elif base_us and new_us and totals.depends_on_traffic(series, different_traffic):
             row |= verdicts.not_comparable(batches.DIFFERENT_TRAFFIC_NOTE)
+        rows.append(row)
+    if is_history:
+        verdicts.judge_from_history(rows, rules)
+    for series, row in zip(all_series, rows, strict=True):
         has_different_traffic = (row["program"], row["regime"]) in different_traffic
-        row["step_effect_us"] = None if has_different_traffic else _step_effect_us(series, sides)
+        row["step_effect_us"] = None if has_different_traffic else _step_effect_us(series, latest)
         # This orders the rows that have no effect per step.
-        row["_total_change_us"] = abs(row.get("new_us", 0) - row.get("base_us", 0)) * _mean_calls(series, sides)
-        remarks = _remarks(series, sides) if base_us and new_us else []
-        rows.append(row | {"note": "; ".join(filter(None, (row.get("note"), *remarks)))})
+        row["_total_change_us"] = abs(row.get("new_us", 0) - row.get("base_us", 0)) * _mean_calls(series, latest)
+        remarks = _remarks(series, latest) if all(map(series.times, latest)) else []
+        row["note"] = "; ".join(filter(None, (row.get("note"), *remarks)))
     rows.sort(key=lambda row: (-abs(row["step_effect_us"] or 0), -row["_total_change_us"]))
     return frame(rows, [*_KEY_COLUMNS, *verdicts.COLUMNS, *_DETAIL_COLUMNS])
 

@@ -33,9 +33,12 @@ class _Total(NamedTuple):
 
 
 def judge_totals(
-    connection: Connection, all_series: list[Series], sides: Sides, rules: Rules
+    connection: Connection, all_series: list[Series], sides: Sides, rules: Rules, is_history: bool
 ) -> tuple[pd.DataFrame, set[Scope]]:
-    """Returns the verdicts, and the scopes in which the two sides served different traffic."""
+    """Returns the verdicts, and the scopes in which the two sides served different traffic.
+
+    With `is_history`, the base runs are oldest first, and may have several levels.
+    """
     program_by_run = {run: series.example["program"] for series in all_series for run in series.rows}
     run_counts = Counter(program_by_run.values())
     totals = list(_step_totals(connection, set(map(_scope, all_series)), program_by_run, sides))
@@ -47,11 +50,14 @@ def judge_totals(
         base_us, new_us = ([total.by_run_us[run] for run in side if total.by_run_us.get(run)] for side in sides)
         is_complete = len(base_us) + len(new_us) == run_counts[program]
         verdict = verdicts.judge_row(base_us, new_us, rules, len(totals), is_complete, total.noise)
-        if total.is_batch_matched and base_us and new_us:
-            verdict["note"] = "; ".join(filter(None, (verdict.get("note"), batches.MATCHED_NOTE)))
-        elif total.is_batch_matched:
+        if total.is_batch_matched and not (base_us and new_us):
             verdict |= verdicts.not_comparable(batches.NO_MATCH_NOTE)
         rows.append({"label": total.label, "program": program, "regime": regime, "shape": ""} | verdict)
+    if is_history:
+        verdicts.judge_from_history(rows, rules)
+    for total, row in zip(totals, rows, strict=True):
+        if total.is_batch_matched and row["change_pct"] is not None:
+            row["note"] = "; ".join(filter(None, (row.get("note"), batches.MATCHED_NOTE)))
     different_traffic = {total.scope for total in totals if total.is_batch_matched}
     return frame(rows, [*COLUMNS, "alarm_pct", "noise_pct"]), different_traffic
 

@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 
 from kperf.queries.frames import Record
+from kperf.stats import from_history
 from kperf.stats.difference import MAX_RUNS, MIN_RUNS, Difference, Rules, judge
 from kperf.stats.paired import paired_figures
 from kperf.wording import count
@@ -29,6 +30,7 @@ def judge_row(
     `judge` describes the other arguments.
     """
     row: Record = {"base_runs": len(base_us), "new_runs": len(new_us), "base_times": base_us, "new_times": new_us}
+    row |= {"min_noise": noise, "averaged_calls": averaged_calls, "recent_times": [*base_us, *new_us]}
     if not base_us and not new_us:
         return row
     if not new_us:
@@ -50,6 +52,37 @@ def judge_row(
     if is_paired:
         row |= paired_figures(new_us, base_us)
     return row
+
+
+def judge_from_history(rows: list[Record], rules: Rules) -> None:
+    """Judges the rows of `judge_row` again, each against the newest level of its base times, which are oldest first."""
+    rows = [row for row in rows if row.get("change_pct") is not None]
+    if not rows:
+        return
+    gated_count = max(sum(not row.get("is_rival") for row in rows), 1)
+    histories, new_times, min_noise = ([row[name] for row in rows] for name in ("base_times", "new_times", "min_noise"))
+    for row, judged in zip(rows, from_history.judge(histories, new_times, rules, min_noise, gated_count), strict=True):
+        row |= _against_level(row, judged, rules, gated_count)
+
+
+def _against_level(row: Record, judged: from_history.Judged, rules: Rules, row_count: int) -> Record:
+    """Repeats on both sides get the test of a comparison. The history decides only what that leaves open."""
+    difference = judged.difference
+    level = {"base_times": judged.baseline, "base_runs": len(judged.baseline), "note": None}
+    if min(len(judged.baseline), len(row["new_times"])) >= MIN_RUNS:
+        repeated = judge_row(
+            judged.baseline, row["new_times"], rules, row_count, False, row["min_noise"], row["averaged_calls"]
+        )
+        is_clear = difference.verdict == "same" or (difference.low_pct or 0) > difference.threshold_pct
+        if repeated["verdict"] != "unknown" or not is_clear:
+            return level | repeated | {"recent_times": row["recent_times"]}
+    level |= difference._asdict() | {"earlier_change_pct": judged.earlier_change_pct}
+    if difference.verdict != "unknown":
+        return level
+    if len(row["base_times"]) < MIN_RUNS:
+        return level | {"note": f"needs {MIN_RUNS} earlier runs to show its noise"}
+    # Among thousands of rows, some always look slower by chance.
+    return level | {"note": "varies this much between runs", "alarm_pct": None}
 
 
 def is_within_noise(row: Record) -> bool:

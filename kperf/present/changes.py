@@ -1,8 +1,10 @@
 """Builds the pages for comparisons, the CI gate and histories."""
 
+from itertools import groupby
+
 import pandas as pd
 
-from kperf.compare.gate import NO_EVIDENCE, PASS, REGRESSION, Gate
+from kperf.compare.history import SERIES, UNCONFIRMED, has_step
 from kperf.compare.run_comparison import Comparison, Runs
 from kperf.compare.totals import BUSY_TIME, WALL_TIME, WITH_OUTLIERS
 from kperf.present import step_diff
@@ -18,9 +20,10 @@ HISTORY_COLUMNS = ["commit_sha", "run", "runs", "time_us", "min_us", "max_us", "
 _NOTABLE_VERDICTS = ("wrong", "slower", "faster")  # worst first
 _MAX_NAMED_ROWS = 4
 _MAX_NAMED_RUNS = 6
+_MAX_HISTORY_ROWS = 12  # a longer series shows its change points and its newest commits
+_MAX_STEADY_SERIES = 4  # if more have no change point, each gets only one line
 _LEADING_RUNS = 3  # of a longer list, these and the last one are named
 _TOTAL_NAMES = {WALL_TIME: "The step", WITH_OUTLIERS: "The step with its outliers"}
-_GATE_TITLES = {PASS: "passed", REGRESSION: "regression", NO_EVIDENCE: "too little evidence"}
 
 
 def _run_names(runs: Runs) -> str:
@@ -49,11 +52,13 @@ def method(comparison: Comparison) -> str:
 
 
 def tally(rows: pd.DataFrame) -> str:
-    return ", ".join(f"{number} {verdict}" for verdict, number in rows["verdict"].value_counts().items()) or "No rows"
+    return ", ".join(f"{number:,} {verdict}" for verdict, number in rows["verdict"].value_counts().items()) or "No rows"
 
 
 def comparison_columns(rows: pd.DataFrame) -> list[str]:
     context = varying(rows, *(name for name in ("program", "regime", "phase", "workload") if name in rows))
+    if "workload" in context and all((row["workload"] or "") in row["shape"] for row in records(rows)):
+        context.remove("workload")
     return [
         *context,
         "label",
@@ -156,19 +161,13 @@ def conclusion(comparison: Comparison) -> str:
     return " ".join([*summaries, *(text for _, text in verdicts(comparison))])
 
 
-def gate(result: Gate) -> list[Block]:
-    blocks: list[Block] = [Heading(f"kperf check: {_GATE_TITLES[result.status]}"), *result.failures, *result.warnings]
-    if result.comparison:
-        blocks += evidence(result.comparison)
-        blocks += [note for note in result.comparison.notes if note not in result.warnings]
-    if len(result.budgets):
-        blocks += [Heading("Budgets:", 3), Table.of(records(result.budgets), result.budgets.columns)]
-    return blocks
-
-
 def series_title(row: Record) -> str:
     parts = [row[name] for name in ("label", "shape", "impl", "regime", "phase", "hardware", "model")]
     return " · ".join(filter(None, [*parts, "timed by ncu" if row["timing"] == "ncu" else None]))
+
+
+def _direction(point: Record) -> str:
+    return "slower" if point["change_pct"] > 0 else "faster"
 
 
 def series_choices(histories: list[list[Record]]) -> list[str]:
@@ -180,7 +179,7 @@ def series_choices(histories: list[list[Record]]) -> list[str]:
         distinctive = [part for part in parts if part not in common] or parts
         title = " · ".join(map(short_shape, distinctive))
         if change := next((point for point in reversed(points) if point["step"]), None):
-            title = f"{abs(change['change_pct']):.1f} % {change['step']}: {title}"
+            title = f"{abs(change['change_pct']):.1f} % {_direction(change)}: {title}"
         titles.append(f"{title} (different kernels, {len(titles) + 1})" if title in titles else title)
     return titles
 
@@ -188,9 +187,10 @@ def series_choices(histories: list[list[Record]]) -> list[str]:
 def stepped(points: list[Record]) -> list[str]:
     """Returns a sentence for each change point of a series, or one that says why there is none."""
     sentences = [
-        f"It became {abs(point['change_pct']):.1f} % {point['step']} "
+        f"It became {abs(point['change_pct']):.1f} % {_direction(point)} "
         f"at {cell('commit_sha', point['commit_sha']) or point['run']} "
         f"({point['low_pct']:+.1f} to {point['high_pct']:+.1f} %)."
+        + (" That is unconfirmed until it has three runs on each side." if point["step"] == UNCONFIRMED else "")
         for point in points
         if point["step"]
     ]
@@ -210,10 +210,33 @@ def basis(points: list[Record]) -> str:
     return f"{order} The times shown are medians, but changes in traces are judged on trimmed means."
 
 
+def _history_table(points: list[Record]) -> list[Block]:
+    if len(points) <= _MAX_HISTORY_ROWS:
+        return [Table.of(points, HISTORY_COLUMNS)]
+    steps = {index for index, point in enumerate(points) if point["step"]}
+    newest = range(len(points) - _MAX_HISTORY_ROWS // 2, len(points))
+    shown = sorted({0, *steps, *(index - 1 for index in steps), *newest})
+    omitted = f"{count(len(points) - len(shown), 'commit')} with no change not shown; --format csv prints them."
+    return [Table.of([points[index] for index in shown], HISTORY_COLUMNS), omitted]
+
+
+def _steady_row(points: list[Record]) -> Record:
+    spread = {"min_us": min(point["min_us"] for point in points), "max_us": max(point["max_us"] for point in points)}
+    return points[-1] | spread | {"runs": sum(point["runs"] for point in points)}
+
+
 def history(table: pd.DataFrame) -> list[Block]:
+    histories = [list(points) for _, points in groupby(records(table), lambda point: point["series"])]
+    steady = [points for points in histories if not has_step(points)]
+    is_brief = len(steady) > _MAX_STEADY_SERIES
     blocks: list[Block] = []
-    for _, series in table.groupby("series"):
-        points = records(series)
-        blocks += [Heading(series_title(points[0]), 3), Table.of(points, HISTORY_COLUMNS), *stepped(points)]
-        blocks.append(basis(points))
-    return blocks or ["No measurement has that label and shape."]
+    for points in filter(has_step, histories) if is_brief else histories:
+        blocks += [Heading(series_title(points[0]), 3), *_history_table(points), *stepped(points), basis(points)]
+    if is_brief:
+        names = ["label", *varying(table, *SERIES[1:]), "runs", "time_us", "min_us", "max_us"]
+        blocks += [
+            Heading(f"{len(steady):,} series with no change point, each with its newest time:", 3),
+            Table.of(list(map(_steady_row, steady)), names),
+            "--shape picks one of them.",
+        ]
+    return blocks

@@ -14,7 +14,7 @@ from kperf.queries.experiments import Results
 from kperf.queries.frames import Record, records
 from kperf.wording import count, place
 
-_WORST_FIRST = ("wrong", "broken", "slower", "faster", "unknown", "removed", "added", "same", "kept")
+_WORST_FIRST = ("wrong", "crashed", "broken", "slower", "faster", "unknown", "removed", "added", "same", "kept")
 _CHANGE = ("verdict", "change_pct", "low_pct", "high_pct", "note")
 _OF_A_COMPARED_ROW = ("label", "program", "regime", "shape", "workload", "impl", "base_us", "new_us", *_CHANGE)
 _OF_A_BUDGET = ("budget", "limit", "value")
@@ -68,7 +68,9 @@ def compare(comparison: Comparison) -> Summary:
 
 
 def check(gate: Gate) -> Summary:
-    items = _worst_first(records(gate.rows()), (*_OF_A_COMPARED_ROW, *_OF_A_BUDGET))
+    items = _worst_first(
+        [row for row in records(gate.rows()) if not row.get("is_rival")], (*_OF_A_COMPARED_ROW, *_OF_A_BUDGET)
+    )
     reasons = gate.failures or gate.warnings
     headline = reasons[0] if reasons else f"No regression in {count(len(items), 'row')}."
     if len(gate.failures) > 1:
@@ -78,7 +80,7 @@ def check(gate: Gate) -> Summary:
         gate.verdict,
         headline,
         items=items,
-        warnings=[*gate.warnings, *(gate.comparison.notes if gate.comparison else ())],
+        warnings=[*gate.warnings, *gate.notes, *(gate.comparison.notes if gate.comparison else ())],
         next=[shlex.join(["kperf", "history", label]) for label in dict.fromkeys(slower)],
     )
 

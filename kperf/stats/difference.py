@@ -94,12 +94,6 @@ def judge(
     return difference._replace(more_runs=2 * more if more and rules.paired else more)
 
 
-def judge_cells(pairs: Sequence[tuple[Sequence[float], Sequence[float]]]) -> list[Difference | None]:
-    """Returns each paired cell's difference from its reference. The intervals hold for all cells at once."""
-    rows = sum(bool(reference) for _, reference in pairs)
-    return [judge(reference, times, Rules(paired=True), rows) if reference else None for times, reference in pairs]
-
-
 def _margin(variances: Sequence[float], sizes: NDArray[Any], alpha: float) -> Any:
     """Returns half the width of Welch's interval. The last axis of `sizes` has one entry per side."""
     parts = np.array(variances) / sizes
