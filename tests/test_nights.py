@@ -237,6 +237,8 @@ def test_a_stated_type_gives_a_compute_floor(cli):
         (None, "partial_floor"),
         ("fp16", "estimated"),
     ]
+    classes = [row["peak_class"] for row in cli.load("m.toml", "--dtype", "tf32")[6:]]
+    assert classes == ["bf16", "fp8", "fp32", "fp32", "tf32", "fp16"]
 
 
 def test_most_to_recover_lists_the_subject_alone(cli):
@@ -249,6 +251,16 @@ def test_most_to_recover_lists_the_subject_alone(cli):
     result = cli("top")
     assert "Most to recover" in result.stdout and "torch" not in result.stdout
     assert "Not ranked: 3 rows of the subject's alternatives" in result.stderr
+
+
+def test_a_rival_without_a_floor_is_no_gap_in_the_advice(cli):
+    slow_rival = timings("torch", 99, 0, 8) | {"torch_timing": "events"}
+    path = write(Path("r.xml"), suite(case("t[a-fp16]", **timings("ours", 1, 0, 10**9), **slow_rival)))
+    cli("ingest", path, "--hardware", "h200")
+    for arguments in (["top"], ["advise"], ["advise", path, "--hardware", "h200"]):
+        assert "CUPTI" not in cli(*arguments).stdout
+    cli("ingest", path, "--subject", "torch")
+    assert "CUPTI" in cli("advise").stdout
 
 
 def test_a_long_source_text_is_compressed_and_still_shown_and_verified(cli):

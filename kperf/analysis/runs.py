@@ -35,7 +35,7 @@ def analyse(reading: Reading, options: ReadOptions, run: Run, profiles: Sequence
     reading = with_occupancy(reading, catalog)
     contexts = list(_contexts(reading))
     rows = with_floors(_rows(reading, contexts), catalog)
-    run = replace(run, rows=rows, timelines=reading.timelines, lanes=reading.lanes)
+    run = replace(run, rows=rows, timelines=reading.timelines, lanes=reading.lanes, subject=reading.subject)
     return Analysis(findings.with_findings(run, catalog), reading, contexts, reported)
 
 

@@ -57,6 +57,7 @@ def outlines(connection: Connection, run_ids: Collection[int]) -> list[Run]:
             lanes[row.id,],
             is_outdated=is_outdated(row),
             has_stale_advice=version.is_older_advice(row.advised_by),
+            subject=row.subject,
         )
         for row in connection.execute(select(schema.run).where(schema.run.c.id.in_(run_ids)).order_by("id"))
     ]

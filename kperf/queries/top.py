@@ -171,7 +171,7 @@ def by_wall_time(regimes: pd.DataFrame) -> pd.DataFrame:
 
 def focuses(connection: Connection, rows: pd.DataFrame, limit: int) -> tuple[list[Focus], int]:
     """Returns at most `limit` regimes, newest run first, and a lower bound on the number that are not shown."""
-    rows = jobs.at_pace(connection, without_rivals(connection, without_leftovers(rows)), by=["run_id"])
+    rows = jobs.at_pace(connection, without_leftovers(rows), by=["run_id"])
     run_ids = sorted(set(rows["run_id"].tolist()))
     selected = set(rows["id"].tolist())
     regimes: list[Regime] = []

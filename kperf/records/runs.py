@@ -25,6 +25,7 @@ class Row(NamedTuple):
     timing: str = "record"
     gpu: str | None = None
     model: str | None = None
+    impl: str | None = None
     process: int | None = None
     device: int | None = None
     leftover: bool = False
@@ -193,6 +194,7 @@ class Run:
     ranks: Sequence[RankStep] = ()  # all of its job's
     is_outdated: bool = False  # an older reader made its measurements
     has_stale_advice: bool = False  # older rules or words made its findings
+    subject: str | None = None  # the implementation under test
 
     @property
     def communicates(self) -> bool:
@@ -205,10 +207,14 @@ class Run:
 
     @cached_property
     def regimes(self) -> list["Regime"]:
-        """The regime with the most time comes first, and of its ranks the one that sets the pace, or the slowest."""
+        """The regime with the most time comes first, and of its ranks the one that sets the pace, or the slowest.
+
+        The subject's alternatives are in none, since they are not the user's to tune.
+        """
         grouped: dict[tuple[Any, ...], list[Row]] = defaultdict(list)
         for row in self.rows:
-            if not row.leftover:
+            is_rival = self.subject and row.impl not in (None, self.subject)
+            if not (row.leftover or is_rival):
                 grouped[row.process, row.device, row.regime, row.hardware, row.model].append(row)
         lines = {(line.process, line.device, line.regime): number for number, line in enumerate(self.timelines)}
         regimes = [Regime(self, rows, lines.get(place[:3])) for place, rows in grouped.items()]

@@ -277,5 +277,5 @@ def _why_partial(row: Row, profile: Profile) -> str:
             else "its FLOPs were not counted"
         )
     if row.peak_class is None:
-        return "it has FLOPs but no peak class; give peak_class"
+        return "it has FLOPs but no type; give it a dtype or a peak_class, or pass --dtype"
     return f"profile {profile.name} has no {row.peak_class} peak"

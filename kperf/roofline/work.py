@@ -16,7 +16,7 @@ _NARROW_TYPE = re.compile(r"fp8|fp4|int8|tf32", re.I)  # in a name, it casts dou
 _DIRECT = "a Winograd or FFT convolution saves none of the direct method's FLOPs"
 
 
-def with_work(reading: Reading, library: OpLibrary) -> Reading:
+def with_work(reading: Reading, library: OpLibrary, default_dtype: str | None = None) -> Reading:
     """Returns the reading with each measurement's work. A faulty declaration gives one warning, and no floors."""
     solved: dict[tuple[tuple[str, str], ...], Work] = {}
     problems: dict[str, Measurement] = {}
@@ -29,7 +29,7 @@ def with_work(reading: Reading, library: OpLibrary) -> Reading:
         rows.append(row)
         stated = _stated_work(row.stated)
         if not keys:
-            works.append(_with_typed_peak(row, stated))
+            works.append(_with_typed_peak(row, stated, default_dtype))
             continue
         overrides = {"bytes": stated.bytes, "flops": stated.flops, "peak_class": stated.peak_class}
         keys |= {key: str(value) for key, value in overrides.items() if value is not None}
@@ -42,7 +42,7 @@ def with_work(reading: Reading, library: OpLibrary) -> Reading:
                 problems.setdefault(f"{error}. Its time is kept, without a floor", row)
             for key in solved[identity].unused:
                 problems.setdefault(f"op {solved[identity].op} has no key {key!r}, so its floor ignores that", row)
-        works.append(_with_typed_peak(row, _combined(row, stated, solved[identity])))
+        works.append(_with_typed_peak(row, _combined(row, stated, solved[identity]), default_dtype))
     warnings = [f"{_line(row)}{row.subject.label}: {problem}." for problem, row in problems.items()]
     return replace(reading, measurements=rows, work=works, warnings=reading.warnings + warnings)
 
@@ -58,11 +58,11 @@ def _stated_work(stated: Stated) -> Work:
     )
 
 
-def _with_typed_peak(row: Measurement, work: Work) -> Work:
+def _with_typed_peak(row: Measurement, work: Work, default_dtype: str | None) -> Work:
     """Gives stated FLOPs that have no peak class the fastest one for the row's dtype, which no kernel can beat."""
     if not work.flops or work.peak_class:
         return work
-    stated = row.subject.dtype or row.stated.declaration.get("dtype") or row.keys.get("dtype") or ""
+    stated = row.subject.dtype or row.stated.declaration.get("dtype") or row.keys.get("dtype") or default_dtype
     if not (dtype := dtypes.find(str(stated).partition("/")[0])):
         return work
     peak_class = dtypes.DTYPES[dtype].peak_class

@@ -45,7 +45,8 @@ def read(path: Path, options: ReadOptions) -> Reading:
         from kperf.ingest.results import meta_file
 
         reading = meta_file.applied(reading, meta_file.read(options.meta))
-    reading = with_work(correctness.marked(reading), ops.OpLibrary(options.ops) if options.ops else ops.bundled())
+    library = ops.OpLibrary(options.ops) if options.ops else ops.bundled()
+    reading = with_work(correctness.marked(reading), library, options.dtype)
     reading = _with_subject(path, reading, options.subject or reading.subject)
     if options.test_results:
         from kperf.ingest.results import correctness_tests

@@ -123,4 +123,7 @@ def _measurement(path: Path, case: Case, impl: str, rejects: Rejects) -> Measure
     if (text("timing") or "").lower() != "cupti" or metric != "device_busy_ms":
         stated = stated._replace(no_floor="it was not timed with CUPTI, so its time includes launch overhead")
     keys = {name: value for name in ("n_kernels", "gap_ms", "latency_ms", "unverified") if (value := text(name))}
-    return Measurement(subject, times, stated, keys=keys | {TEST_KEY: case.function})
+    keys[TEST_KEY] = case.function
+    if op_module := case.properties.get("op_module"):
+        keys["op_module"] = op_module
+    return Measurement(subject, times, stated, keys=keys)
