@@ -10,10 +10,13 @@ import psycopg
 import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
+from sqlalchemy import create_engine
 
 from kperf.db import migrate, schema
+from kperf.db.clone import clone
 from kperf.db.store import Store
 from kperf.errors import DatabaseError
+from kperf.records import record_hash
 from scripts import freeze_database
 from tests.browser import fetch, serving
 from tests.conftest import PASSWORD, new_postgres
@@ -97,6 +100,26 @@ def test_a_database_of_every_released_schema_opens_whole(tmp_path, revision):
         assert cli.sql(f"SELECT {', '.join(rows[0])} FROM {view} ORDER BY 1, 2, 3") == rows
     cli("verify")
     cli("ingest", h200("legacy.sqlite"))
+
+
+def test_migrating_compresses_long_texts_shrinks_the_file_and_finds_the_series(either, tmp_path):
+    old = shutil.copyfile(RELEASED / "kperf_0003.db", tmp_path / "old.db")
+    text = "<testcase>" + "é" * 200_000 + "</testcase>\n"
+    with closing(sqlite3.connect(old)) as db, db:
+        [(run_id,)] = db.execute("UPDATE run SET figures_sha256 = NULL WHERE name = 'table' RETURNING id")
+        change = "UPDATE measurement SET raw_text = ?, record_hash = ? WHERE run_id = ? RETURNING id"
+        ids = sorted(row[0] for row in db.execute(change, (text, record_hash(text), run_id)))
+        db.execute("UPDATE measurement SET raw_text = raw_text || 'edited' WHERE id = ?", ids[-1:])
+    with create_engine(f"sqlite:///{old}").connect() as source, Store(either.db).filling("kperf_0003") as target:
+        clone(source, target)
+
+    assert "warning" not in either("runs").stderr
+    assert either.sql("SELECT run, series FROM runs WHERE series IS NOT NULL") == [{"run": "table", "series": "table"}]
+    assert either.value("SELECT id FROM measurement WHERE length(raw_text) > 1000") == ids[-1]
+    assert either.rows("explain", ids[0])[0]["raw_text"] == text
+    assert [row["bad_records"] for row in either.rows("verify", "table", code=1)] == [1]
+    if not either.db.startswith("postgresql"):
+        assert Path(either.db).stat().st_size < old.stat().st_size / 3
 
 
 def test_an_older_database_is_backed_up_then_migrated(either, tmp_path, monkeypatch):

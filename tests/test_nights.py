@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from kperf.db.store import Store
-from kperf.queries import series
+from kperf.queries import inventory, series
 from tests.nights import COMMIT, CRASH, case, suite, timings, write_night
 from tests.support import CORPUS, needs_corpus, record, write
 
@@ -72,7 +72,7 @@ def test_other_spellings_of_the_keys(cli, meta):
         (
             "meta.json",
             '{\n"date": "01/02/2026"}',
-            "meta.json:2: date is '01/02/2026', which is not an unambiguous date",
+            "meta.json:2: date is '01/02/2026', which is not a date with the year",
         ),
         ("meta.json", '{"commit": 1234567}', "meta.json:1: commit is 1234567, which cannot name a commit"),
         ("meta.json", '{"gpu": ["H100", "H200"]}', "meta.json:1: gpu is ['H100', 'H200'], which cannot name a gpu"),
@@ -207,6 +207,12 @@ def test_commands_show_the_newest_night_of_each_gpu_unless_asked_for_more(either
         assert shown_runs(either, command, "--run", names[1]) == [names[1]]
     with Store(either.db).reading() as connection:
         assert list(series.nights(connection)["run"]) == names
+        assert list(inventory.run_facets(connection)["run"]) == names[::-1]
+
+
+def test_a_night_that_names_no_gpu_is_superseded_by_any_later_one(cli):
+    cli("ingest", night(21, meta={"date": "2026-08-21"}), night(22))
+    assert shown_runs(cli, "impls") == ["bench_results-2026-08-22"]
 
 
 def test_tables_with_one_name_are_a_series_only_if_something_orders_them(cli):

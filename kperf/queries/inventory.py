@@ -10,6 +10,7 @@ from kperf.db import profiles
 from kperf.db.store import Store
 from kperf.errors import NoDatabase, NoMatch
 from kperf.name_matching import choose
+from kperf.queries import series
 from kperf.queries.frames import Record, frame, query, records, valid_id
 from kperf.queries.selection import Filter, narrowed
 from kperf.queries.top import by_wall_time
@@ -40,8 +41,10 @@ def run_facets(connection: Connection) -> pd.DataFrame:
         connection,
         "SELECT r.id, r.name AS run, m.gpu, m.model, r.format FROM run r "
         "JOIN (SELECT DISTINCT run_id, gpu, model FROM measurement) m ON m.run_id = r.id "
-        "WHERE r.is_current ORDER BY r.id DESC",
+        "WHERE r.is_current",
     )
+    places = series.places(connection)
+    table = table.sort_values("id", key=lambda ids: -ids.map(places).astype(int), kind="stable", ignore_index=True)
     catalog = profiles.catalog(connection)
     return table.assign(hardware=table["gpu"].map({gpu: catalog.name_of(gpu) for gpu in set(table["gpu"].dropna())}))
 

@@ -31,6 +31,14 @@ def in_order(runs: Iterable[Row[Any]]) -> list[Row[Any]]:
     return [run for _, run in sorted(positioned, key=lambda pair: pair[0])]
 
 
+def places(connection: Connection) -> dict[int, int]:
+    """Returns a sort key by run id: the id itself, but permuted within each series so that its nights are in order."""
+    ids_by_series = defaultdict(list)
+    for run in in_order(connection.execute(select(schema.run))):
+        ids_by_series[run.series or run.id].append(run.id)
+    return {run_id: place for ids in ids_by_series.values() for run_id, place in zip(ids, sorted(ids), strict=True)}
+
+
 def _conditions(connection: Connection) -> dict[int, tuple[str | None, str | None]]:
     """Returns the hardware and model of each run of a series that has measurements."""
     run = schema.run.c
@@ -53,8 +61,9 @@ def newest(connection: Connection, runs: Sequence[Row[Any]]) -> list[Row[Any]]:
     superseded = set()
     for run in reversed(in_order(members)):
         last = last_of_series.setdefault(run.series, run)
-        if run.id in conditions:  # a night in which every benchmark crashed has no GPU
-            last = last_of_group.setdefault((run.series, *conditions[run.id]), run)
+        hardware, model = conditions.get(run.id, (None, None))
+        if hardware:  # without one, as when every benchmark crashed, any later night supersedes it
+            last = last_of_group.setdefault((run.series, hardware, model), run)
         if not _is_same_night(run, last):
             superseded.add(run.id)
     return [run for run in runs if run.id not in superseded]

@@ -78,7 +78,7 @@ def read(path: Path) -> Meta:
 
     measured_at = moment(fields["date"][1]) if "date" in fields else None
     if "date" in fields and measured_at is None:
-        raise fault("date", "which is not an unambiguous date; write it as 2026-08-22 or 2026-08-22T18:30:00Z")
+        raise fault("date", "which is not a date with the year first; write it as 2026-08-22 or 2026-08-22T18:30:00Z")
     warnings = [f"{path.name} has no key for the {field}." for field in ("commit", "date") if field not in fields]
     settings = list(_settings(document))
     return Meta(name("commit"), measured_at, name("gpu"), name("subject"), name("series"), settings, warnings)
