@@ -2,9 +2,11 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import chain
+from operator import itemgetter
 from statistics import fmean, geometric_mean
 from typing import Any
 
@@ -75,10 +77,13 @@ def bare_label(row: Record) -> str:
     return re.sub(r"(?<=.)\[.*\]$", "", row["label"]) if row["kind"] in ("kernel", "collective") else str(row["label"])
 
 
-def rows_of(connection: Connection, run_ids: list[int]) -> pd.DataFrame:
+def rows_of(connection: Connection, run_ids: list[int], without_rivals: Iterable[int] = ()) -> pd.DataFrame:
+    """Of the runs in `without_rivals`, it returns only the subject's rows."""
+    subject = "(SELECT subject FROM run WHERE run.id = run_id)"
     return query(
         connection,
-        f"SELECT {COLUMNS} FROM all_kernels WHERE run_id IN ({id_list(run_ids)}) AND NOT leftover ORDER BY id",
+        f"SELECT {COLUMNS} FROM all_kernels WHERE run_id IN ({id_list(run_ids)}) AND NOT leftover "
+        f"AND NOT coalesce(run_id IN ({id_list(without_rivals)}) AND impl <> {subject}, FALSE) ORDER BY id",
     )
 
 
@@ -93,24 +98,32 @@ def match(connection: Connection, table: pd.DataFrame, extra_keys: tuple[str, ..
     """
     kernels = kernel_names(connection, table["id"])
     groups: dict[Key, list[Record]] = defaultdict(list)
+    context_of = itemgetter("regime", "impl", "workload", *extra_keys)
     for row in records(table):
-        row["kernels"] = tuple(sorted(kernels.get(row["id"], ())))
-        key = (row["regime"], bare_label(row), shapes.match_key(row["shape"]), row["impl"], row["workload"])
-        groups[(*key, *(row[name] for name in extra_keys))].append(row)
-    for column in ("phase", "kernels", "model", "hardware"):
-        finer_groups: dict[Key, list[Record]] = defaultdict(list)
-        for key, rows in groups.items():
-            must_split = _varies_within_a_run(rows, column)
-            for row in rows:
-                finer_groups[(*key, row[column] if must_split else None)].append(row)
-        groups = finer_groups
+        row["kernels"] = tuple(sorted(kernels[row["id"]])) if row["id"] in kernels else ()
+        groups[bare_label(row), shapes.match_key(row["shape"]), context_of(row)].append(row)
     all_series = []
-    for rows in groups.values():
+    for rows in chain.from_iterable(map(_split, groups.values())):
         series = Series(example=rows[-1])
         for row in rows:
             series.rows[row["run_id"]].append(row)
         all_series.append(series)
     return all_series
+
+
+def _split(rows: list[Record]) -> list[list[Record]]:
+    """Splits rows by each column that tells apart several of them in one run."""
+    parts = [rows]
+    if len({row["run_id"] for row in rows}) == len(rows):
+        return parts
+    for column in ("phase", "kernels", "model", "hardware"):
+        finer_parts: dict[Key, list[Record]] = defaultdict(list)
+        for index, part in enumerate(parts):
+            must_split = _varies_within_a_run(part, column)
+            for row in part:
+                finer_parts[index, row[column] if must_split else None].append(row)
+        parts = list(finer_parts.values())
+    return parts
 
 
 def mark_rivals(all_series: list[Series], runs: Runs) -> None:

@@ -28,6 +28,7 @@ _DETAIL_COLUMNS += ["is_rival", "recent_times", "earlier_change_pct"]
 _MAX_CLOCK_DIFFERENCE = 0.02  # a larger difference between the sides gets a note
 _MAX_CALL_DIFFERENCE = 0.01  # the same for the calls per step
 _MAX_NAMED_RUNS = 3
+_RIVALS_HISTORY_RUNS = 4  # most rows of a night are rivals', and they get only a note
 _MAX_REPEATS = 20  # a larger family of numbered runs is not offered as one set of repeats
 
 
@@ -137,7 +138,8 @@ def compare(connection: Connection, base: Runs, new: Runs, terms: Terms, history
         raise Unlike(problem, "paired", "leave out --paired")
     sides = [run.id for run in base], [run.id for run in new]
     member_ids = [run_id for run_id, leader in leaders.items() if any(leader in side for side in sides)]
-    table = matching.with_jobs_as_runs(matching.rows_of(connection, member_ids), leaders)
+    without_rivals = [run.id for run in (history or [])[:-_RIVALS_HISTORY_RUNS]]
+    table = matching.with_jobs_as_runs(matching.rows_of(connection, member_ids, without_rivals), leaders)
     table = narrowed(table, Filter(regime=terms.regime), "regime")
     gpu_by_run = _gpu_by_run(table)
     base_gpus, new_gpus = ({gpu_by_run[run] for run in side if run in gpu_by_run} for side in sides)
@@ -169,7 +171,7 @@ def compare(connection: Connection, base: Runs, new: Runs, terms: Terms, history
     for program in program_names or [""]:
         base_ids, new_ids = ([run for run in side if program_by_run.get(run, "") == program] for side in latest)
         regimes = {regime for regime in all_regimes if (program, regime) not in different_traffic}
-        for diff in between(connection, base_ids, new_ids, regimes):
+        for diff in between(connection, base_ids, new_ids, regimes) if len(steps) else ():
             comparison.diffs.append(diff._replace(is_noise=_may_be_noise(diff, program, steps), program=program))
         if min(len(base_ids), len(new_ids)) < (1 if is_history else MIN_RUNS):
             comparison.too_few.append(_too_few_note(program, len(base_ids), len(new_ids)))

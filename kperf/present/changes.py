@@ -204,7 +204,7 @@ def stepped(points: list[Record]) -> list[str]:
 def basis(points: list[Record]) -> str:
     """Returns how the series is ordered and judged."""
     order = str(points[0]["order"])
-    if not any(point["step"] for point in points):
+    if not has_step(points) or points[0]["timing"] in ("benchmark", "record"):
         return order
     # A median moves in timer ticks, so without this note the table would seem to contradict the size of a change.
     return f"{order} The times shown are medians, but changes in traces are judged on trimmed means."

@@ -65,11 +65,11 @@ def judge(
     history, new = _matrix(histories), _matrix(new_times)
     tick = rules.tick_ns / 1e3 / np.exp(levels.row_medians(history))
     threshold = np.log1p(np.maximum(rules.min_change_pct / 100, tick))
-    found = levels.find(history, np.maximum(threshold, 1e-6))
-    fitted = _noise(history, found, new)
-    probability = _FALSE_ALARMS / (tests or len(history))
     # Runs that agree to the tick are not free of noise.
     least_deviation = np.maximum(tick / np.sqrt(12), min_noise)
+    found = levels.find(history, np.maximum(threshold, 1e-6), least_deviation)
+    fitted = _noise(history, found, new)
+    probability = _FALSE_ALARMS / (tests or len(history))
     run_margin = np.maximum(fitted.margins(probability), -special.ndtri(probability) * least_deviation)
 
     in_baseline = found.is_current & (found.is_current[:, ::-1].cumsum(axis=1)[:, ::-1] <= _MAX_BASELINE_RUNS)

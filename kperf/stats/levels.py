@@ -69,9 +69,9 @@ def _cheapest_path(history: Floats, noise: Floats) -> Floats:
     return path
 
 
-def find(history: Floats, smallest_step: Floats) -> Levels:
+def find(history: Floats, smallest_step: Floats, min_noise: Floats) -> Levels:
     """Each row needs at least one run. No change below its `smallest_step` starts a level or is an outlier."""
-    noise = _rough_noise(history, smallest_step)
+    noise = np.maximum(_rough_noise(history, smallest_step), min_noise)
     path = _cheapest_path(history, noise)
     number = np.cumsum(np.diff(path, axis=1, prepend=path[:, :1]) != 0, axis=1)
     is_outlier = ((history - path) / noise[:, None]) ** 2 > _OUTLIER_COST
