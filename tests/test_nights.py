@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import random
 import shutil
 import sqlite3
 from contextlib import closing
@@ -10,9 +11,13 @@ from pathlib import Path
 import pytest
 
 from kperf.db.store import Store
+from kperf.errors import KperfError
 from kperf.queries import inventory, series
+from kperf.records import ReadOptions
+from kperf.workflows import reading
 from tests.nights import COMMIT, CRASH, case, suite, timings, write_night
 from tests.support import CORPUS, needs_corpus, record, write
+from tests.test_properties import mutated
 
 ATTENTION = {"op": "FancyAttentionFwdOp"}
 MISMATCH = '<failure message="Tensor-likes are not close!"/>'
@@ -87,6 +92,39 @@ def test_a_night_with_a_damaged_file_is_not_stored_and_the_others_are(cli, name,
     write(night() / name, text)
     assert message in cli.refuses("ingest", "nights")
     assert [run["run"] for run in cli.rows("runs")] == ["bench_results-2026-08-21"]
+
+
+def test_a_night_without_results_is_an_error_and_an_unrelated_meta_file_is_skipped(cli):
+    night(21)
+    for path in night().glob("*.xml"):
+        path.unlink()
+    assert "n22/meta.json: describes a night, but no results" in cli.refuses("ingest", "nights")
+    write(Path("nights/n22/meta.json"), '{"vocab_size": 50304}')
+    assert "Skipped nights/n22/meta.json" in cli("ingest", "nights").stderr
+
+
+@pytest.mark.parametrize(("named", "subject"), [("Torch", "torch"), ("Fix the GEMM", "ours")])
+def test_meta_may_name_the_subject_and_the_series(cli, named, subject):
+    result = cli("ingest", night(meta={"subject": named, "series": "gemm", "hardware": {"gpu": "h200"}}))
+    assert {(row["subject"], row["hardware"]) for row in cli.rows("impls", "--run", "gemm")} == {(subject, "h200")}
+    assert ("Ignored the night's subject" in result.stderr) == (subject == "ours")
+    assert "meta.json has no key for the commit" in result.stderr
+
+
+@pytest.mark.parametrize("name", ["meta.json", "test_results.xml"])
+def test_a_mutated_companion_is_read_or_refused_by_name(name):
+    folder = night(tests=[case("test_a[x]", MISMATCH, **ATTENTION), case("test_a[y]", "<error>gone</error>")])
+    options = ReadOptions(meta=folder / "meta.json", test_results=(folder / "test_results.xml",))
+    original = (folder / name).read_text()
+    chance = random.Random(name)
+    refusals = []
+    for _ in range(200):
+        write(folder / name, mutated(original, chance))
+        result = reading.attempt(folder / "bench_results.xml", options)
+        if isinstance(result, KperfError):
+            refusals.append(str(result))
+    assert 3 < len(refusals) < 200
+    assert all(name in message for message in refusals)
 
 
 def test_gzipped_files_and_subfolders(cli):
@@ -223,6 +261,8 @@ def test_tables_with_one_name_are_a_series_only_if_something_orders_them(cli):
     assert shown_runs(cli, "impls") == ["results", "results-2"]
     cli("ingest", table("z", 3), table("shard", 4), "--commit", "abc")
     assert shown_runs(cli, "impls") == ["results-3", "results-4"]
+    assert shown_runs(cli, "impls", "--run", "results") == ["results"]
+    assert "The newest of its series is results-4." in cli("impls", "--run", "results").stderr
 
 
 def test_a_stated_type_gives_a_compute_floor(cli):

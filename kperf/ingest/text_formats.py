@@ -16,6 +16,7 @@ from kperf.ingest.results import (
     experiments,
     google_benchmark,
     junit,
+    meta_file,
     nccl_tests,
     nvbench,
     pytest_benchmark,
@@ -58,6 +59,9 @@ def parse(path: Path, text: str, options: ReadOptions | None = None) -> Reading 
             return pytest_benchmark.read(path, document, options)
         if experiments.recognises(document):
             return experiments.read(path, text, document)
+        if meta_file.recognises(path):  # skipping it would let the night before pass for the newest
+            problem = "describes a night, but no results come with it; ingest it together with them, or remove it"
+            raise InputError.at(path, None, problem)
     elif first == "<":
         return junit.read(path, text)
     elif nccl_tests.recognises(text):

@@ -104,7 +104,12 @@ def _nights_to_choose_from(connection: Connection, where: Filter) -> list[Row[An
 
 def left_out(connection: Connection, where: Filter, shown: Sequence[Row[Any]]) -> list[str]:
     """Returns notes on the earlier nights and the crashed benchmarks that the runs which a filter chose do not show."""
-    return series.notes(connection, shown, bool(_nights_to_choose_from(connection, where)))
+    notes = series.notes(connection, shown, bool(_nights_to_choose_from(connection, where)))
+    if len(shown) == 1 and where.run == shown[0].name == shown[0].series:
+        last = series.in_order(run for run in current_runs(connection) if run.series == where.run)[-1]
+        if last.name != where.run:
+            notes.append(f"This is the run named {where.run}. The newest of its series is {last.name}.")
+    return notes
 
 
 def one_run(connection: Connection, name: str) -> Row[Any]:

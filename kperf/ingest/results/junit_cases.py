@@ -121,6 +121,8 @@ def parse(path: Path, text: str) -> Report:
         raise InputError.at(path, error.getLineNumber(), problem) from error
     except DefusedXmlException as error:
         raise InputError.at(path, None, "declares XML entities, which JUnit files do not need; remove them") from error
+    except KperfError as error:
+        raise InputError.at(path, None, str(error)) from error
     if not handler.cases:
         raise NotForIngest.at(path, None, "is XML, but has no JUnit testcase")
     return Report(handler.cases, handler.timestamp)

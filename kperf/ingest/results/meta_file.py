@@ -27,7 +27,8 @@ _SPELLINGS = {
 }
 _ENVIRONMENT = ("environment", "env", "versions", "system", "software")
 _PACKAGES = ("packages", "dependencies", "pip", "pipfreeze", "requirements")
-_SECTIONS = (*_ENVIRONMENT, "meta", "metadata", "run", "info")  # whose keys count as if they were at the top
+# The keys of these objects count as if they were at the top.
+_SECTIONS = (*_ENVIRONMENT, "meta", "metadata", "run", "info", "hardware", "machine", "host")
 _VERSION_KEY = re.compile(r"cuda|rocm|hip|driver|cudnn|nccl|(py)?torch|triton|python|image|.+version")
 _DEVICE_INDEX = re.compile(r"(cuda|hip|gpu)?:?\d*", re.I)  # says where a program ran, and not on what
 _MAX_NAME_CHARS = 250
@@ -93,15 +94,20 @@ def applied(reading: Reading, meta: Meta) -> Reading:
     measured_at = meta.measured_at or reading.measured_at
     if reading.measured_at and measured_at == datetime.combine(reading.measured_at, time()):
         measured_at = reading.measured_at  # its time of day orders two runs of one date
+    impls = {row.subject.impl.casefold() for row in rows if row.subject.impl}
+    subject = meta.subject if meta.subject and meta.subject.casefold() in impls else None
+    warnings = [*reading.warnings, *meta.warnings]
+    if impls and meta.subject and not subject:  # it may be the commit's subject line
+        warnings.append(f"Ignored the night's subject {meta.subject!r:.60}, which is not an implementation.")
     return replace(
         reading,
         measurements=rows,
         commit=meta.commit,
         measured_at=measured_at,
-        subject=reading.subject or meta.subject,
+        subject=reading.subject or subject,
         series=meta.series,
         environment=meta.settings,
-        warnings=[*reading.warnings, *meta.warnings],
+        warnings=warnings,
     )
 
 
