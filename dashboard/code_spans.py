@@ -1,4 +1,4 @@
-"""Finds the code in kperf's sentences, for the pages and for the HTML report."""
+"""Finds the code in kperf's sentences, for the dashboard and the published site."""
 
 import re
 

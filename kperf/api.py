@@ -275,22 +275,40 @@ class Database:
         with self._store.reading() as connection:
             return history.history(connection, label, Filter(**where), Rules(), shape)
 
-    def report(
-        self, *, format: str = "html", base: str | None = None, new: str | None = None, limit: int = 3, **where: Any
-    ) -> str:
-        """Returns the report as `html` or `markdown`. With `base` and `new`, it opens with their comparison."""
-        from kperf.dashboard import report  # Plotly and Dash take a second to load
+    # The site is imported on use, since its figures and templates take a while to load.
 
-        renderers = {"html": report.html, "markdown": report.markdown}
-        if format not in renderers:
-            raise KperfError(f"a report's format is html or markdown, not {format!r}")
-        if bool(base) != bool(new):
-            raise KperfError("a comparison needs both base and new")
-        selected = Filter(**where)
-        terms = run_comparison.Terms(Rules(), regime=selected.regime)
-        with self._store.reading() as connection:
-            comparison = run_comparison.by_name(connection, base, new, terms) if base and new else None
-            return renderers[format](connection, selected, comparison, limit)
+    def publish(
+        self,
+        folder: str | Path,
+        *,
+        title: str | None = None,
+        limit: int = 3,
+        include_private: bool = False,
+        **where: Any,
+    ) -> Path:
+        """Writes a static site into a folder that is new, empty or an earlier site, and returns its index page."""
+        from kperf.site import contents, publishing
+
+        request = contents.Request(Filter(**where), findings=limit, title=title, include_private=include_private)
+        return publishing.publish(self._store, Path(folder), request).first_page
+
+    def report(
+        self,
+        *,
+        format: str = "html",
+        base: str | None = None,
+        new: str | None = None,
+        title: str | None = None,
+        limit: int = 3,
+        include_private: bool = False,
+        **where: Any,
+    ) -> str:
+        """Returns the site as one `html` or `markdown` text. With `base` and `new`, it opens with their comparison."""
+        from kperf.site import contents, publishing
+
+        request = contents.Request(Filter(**where), findings=limit, title=title, include_private=include_private)
+        terms = run_comparison.Terms(regime=request.where.regime)
+        return publishing.report(self._store, request, format, base, new, terms).text
 
     # These four run programs. The runner is imported on use, so that queries do not pay for it.
 

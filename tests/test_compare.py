@@ -210,7 +210,7 @@ def test_a_report_names_the_slower_row_of_a_long_table_and_takes_the_flags_of_co
     assert "--allow-different-hardware" in cli.refuses(*command)
     page = cli(*command, "--allow-different-hardware", "--limit", 1).stdout
     opened = page[page.index("<h1>") : page.index("<details>")]
-    assert "k M=175 is 30.0 % slower" in opened and "<td>slower</td>" in opened
+    assert "k M=175 is 30.0 % slower" in opened and ">slower</td>" in opened
 
 
 def test_the_example_query_finds_the_time_outside_the_plans_that_fit(demo):

@@ -232,7 +232,7 @@ def test_hostile_names_stay_text_in_pages_plots_reports_and_downloads(browser, c
         assert ",'=1+1," in fetch(f"{url}/download/kernels.csv")
     with watched_page(browser, tmp_path.as_uri()) as page:
         page.open("/report.html")
-        expect(page.locator(POINT)).to_have_count(12)
+        expect(page.locator("figure use title", has_text="</script><b>x")).to_have_count(4)
         expect(page.locator("td", has_text=IMAGE).first).to_be_visible()
         assert page.locator("img, b").count() == 0
 

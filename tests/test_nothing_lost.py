@@ -1,6 +1,7 @@
 """Ordinary commands that could discard a commit, an option, a run or a file."""
 
 import resource
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -84,12 +85,12 @@ def test_a_full_disk_leaves_no_half_file_and_no_empty_backup(cli):
     empty("ingest", write(Path("m.toml"), record()))
     room = Path(empty.db).stat().st_size + 8192  # enough for the schema
 
-    def limit():
+    def limit(room):
         resource.setrlimit(resource.RLIMIT_FSIZE, (room, room))
 
     before = set(Path().iterdir())
-    for command in (["copy", "backup.db"], ["report", "-o", "report.html"]):
-        process = cli.process(*command, preexec_fn=limit)
+    for command, size in ((["copy", "backup.db"], room), (["report", "-o", "report.html"], 40_000)):
+        process = cli.process(*command, preexec_fn=partial(limit, size))
         assert "Nothing was changed" in process.communicate()[1]
         assert process.returncode == 2
     assert set(Path().iterdir()) == before

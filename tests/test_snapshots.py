@@ -60,6 +60,8 @@ def transcript(cli, line):
     result = cli.invoke(*shlex.split(line))
     assert result.exit_code != 2, result.output
     text = f"$ kperf {line}\n{result.output}(exit {result.exit_code})\n".replace(f"{ROOT}/", "")
+    text = re.sub(r"\d{4}-\d\d-\d\d(?= \(ingested\))", "TODAY", text)
+    text = re.sub(r"(?<=Made by: kperf )\S+", "VERSION", text)
     return re.sub(r" +$", "", text.replace("kperf/data/", "data/"), flags=re.M)
 
 

@@ -18,8 +18,8 @@ def _hover(row: Record) -> str:
     return style.lines(row["op"], f"{row['workload']} {row['dtype']}", f"{row['ratio']:.2f} × {row['best_other']}")
 
 
-def figure(rows: list[Record]) -> style.Figure:
-    ops = {op: position for position, op in enumerate(dict.fromkeys(row["op"] for row in rows))}
+def figure(rows: list[Record], by: str = "op") -> style.Figure:
+    ops = {op: position for position, op in enumerate(dict.fromkeys(row[by] for row in rows))}
     traces = []
     for band, (colour, symbol) in _BANDS.items():
         if band_rows := [row for row in rows if row["ratio_band"] == band and row["ratio"]]:
@@ -28,7 +28,7 @@ def figure(rows: list[Record]) -> style.Figure:
                     "type": "scatter",
                     "mode": "markers",
                     "name": band,
-                    "x": [ops[row["op"]] for row in band_rows],
+                    "x": [ops[row[by]] for row in band_rows],
                     "y": [row["ratio"] for row in band_rows],
                     "marker": {"color": colour, "symbol": symbol, "size": 9, "opacity": 0.75},
                     "customdata": [row["id"] for row in band_rows],

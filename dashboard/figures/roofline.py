@@ -58,7 +58,7 @@ def plots(table: pd.DataFrame, profiles: list[Profile]) -> Iterator[tuple[str, s
                 caption += f" Rows without FLOPs ({without_flops}) are in the next plot."
             axis_tflops = _lowest_tflops(with_flops) / _AXIS_MARGIN
             if any(row["tflops"] < axis_tflops for row in with_flops):
-                caption += " Some rows with negligible time may lie below the axis; a double click shows them."
+                caption += " Some rows with negligible time may lie below the axis."
             yield f"Roofline of {profile.name}", _roofline(with_flops, profile), caption
         if rows:
             caption = f"Tuning could save the height above the line, unless a row is compute-bound. {_HOLLOW_NOTE}"

@@ -14,7 +14,7 @@ _DECADE_TICKS_RATIO = 100  # times that span a larger ratio get only one tick pe
 
 def figure(sweep: Sweep) -> style.Figure:
     """Returns both plots. The times span orders of magnitude, so only the second plot shows a gap of 10 %."""
-    impls = sorted(dict.fromkeys(row["impl"] for row in sweep.rows), key=lambda impl: impl != sweep.rows[0]["subject"])
+    impls = sorted({row["impl"] for row in sweep.rows}, key=lambda impl: (impl != sweep.rows[0]["subject"], impl))
     floors = {row["size"]: row["floor_us"] for row in sweep.rows if row["floor_us"]}
     traces: list[dict[str, Any]] = []
     for index, (impl, (colour, symbol)) in enumerate(zip(impls, cycle(style.SERIES), strict=False)):

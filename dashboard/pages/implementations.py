@@ -10,13 +10,13 @@ from kperf.dashboard.figures import sweep as sweep_figure
 from kperf.dashboard.grid import counted, grid, to_measurement
 from kperf.db.store import Connection
 from kperf.present import implementations as present
-from kperf.queries import implementations
+from kperf.queries import implementations, series
 from kperf.queries.frames import records
 from kperf.queries.selection import current_runs
 
 
 def layout(connection: Connection, params: ui.Params) -> ui.Page:
-    runs = [run.name for run in reversed(current_runs(connection)) if run.subject]
+    runs = [run.name for run in reversed(series.in_order(current_runs(connection))) if run.subject]
     if not runs:
         return ui.Page(ui.empty("No implementations yet", present.NONE_YET))
     run = params.get("run") or runs[0]

@@ -34,7 +34,7 @@ SECTIONS = {
     "Set kernels against their floors": "ingest table top explain plan sites limit",
     "Measure a kernel or a change": "bench impls ab compare history check experiment",
     "Look into a job of many ranks": "ranks collectives jobs",
-    "Look and share": "demo view serve report sql export",
+    "Look and share": "demo view serve publish report sql export",
     "Keep the database and its GPUs": "runs refresh verify rm copy hardware calibrate",
 }
 

@@ -1,8 +1,8 @@
-"""Commands for the browser: serve, view, demo and report."""
+"""Commands for the browser: serve, view, demo, publish and report."""
 
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -19,6 +19,9 @@ from kperf.cli.common import (
     write,
 )
 from kperf.cli.ingest import ingest_quietly, read_options, request_of
+
+if TYPE_CHECKING:
+    from kperf.site.contents import Request
 
 _server_options = options(
     click.option(
@@ -100,6 +103,51 @@ def demo(serving: bool, **server_options: Any) -> None:
             run(store, note, open_browser=True, **server_options)
 
 
+_content_options = options(
+    click.option("--title", help="The title of the first page."),
+    click.option(
+        "--limit",
+        "findings",
+        type=click.IntRange(1),
+        default=3,
+        show_default=True,
+        help="Number of findings per regime.",
+    ),
+    click.option(
+        "--include-private",
+        is_flag=True,
+        help="Keep local paths, host names, command lines, failure messages and patches.",
+    ),
+)
+
+
+def _request(arguments: dict[str, Any]) -> "Request":
+    """Takes the filters and the content options out of a command's arguments."""
+    from kperf.queries.selection import Filter
+    from kperf.site.contents import Request
+
+    where = Filter(**{name: arguments.pop(name) for name in Filter.__dataclass_fields__ if name in arguments})
+    return Request(where, **{name: arguments.pop(name) for name in Request._fields if name in arguments})
+
+
+@click.command()
+@click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
+@filters
+@_content_options
+@db_option
+def publish(folder: Path, **arguments: Any) -> None:
+    """Write a static site of the results.
+
+    It has pages for each model and GPU, kernel library and experiment, and needs no server or network.
+    DIR must be new, empty, or a site that this command wrote.
+    """
+    from kperf.site import publishing
+    from kperf.wording import count
+
+    site = publishing.publish(open_store(), folder, _request(arguments))
+    note(*site.notes, f"Wrote {count(site.pages, 'page')}; open {site.first_page}.")
+
+
 @click.command()
 @filters
 @output_option
@@ -113,31 +161,23 @@ def demo(serving: bool, **server_options: Any) -> None:
 )
 @click.option("--new", metavar="GLOB", help="The runs to compare with --base.")
 @rule_options
-@click.option("--limit", type=click.IntRange(1), default=3, show_default=True, help="Number of findings per regime.")
+@_content_options
 @db_option
-def report(
-    output: Path | None, format: str | None, base: str | None, new: str | None, limit: int, **arguments: Any
-) -> None:
+def report(output: Path | None, format: str | None, base: str | None, new: str | None, **arguments: Any) -> None:
     """Write an HTML or Markdown report.
 
-    The report is a single file with the findings, tables and plots.
+    The report is the site of `kperf publish` in a single file.
     """
-    from kperf.compare import run_comparison
-    from kperf.dashboard import report as reports
-    from kperf.queries.selection import Filter
+    from kperf.site import publishing
 
-    if bool(base) != bool(new):
-        raise click.UsageError("a comparison needs both --base and --new")
-    if format is None and output is not None and output.suffix in (".md", ".markdown"):
-        format = "markdown"
-    render = reports.markdown if format == "markdown" else reports.html
-    where = Filter(**{name: arguments.pop(name) for name in Filter.__dataclass_fields__ if name in arguments})
-    with open_store().reading() as connection:
-        comparison = None
-        if base and new:
-            comparison = run_comparison.by_name(connection, base, new, terms_of(regime=where.regime, **arguments))
-        text = render(connection, where, comparison, limit)
-    write(text, output)
+    is_markdown = output is not None and output.suffix in (".md", ".markdown")
+    request = _request(arguments)
+    terms = terms_of(regime=request.where.regime, **arguments)
+    result = publishing.report(
+        open_store(), request, format or ("markdown" if is_markdown else "html"), base, new, terms
+    )
+    write(result.text, output)
+    note(*result.notes)
 
 
-COMMANDS: list[click.Command] = [serve, view, demo, report]
+COMMANDS: list[click.Command] = [serve, view, demo, publish, report]

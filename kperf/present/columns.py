@@ -139,6 +139,11 @@ COLUMNS = {
     "min_us": _time("min"),
     "max_us": _time("max"),
     "change_pct": _signed_percent("change"),
+    "latest_change_pct": Column("change %", "{:+z.1f}".format, True, help="A change that the latest run brought."),
+    "checked": Column("checked", help="How many of its results were checked for correctness."),
+    "recent_times": Column(
+        "trend", lambda times: f"{micros(times[0])} to {micros(times[-1])} µs", help="Its time in the latest runs."
+    ),
     "low_pct": _signed_percent("from"),
     "high_pct": _signed_percent("to"),
     "geomean_change_pct": Column("geomean %", "{:+z.2f}".format, True),
@@ -167,7 +172,7 @@ COLUMNS = {
         for name in (
             *("process", "device", "steps", "measurements", "warnings", "workloads", "ahead", "level", "behind"),
             *("at_ceiling", "cells", "disagree", "unchecked", "empty_logs", "runs", "records", "bad_records"),
-            *("number", "tokens", "ranks", "world_size"),
+            *("number", "tokens", "ranks", "world_size", "ops", "slower", "failed", "wrong_results"),
         )
     },
 }

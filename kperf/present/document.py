@@ -15,6 +15,7 @@ _MIN_WRAP_WIDTH = 24  # a narrower column would be hard to read
 _COLUMN_GAP = 2  # in Tabulate's simple format
 _MAX_UNDERLINE = 100
 _WRAPPABLE_TITLES = {"shape", "label", "why", "change", "note", "decision", "name", "reported names", "origin"}
+_SOURCE_COLUMNS = ("lines", "record_hash")  # which link to a row's source
 _KPERF_CODE = re.compile(r"(`(?:kperf [^`\n]+|(?:record_shapes|with_stack|profile_memory)=True)`)")
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
@@ -33,17 +34,22 @@ class Table(NamedTuple):
     numeric: list[bool]
     cells: list[list[str]]
     links: dict[tuple[int, int], str]  # by row and column
+    names: Sequence[str] = ()  # of the columns
+    rows: Sequence[dict[str, Any]] = ()  # that the cells were written from
 
     @classmethod
     def of(cls, rows: Sequence[dict[str, Any]], names: Iterable[str]) -> "Table":
         by_column = cells_by_column(rows, names)
         specs = [column(name) for name in by_column]
-        links = {}
-        if "lines" in by_column:
-            position = list(by_column).index("lines")
-            links = {(index, position): row["source_url"] for index, row in enumerate(rows) if row.get("source_url")}
+        links: dict[tuple[int, int], str] = {}
+        for position, name in enumerate(by_column):
+            if name in _SOURCE_COLUMNS:
+                urls = (row.get("source_url") for row in rows)
+                links |= {(index, position): url for index, url in enumerate(urls) if url}
         cells = [list(row) for row in zip(*by_column.values(), strict=True)]
-        return cls([spec.title for spec in specs], [spec.numeric for spec in specs], cells, links)
+        return cls(
+            [spec.title for spec in specs], [spec.numeric for spec in specs], cells, links, list(by_column), rows
+        )
 
     @classmethod
     def raw(cls, names: list[str], rows: Sequence[Sequence[Any]]) -> "Table":

@@ -45,14 +45,27 @@ EXPERIMENT_COLUMNS = [
 
 def verdicts(results: Results) -> list[tuple[str, str]]:
     """Returns a sentence for each arm and screen, preceded by its verdict."""
-    has_screens = results.cells["screen"].nunique() > 1
     return [
         (
             overall.pooled.verdict if overall.pooled else "unknown",
-            (f"{overall.screen}: " if has_screens and overall.screen else "") + _verdict_sentence(overall),
+            _screen(results, overall) + _verdict_sentence(overall),
         )
         for overall in results.overall
     ]
+
+
+def short_verdicts(results: Results) -> list[str]:
+    """Returns a few words for each arm and screen, for a list of experiments."""
+    texts = []
+    for overall in results.overall:
+        pooled = overall.pooled
+        figures = f"{pooled.change_pct:+z.1f} % against {overall.reference}, {pooled.verdict}" if pooled else "unknown"
+        texts.append(f"{_screen(results, overall)}{overall.arm} {figures}")
+    return texts
+
+
+def _screen(results: Results, overall: Overall) -> str:
+    return f"{overall.screen}: " if overall.screen and results.cells["screen"].nunique() > 1 else ""
 
 
 def _verdict_sentence(overall: Overall) -> str:
@@ -108,7 +121,7 @@ def about(detail: Detail) -> list[tuple[str, str]]:
     pairs = [(name.removesuffix("_sha").capitalize(), detail.about[name]) for name in fields]
     shown = {detail.about[name] for name in (*fields, "experiment")}
     extra = [
-        (key.replace("_", " ").capitalize(), text)
+        ("GPU" if key == "gpu" else key.replace("_", " ").capitalize(), text)
         for key, text in detail.texts.items()
         if text not in shown and key != "patch"
     ]

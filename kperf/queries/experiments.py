@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ from sqlalchemy import Connection
 from kperf.errors import KperfError
 from kperf.ingest.results import experiments as experiment_records
 from kperf.name_matching import choose
-from kperf.queries.frames import Record, frame, query, records
+from kperf.queries.frames import Record, frame, id_list, query, records
 from kperf.stats import paired
 from kperf.stats.difference import Rules
 
@@ -19,6 +20,7 @@ MIN_CHANGE_PCT = Rules().min_change_pct
 # The settings that `kperf ab --trace` writes for a whole step or trace. The others are parts of these.
 WHOLE_STEP = "step (wall time)"
 WHOLE_TRACE = "all kernels"
+TRIED_ON = "Remedies from outside, on "  # the change that `kperf try` records; the command line follows
 _CONTEXT_CHARS = 60  # shown on each side of a match
 _CELLS = "SELECT count(*) FROM experiment_cell WHERE experiment_id = e.id"
 _LOGS = "SELECT count(*) FROM experiment_hash WHERE experiment_id = e.id AND kind = 'log'"
@@ -57,6 +59,7 @@ class Detail:
     remarks: list[str]  # the problems that its record reports
     texts: dict[str, str]  # its record's text fields, by key
     changes: list[Record]  # each arm's predicted and measured gain, if the record has them
+    document: Record  # its whole record
 
 
 def search(connection: Connection, words: str = "") -> pd.DataFrame:
@@ -125,6 +128,12 @@ def detail(
     return _detail(connection, listed[matching[0]], min_change_pct, reference)
 
 
+def details(connection: Connection, run_ids: Iterable[int]) -> list[Detail]:
+    """Returns those of the runs that are experiments, in full."""
+    listed = query(connection, _LIST.format(which=f"r.id IN ({id_list(run_ids)})"))
+    return [_detail(connection, about, MIN_CHANGE_PCT, None) for about in records(listed)]
+
+
 def _detail(connection: Connection, about: Record, min_change_pct: float, reference: str | None) -> Detail:
     hashes = query(
         connection,
@@ -154,6 +163,7 @@ def _detail(connection: Connection, about: Record, min_change_pct: float, refere
         remarks=experiment_records.remarks(document),
         texts=experiment_records.texts(document),
         changes=experiment_records.changes(document),
+        document=document,
     )
 
 

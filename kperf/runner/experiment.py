@@ -17,6 +17,7 @@ from kperf.workflows import reading
 
 TimeKey = tuple[str, str]  # the screen, which is a table of the record, and the row in it
 Times = dict[TimeKey, float]  # in µs
+Conditions = set[tuple[str, str]]  # such as ("gpu", "NVIDIA H200") and ("torch_version", "2.13.0")
 WALL = ("", "wall time")
 _MIN_ROW_SHARE = 0.01  # of a trace's GPU time; a smaller row would only widen the intervals of the others
 _MAX_ERROR_LENGTH = 300
@@ -28,6 +29,7 @@ class Result:
     times: Times = field(default_factory=dict)
     problem: str | None = None
     notes: list[str] = field(default_factory=list)
+    conditions: Conditions = field(default_factory=set)
 
 
 def result(trial: Trial, options: ReadOptions) -> Result:
@@ -37,6 +39,7 @@ def result(trial: Trial, options: ReadOptions) -> Result:
         return Result(trial, problem=f"{problem}: {last_line[:_MAX_ERROR_LENGTH]}")
     times: Times = {}
     notes: list[str] = []
+    conditions: Conditions = set()
     has_timing_file = False
     for path in sorted(trial.out.rglob("*")):
         if not path.is_file() or formats.is_exported(path):
@@ -52,6 +55,7 @@ def result(trial: Trial, options: ReadOptions) -> Result:
         except KperfError as error:
             return Result(trial, problem=f"wrote a file that kperf cannot read: {error}")
         has_timing_file = True
+        conditions.update(_conditions(contents))
         if not contents.timelines:
             notes += contents.warnings
         for key, time_us in _times(contents):
@@ -61,7 +65,14 @@ def result(trial: Trial, options: ReadOptions) -> Result:
         times[WALL] = 1e6 * trial.ended.seconds
     if not times:
         return Result(trial, problem="wrote no time for a correct result")
-    return Result(trial, times, notes=notes)
+    return Result(trial, times, notes=notes, conditions=conditions)
+
+
+def _conditions(contents: Reading) -> Iterator[tuple[str, str]]:
+    for row in contents.measurements:
+        if row.subject.gpu:
+            yield "gpu", row.subject.gpu
+        yield from ((key, str(value)) for key, value in row.keys.items() if key.endswith("_version"))
 
 
 def _times(contents: Reading) -> Iterator[tuple[TimeKey, float]]:
@@ -137,9 +148,13 @@ def _screens(arms: Sequence[Arm], results: Sequence[Result]) -> list[dict[str, A
 def record(arms: Sequence[Arm], results: Sequence[Result], **about: Any) -> dict[str, Any]:
     """Returns the experiment's record, in which the first arm is the reference."""
     result_notes = dict.fromkeys(f"{run.trial.arm.name}: {note}" for run in results for note in run.notes)
+    conditions = defaultdict(list)
+    for key, value in sorted({condition for run in results for condition in run.conditions}):
+        conditions[key].append(value)
     header = {
         "date": f"{datetime.now(UTC):%Y-%m-%d}",
         **about,
+        **{key: ", ".join(values) for key, values in conditions.items()},
         "arms": {arm.name: arm.described() for arm in arms},
         "failures": [
             f"{run.trial.arm.name} in round {run.trial.round} {run.problem}" for run in results if run.problem

@@ -13,7 +13,7 @@ from kperf.compare.run_comparison import Comparison
 from kperf.db import contents, runs
 from kperf.db.store import Store
 from kperf.errors import KperfError
-from kperf.queries import experiments
+from kperf.queries import experiments, publication
 from kperf.queries.frames import records
 from kperf.records import Cell, EvidenceHash, Experiment, Reading
 from kperf.redaction import redact
@@ -46,7 +46,11 @@ def save(
             tolerances = dict.fromkeys(stated, _STATED_TOLERANCE)
             cells.append(Cell(row["regime"], arm, "base", params, times, paired_times, stated, tolerances))
     arms = {arm: ", ".join(run.name for run in side) for arm, side in sides.items()}
-    text = json.dumps({"name": name, "change": change, "decision": decision, "arms": arms, "rows": rows}, indent=1)
+    with store.reading() as connection:
+        new_runs = publication.runs(connection, [run.id for run in comparison.new])
+    gpus = ", ".join(dict.fromkeys(gpu for run in new_runs for gpu in run["gpus"]))
+    about = {"name": name, "change": change, "decision": decision, "gpu": gpus or None}
+    text = json.dumps(about | {"arms": arms, "rows": rows}, indent=1)
     experiment = Experiment(
         text,
         change,

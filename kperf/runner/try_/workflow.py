@@ -10,6 +10,7 @@ from kperf.advice.remedies import for_trials
 from kperf.db.store import Store
 from kperf.errors import KperfError
 from kperf.name_matching import choose
+from kperf.queries.experiments import TRIED_ON
 from kperf.records.runs import Finding
 from kperf.redaction import redact
 from kperf.runner import run_names
@@ -68,7 +69,7 @@ def try_remedies(
 def _result(confirmation: Confirmation, name: str) -> TryResult:
     search = confirmation.search
     command = redact(shlex.join(search.plan.command))
-    record = search_record.record(confirmation, change=f"Remedies from outside, on {command}")
+    record = search_record.record(confirmation, change=TRIED_ON + command)
     return TryResult(name, record, search_record.manual_findings(search))
 
 

@@ -1,0 +1,1 @@
+"""The static site of `kperf publish`, and its one-file form, the report."""
