@@ -40,11 +40,12 @@ def places(connection: Connection) -> dict[int, int]:
 
 
 def _conditions(connection: Connection) -> dict[int, tuple[str | None, str | None]]:
-    """Returns the hardware and model of each run of a series that has measurements."""
+    """Returns the hardware and model of each run of a series, from its first measurement."""
     run = schema.run.c
     row = schema.measurement.c
     first_row = (row.run_id == run.id) & (row.position == 0)
-    statement = select(run.id, row.gpu, row.model).join_from(schema.run, schema.measurement, first_row)
+    # An outer join makes SQLite look up one row per run. With an inner join it scans every measurement.
+    statement = select(run.id, row.gpu, row.model).outerjoin_from(schema.run, schema.measurement, first_row)
     catalog = profiles.catalog(connection)
     found = connection.execute(statement.where(run.series.is_not(None)))
     return {run_id: (gpu and catalog.name_of(gpu), model) for run_id, gpu, model in found}
@@ -61,7 +62,7 @@ def newest(connection: Connection, runs: Sequence[Row[Any]]) -> list[Row[Any]]:
     superseded = set()
     for run in reversed(in_order(members)):
         last = last_of_series.setdefault(run.series, run)
-        hardware, model = conditions.get(run.id, (None, None))
+        hardware, model = conditions[run.id]
         if hardware:  # without one, as when every benchmark crashed, any later night supersedes it
             last = last_of_group.setdefault((run.series, hardware, model), run)
         if not _is_same_night(run, last):
@@ -108,7 +109,7 @@ def nights(connection: Connection, series: str | None = None) -> pd.DataFrame:
     conditions = _conditions(connection)
     rows = []
     for row in in_order(connection.execute(select(schema.run).where(run.is_current, is_member))):
-        hardware, _ = conditions.get(row.id, (None, None))
+        hardware, _ = conditions[row.id]
         rows.append((row.id, row.name, row.series, row.measured_at, row.commit_sha, row.subject, hardware))
     return frame(rows, _NIGHT_COLUMNS)
 
