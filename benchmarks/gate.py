@@ -53,5 +53,5 @@ def simulate(scenario, nights, seed=0):
 if __name__ == "__main__":
     print("| Noise | Quiet nights that fail | Catches 5 % | Catches 10 % | Catches 20 % |\n|---|--:|--:|--:|--:|")
     for name in SCENARIOS:
-        false_alarms, power = simulate(name, int(sys.argv[1]) if len(sys.argv) > 1 else 500)
+        false_alarms, power = simulate(name, int(sys.argv[1]) if len(sys.argv) > 1 else 300)
         print(f"| {name.capitalize()} | {' | '.join(f'{100 * share:.1f} %' for share in (false_alarms, *power))} |")

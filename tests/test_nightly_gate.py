@@ -47,6 +47,11 @@ def test_the_baseline_is_the_newest_level(history, new, expected):
     assert verdict(history, new) == expected
 
 
+def test_a_doubling_among_thousands_of_rows_needs_only_one_earlier_run():
+    judged = from_history.judge([[100]] * 3000, [[200]] + [[100.5]] * 2999, Rules())
+    assert [row.difference.verdict for row in judged] == ["slower"] + ["same"] * 2999
+
+
 def test_the_simulated_gate_is_quiet_and_catches_regressions():
     false_alarms, (_, ten, twenty) = simulation.simulate("normal", nights=8)
     assert (false_alarms, ten >= 0.85, twenty >= 0.99) == (0, True, True)

@@ -10,12 +10,13 @@ import numpy as np
 from scipy import special
 
 from kperf.stats import levels, noise
-from kperf.stats.difference import Difference, Rules
+from kperf.stats.difference import MIN_RUNS, Difference, Rules
 from kperf.stats.levels import Bools, Floats
 
 _FALSE_ALARMS = 0.015  # the chance that any of the rows is called slower on a quiet night
 RUNS = 15  # of a history; more add little
 _MAX_BASELINE_RUNS = 10  # older ones would lag behind a drift
+_MAX_UNSEEN_MARGIN = 0.2  # noise that too few runs have shown never excuses a slowdown of a third
 _MAX_NOISE_IN_THRESHOLDS = 1.25  # a noisier row is not called the same
 _MAX_SAME_IN_THRESHOLDS = 2.5  # nor is one that moved by more
 _USUAL_OUTLIERS_QUANTILE = 0.75  # of the runs; one with twice as many outliers was cold, or had a real regression
@@ -70,7 +71,9 @@ def judge(
     found = levels.find(history, np.maximum(threshold, 1e-6), least_deviation)
     fitted = _noise(history, found, new)
     probability = _FALSE_ALARMS / (tests or len(history))
-    run_margin = np.maximum(fitted.margins(probability), -special.ndtri(probability) * least_deviation)
+    is_unseen = np.count_nonzero(~np.isnan(history), axis=1) < MIN_RUNS
+    run_margin = np.minimum(fitted.margins(probability), np.where(is_unseen, _MAX_UNSEEN_MARGIN, np.inf))
+    run_margin = np.maximum(run_margin, -special.ndtri(probability) * least_deviation)
 
     in_baseline = found.is_current & (found.is_current[:, ::-1].cumsum(axis=1)[:, ::-1] <= _MAX_BASELINE_RUNS)
     new_level = levels.row_medians(new)

@@ -20,6 +20,8 @@ _ASSUMED_ROWS = 2
 _TAILS = (200, 30, 12, 7, 5, 4, 3)
 _ASSUMED_TAIL = 7
 _EVIDENCE_FOR_TAIL = 3  # the log likelihood ratio that another tail needs
+_EVIDENCE_FOR_HEAVY_TAIL = 20  # the same, against a normal one
+_HEAVIER = {12: 7, 7: 5, 5: 4, 4: 3}
 _FITTING_ROUNDS = 40
 
 
@@ -42,6 +44,11 @@ class Noise(NamedTuple):
         return np.asarray(_DISTANCES[upper - 1] + share * (_DISTANCES[upper] - _DISTANCES[upper - 1]))
 
 
+class _Fit(NamedTuple):
+    evidence: float  # its log likelihood
+    weights: Floats
+
+
 def _log_likelihoods(residuals: Floats, freedom: Floats, tail: float) -> Floats:
     """Returns the log likelihood of each row under each deviation."""
     squares = (residuals**2 / tail).astype(np.float32)
@@ -52,8 +59,8 @@ def _log_likelihoods(residuals: Floats, freedom: Floats, tail: float) -> Floats:
     return np.asarray(freedom.sum(axis=1, keepdims=True) * log_density - (tail + 1) / 2 * spread)
 
 
-def _fit_deviations(log_likelihoods: Floats) -> tuple[float, Floats]:
-    """Fits the distribution of deviations by expectation maximization. Returns its log likelihood, and the weights."""
+def _fit_deviations(log_likelihoods: Floats) -> _Fit:
+    """Fits the distribution of deviations by expectation maximization."""
     peak = log_likelihoods.max(axis=1, keepdims=True)
     likelihoods = np.exp(log_likelihoods - peak)
     assumed = shares = _ASSUMED / _ASSUMED.sum()
@@ -61,13 +68,16 @@ def _fit_deviations(log_likelihoods: Floats) -> tuple[float, Floats]:
         rows = shares * ((1 / (likelihoods @ shares)) @ likelihoods)
         shares = (rows + _ASSUMED_ROWS * assumed) / (len(likelihoods) + _ASSUMED_ROWS)
     totals = likelihoods @ shares
-    return float(np.log(totals).sum() + peak.sum()), likelihoods * shares / totals[:, None]
+    return _Fit(float(np.log(totals).sum() + peak.sum()), likelihoods * shares / totals[:, None])
 
 
 def fit(residuals: Floats, freedom: Floats) -> Noise:
     """`residuals` are the runs' distances from their levels, and `freedom` is each one's degrees of freedom."""
-    candidates = []
-    for tail in _TAILS:
-        evidence, weights = _fit_deviations(_log_likelihoods(residuals, freedom, tail))
-        candidates.append((evidence + _EVIDENCE_FOR_TAIL * (tail == _ASSUMED_TAIL), Noise(weights, tail)))
-    return max(candidates, key=lambda candidate: candidate[0])[1]
+    fits = {tail: _fit_deviations(_log_likelihoods(residuals, freedom, tail)) for tail in _TAILS}
+    best = max(_TAILS, key=lambda tail: fits[tail].evidence)
+    if fits[best].evidence < fits[_ASSUMED_TAIL].evidence + _EVIDENCE_FOR_TAIL:
+        best = _ASSUMED_TAIL
+    # Short histories understate a heavy tail: 4 degrees of freedom are mostly fitted as 7.
+    if best in _HEAVIER and fits[best].evidence > fits[_TAILS[0]].evidence + _EVIDENCE_FOR_HEAVY_TAIL:
+        best = _HEAVIER[best]
+    return Noise(fits[best].weights, best)
