@@ -148,6 +148,14 @@ def test_an_experiment_opens_with_its_verdict_in_the_site_and_the_report(cli):
     assert verdict in words(cli("report").stdout)
 
 
+def test_a_stamp_does_not_pass_one_experiments_origin_off_as_that_of_all(cli):
+    cli("ingest", write(Path("a.json"), json.dumps({"change": "x", "commit": "abc", "scope": "4 x H100, H2048"})))
+    cli("ingest", write(Path("b.json"), json.dumps({"change": "y"})))
+    pages = publish(cli)
+    assert "Commit abc Date not recorded GPU H100 (mentioned in the record) Versions" in words(pages["a"])
+    assert "Commit abc, others not recorded Date" in words(pages["index"])
+
+
 def test_a_saved_comparison_has_a_page_with_its_gpu(cli):
     cli("ingest", DEMO / "repeats")
     cli("compare", "--base", "base-*", "--new", "slow-*", "--save", "fewer-warps")
@@ -191,7 +199,7 @@ def test_pages_fit_a_phone_and_search_and_sort_from_a_folder(browser, cli, tmp_p
             assert not page.evaluate(overflowing), name
         page.open("/experiments.html")
         page.get_by_role("searchbox").fill("CONTROL won")  # of the conclusion, which the log does not show
-        expect(page.locator("tbody tr:visible td:first-child")).to_have_text(["per-block-counts"])
+        expect(page.locator("tbody tr:visible td.name")).to_have_text(["per-block-counts"])
         page.set_viewport_size({"width": 1280, "height": 800})
         page.open("/sumfwd.html")
         page.get_by_role("columnheader", name="time µs").click()

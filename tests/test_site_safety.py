@@ -34,6 +34,7 @@ def contents(folder):
         ("Run A=1 python3 -m bench --data x. It won.", "Run [command]. It won."),
         ("with `./bench --n 3` or /opt/env/bin/python go.py fast", "with `[command]` or [command]"),
         ("on tiger, tiger.lab.example, gpu-node-7, a.corp.com and 10.1.2.3.", "on [host], [host], [host], [host] and [host]."),
+        ("from ann@lion:/data/x/y.bin and bob@gpu3", "from [host]:…/y.bin and [host]"),
         ("box7_4242.1700000000.pt.trace", "[host].1700000000.pt.trace"),
         ("see http://ci:8080/j/3 or https://github.com/a/b/x.py", "see [link] or https://github.com/a/b/x.py"),
         ("so ```x = secret()``` and\n--- a/m.py\n+++ b/m.py\n+y", "so [code] and\n[code]"),

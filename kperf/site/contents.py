@@ -146,14 +146,17 @@ def _index(top: list[Page]) -> Page:
     blocks: list[Block] = []
     for section in dict.fromkeys(page.section for page in top):
         entries = [
-            Entry(
-                Link(page.title, page.key), page.summary, " · ".join([*page.stamp.commits[:1], *page.stamp.dates[:1]])
-            )
+            Entry(Link(page.title, page.key), page.summary, _origin(page.stamp))
             for page in top
             if page.section == section
         ]
         blocks += [Heading(section), Entries(entries)]
     return Page("index", DEFAULT_TITLE, Stamp.of_all(page.stamp for page in top), blocks)
+
+
+def _origin(stamp: Stamp) -> str:
+    """Returns the commit and the date, each if the page has only one."""
+    return " · ".join(values[0] for values in (stamp.commits, stamp.dates) if len(values) == 1)
 
 
 def _for_readers(block: Block) -> Block:

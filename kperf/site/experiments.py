@@ -12,6 +12,7 @@ from kperf.present.document import Code, Heading, Table
 from kperf.queries import experiments, publication
 from kperf.queries.experiments import Detail
 from kperf.queries.frames import Record, records
+from kperf.roofline.hardware import Catalog
 from kperf.site import comparison, privacy
 from kperf.site.pages import Block, Facts, Folded, Notice, Page, Plot, Search, Stamp, linked
 from kperf.wording import count
@@ -107,9 +108,16 @@ def _stamp(detail: Detail) -> Stamp:
     return Stamp(
         commits=[cell("commit_sha", commit)] if commit else [],
         dates=[detail.about["date"]] if detail.about["date"] else [],
-        gpus=[gpu] if gpu else [],
+        gpus=[gpu] if gpu else _mentioned_gpus(detail),
         versions=publication.versions(list(texts.items())),
     )
+
+
+def _mentioned_gpus(detail: Detail) -> list[str]:
+    """Returns the known GPUs that the record's text names, as in `4 x H100`."""
+    text = " ".join(passage for _, passage in experiment_records.passages(detail.document))
+    words = dict.fromkeys(re.findall(r"\b[A-Z]{1,2}\d{2,3}[A-Z]?\b", text))
+    return [f"{word} (mentioned in the record)" for word in words if Catalog().find(word)]
 
 
 def _facts(detail: Detail) -> list[tuple[str, str]]:

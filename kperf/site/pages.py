@@ -8,6 +8,8 @@ from kperf.present import document
 from kperf.present.document import Table
 
 PAGE_LINK = "page:"  # followed by a page's key. Its address depends on whether the site is a folder or one file
+_OTHERS_UNKNOWN = "others not recorded"
+_NAME_COLUMNS = ("label", "op", "workload")
 
 
 class Plot(NamedTuple):
@@ -77,7 +79,14 @@ class Stamp(NamedTuple):
     @classmethod
     def of_all(cls, stamps: Iterable["Stamp"]) -> "Stamp":
         by_field = list(zip(*stamps, strict=True)) or [()] * len(cls._fields)
-        return cls(*(list(dict.fromkeys(value for values in field for value in values)) for field in by_field))
+        return cls(*map(_merged, by_field))
+
+
+def _merged(lists: Sequence[list[str]]) -> list[str]:
+    """Returns the distinct values. If only some are known, it says so, lest those seem to hold for all."""
+    known = list(dict.fromkeys(value for values in lists for value in values if value != _OTHERS_UNKNOWN))
+    has_gaps = any(not values or _OTHERS_UNKNOWN in values for values in lists)
+    return [*known, _OTHERS_UNKNOWN] if known and has_gaps else known
 
 
 class Page(NamedTuple):
@@ -118,10 +127,16 @@ def is_wrong(table: Table, row: int) -> bool:
     return bool(table.rows) and (table.rows[row].get("correct") is False or table.rows[row].get("verdict") == "wrong")
 
 
+def name_column(table: Table) -> int:
+    """Returns the position of the column that best says what a row is."""
+    named = (table.names.index(name) for name in _NAME_COLUMNS if name in table.names)
+    return next(named, table.numeric.index(False) if False in table.numeric else 0)
+
+
 def for_readers(table: Table) -> Table:
-    """Drops the ids, which mean nothing without the database, and marks each wrong result in its row's first cell."""
+    """Drops the ids, which mean nothing without the database, and marks each wrong result beside its name."""
     table = without(table, "id")
-    first = table.numeric.index(False) if False in table.numeric else 0
+    first = name_column(table)
     cells = [
         [*row[:first], f"{row[first]} (wrong result)", *row[first + 1 :]] if is_wrong(table, index) else row
         for index, row in enumerate(table.cells)

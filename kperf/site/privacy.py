@@ -23,7 +23,7 @@ _LAUNCHER = r"(?:python[\d.]*|torchrun|deepspeed|srun|sbatch|mpirun|mpiexec|pyte
 _SUBCOMMAND = r"(?:docker (?:run|exec)|kubectl \w+|accelerate launch|uv run|cargo (?:run|bench)|vllm (?:serve|bench))"
 _SCRIPT = r"[\w./~-]{1,200}\.(?:py|sh|cu)\b"
 _COMMAND = re.compile(
-    r"(?<![\w./~-])(?:[A-Z_][A-Z0-9_]*=\S* +){0,20}"
+    r"(?<![\w./~-])(?:[A-Z_][A-Z0-9_]*+=\S{0,300}+ +){0,20}"
     rf"(?:(?:[\w./~-]{{0,200}}/)?{_LAUNCHER} +(?:--?\w|{_SCRIPT})|{_SUBCOMMAND} "
     rf"|(?:\.{{0,2}}/[\w./-]+|{_SCRIPT}) +--?[a-z])"
     r"(?:(?!\. |\.$|; )[^`<\n])*"
@@ -41,7 +41,7 @@ _HOST_SHAPES = (
     r"[\w.-]{1,100}_\d+(?=\.\d+\.pt\.trace)",  # how PyTorch's trace handler names its files
     r"(?:[\w.-]{1,64}@)?(?:[a-z0-9-]{1,63}\.){1,8}(?:internal|lan|corp|intranet|localdomain|com|edu|org|gov)(?![\w(])",
     r"(?:[a-z0-9-]{1,63}\.){1,8}local(?![\w.(])",
-    r"[a-z_][\w.-]{0,63}@[a-z][\w.-]*(?=:|\s|$)(?<=[\d.-])",
+    r"[a-z_][\w.-]{0,63}@[a-z][\w.-]{0,100}(?:(?=:[/~ ])|(?<=\d)(?!\w))",  # as in a prompt, or for ssh
     r"(?:10\.\d{1,3}|192\.168|172\.(?:1[6-9]|2\d|3[01]))\.\d{1,3}\.\d{1,3}(?![\w.]\w)",
     r"ip(?:-\d{1,3}){4}",
     r"(?:[a-z0-9]{1,30}-){0,5}(?:node|host|dgx|pod)-?\d+(?!\w)",

@@ -31,6 +31,7 @@ from kperf.site.pages import (
     Stamp,
     Stats,
     is_wrong,
+    name_column,
     without,
 )
 
@@ -133,6 +134,7 @@ class _Blocks:
 
     def _cells(self, table: Table, index: int) -> Iterator[_Cell]:
         row = table.rows[index] if table.rows else {}
+        name_position = name_column(table)
         for position, text in enumerate(table.cells[index]):
             name = table.names[position] if table.names else ""
             address = table.links.get((index, position))
@@ -147,9 +149,10 @@ class _Blocks:
                 if len(text) > _WIDE_CHARS and not recent_times
                 else None
             )
+            role = "name" if position == name_position else name if name in _STYLED_COLUMNS else None
             yield _Cell(
                 text=_shortened(text),
-                classes=" ".join(filter(None, (name if name in _STYLED_COLUMNS else None, layout, tone))),
+                classes=" ".join(filter(None, (role, layout, tone))),
                 address=address,
                 sol_pct=row[name] if name == "sol_pct" else None,
                 sparkline=svg.sparkline(recent_times) if recent_times else None,

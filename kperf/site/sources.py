@@ -48,8 +48,11 @@ def _date(run: Record) -> str:
 
 
 def files(runs: list[Record]) -> list[Block]:
-    rows = [[run["name"], run["source_file"], run["source_sha256"]] for run in runs]
-    return [Heading("Sources"), Table.raw(["run", "file", "SHA-256"], rows)]
+    rows = [
+        [run["name"], cell("commit_sha", run["commit_sha"]), _date(run), run["source_file"], run["source_sha256"]]
+        for run in runs
+    ]
+    return [Heading("Sources"), Table.raw(["run", "commit", "date", "file", "SHA-256"], rows)]
 
 
 def repeats(same: Repeats) -> str:

@@ -88,7 +88,8 @@ class _Panel:
         nearest = min((right - left for left, right in pairwise(shares)), default=1)
         needed_px = (longest_px + 4) / max(nearest, 0.001)  # the width at which level labels do not touch
         fit = "tight" if needed_px > _DESKTOP_PX / panel_count else "snug" if needed_px > _PHONE_PX else "loose"
-        if fit == "tight":
+        fit += " named" if left_px > _PHONE_PX / 3 else ""  # a phone has no room for names beside the frame
+        if fit.startswith("tight"):
             left_px = max(left_px, _SLANT * _LETTER_PX * len(x_ticks[0][1]))
         min_px = left_px + max(_MIN_TICK_PX * len(x_ticks), _PHONE_PX / 2)
         sizes = f"--left:{left_px:.0f}px;--slanted:{_SLANT * longest_px + 20:.0f}px;--least:{min_px:.0f}px"
