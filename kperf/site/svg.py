@@ -93,6 +93,7 @@ class _Panel:
             left_px = max(left_px, _SLANT * _LETTER_PX * len(x_ticks[0][1]))
         min_px = left_px + max(_MIN_TICK_PX * len(x_ticks), _PHONE_PX / 2)
         sizes = f"--left:{left_px:.0f}px;--slanted:{_SLANT * longest_px + 20:.0f}px;--least:{min_px:.0f}px"
+        sizes += f";--row:{self.height / max(len(y_ticks), 1):.0f}px"
         parts = [*self._grid(x_ticks, y_ticks), *map(self._shape, self.shapes), self._lines()]
         parts += [*map(self._markers, self.traces), *map(self._annotation, self.annotations)]
         return (
