@@ -41,7 +41,7 @@ _HOST_SHAPES = (
     r"[\w.-]{1,100}_\d+(?=\.\d+\.pt\.trace)",  # how PyTorch's trace handler names its files
     r"(?:[\w.-]{1,64}@)?(?:[a-z0-9-]{1,63}\.){1,8}(?:internal|lan|corp|intranet|localdomain|com|edu|org|gov)(?![\w(])",
     r"(?:[a-z0-9-]{1,63}\.){1,8}local(?![\w.(])",
-    r"[a-z_][\w.-]{0,63}@[a-z][\w.-]{0,100}(?:(?=:[/~ ])|(?<=\d)(?!\w))",  # as in a prompt, or for ssh
+    r"[a-z_][\w.-]{0,63}@[a-z][\w.-]{0,100}(?:(?=:[/~… ])|(?<=\d)(?!\w))",  # as in a prompt, or for ssh
     r"(?:10\.\d{1,3}|192\.168|172\.(?:1[6-9]|2\d|3[01]))\.\d{1,3}\.\d{1,3}(?![\w.]\w)",
     r"ip(?:-\d{1,3}){4}",
     r"(?:[a-z0-9]{1,30}-){0,5}(?:node|host|dgx|pod)-?\d+(?!\w)",
