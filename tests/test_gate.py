@@ -8,6 +8,7 @@ import subprocess
 from contextlib import closing
 from pathlib import Path
 
+import numpy as np
 import pytest
 from click.testing import CliRunner
 
@@ -91,6 +92,14 @@ def test_an_odd_run_does_not_erase_a_step(cli):
     cli("ingest", write(Path("odder.toml"), record(time_us=900)), "--commit", "b")
     assert steps(cli) == [("slower", 10)]
     assert list(change_points([[t] for t in (100, 101, 100, 30, 101, 110, 111, 110, 111)], Rules())) == [5]
+
+
+def test_a_year_of_noise_hides_neither_a_small_step_nor_a_short_bump():
+    times = 100 * np.random.default_rng(0).normal(1, 0.005, 365)
+    assert change_points(times[:, None].tolist(), Rules()) == {}
+    times[100:106] *= 1.1
+    times[300:] *= 1.03
+    assert list(change_points(times[:, None].tolist(), Rules())) == [100, 106, 300]
 
 
 @pytest.fixture

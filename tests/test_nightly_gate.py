@@ -6,6 +6,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from benchmarks import gate as simulation
 from kperf.stats import from_history
@@ -50,6 +52,18 @@ def test_the_baseline_is_the_newest_level(history, new, expected):
 def test_a_doubling_among_thousands_of_rows_needs_only_one_earlier_run():
     judged = from_history.judge([[100]] * 3000, [[200]] + [[100.5]] * 2999, Rules())
     assert [row.difference.verdict for row in judged] == ["slower"] + ["same"] * 2999
+
+
+TIMES = st.lists(st.sampled_from([1e-3, 1, 1.01, 1.5, 1e9]) | st.floats(0.9, 1.1), min_size=1, max_size=8)
+
+
+@given(st.lists(st.tuples(TIMES, TIMES), min_size=1, max_size=5), st.sampled_from([0, 2]))
+def test_any_history_gives_a_baseline_from_its_own_times(rows, min_change_pct):
+    histories, new_times = zip(*rows, strict=True)
+    all_judged = from_history.judge(histories, new_times, Rules(min_change_pct))
+    for history, (difference, baseline, _) in zip(histories, all_judged, strict=True):
+        assert baseline and min(history) * 0.999 <= difference.base_us <= max(history) * 1.001
+        assert difference.low_pct <= difference.change_pct <= difference.high_pct
 
 
 def test_the_simulated_gate_is_quiet_and_catches_regressions():
@@ -110,14 +124,14 @@ def lead(cli, code):
 
 def test_a_night_fails_on_just_the_rows_that_are_slower(either):
     nights = Nights(either)
-    assert lead(either, 0) == []
+    assert lead(either, 0) == ["No row is slower than its noise explains."]
     nights.add(slower(("mine", 3)))
     [failure] = lead(either, 1)
     assert failure.startswith("Op3 (mine, small) is 1") and failure.endswith("% slower.")
     assert [row["step"] for row in either.rows("history", "Op3") if row["step"]] == ["unconfirmed"]
     assert "That is unconfirmed" in either("history", "Op3").stdout
     nights.add(slower(("mine", 3)))
-    [note] = lead(either, 0)
+    _, note = lead(either, 0)
     assert note.startswith("Op3 (mine, small) is still 1")
     assert [(row["commit_sha"], row["step"]) for row in either.rows("history", "Op3") if row["step"]] == [
         ("c7", "unconfirmed")

@@ -51,10 +51,11 @@ def history(connection: Connection, label: str, where: Filter, rules: Rules, sha
 
 
 def _measurements(connection: Connection, label: str, where: Filter, shape: str | None) -> pd.DataFrame:
-    all_labels = labels(connection)
-    if label in all_labels:
+    stored = schema.measurement.c.label
+    if connection.scalar(select(stored).where(stored == label).limit(1)):  # listing the labels reads every night
         chosen = [label]
     else:
+        all_labels = labels(connection)
         same_kernel = [name for name in all_labels if name.endswith(f"::{label}") or name.startswith(f"{label}[")]
         chosen = same_kernel or choose("label", label, all_labels)
     sql = f"SELECT {matching.COLUMNS} FROM all_kernels WHERE label = :label AND correct IS NOT FALSE ORDER BY id"
@@ -75,8 +76,7 @@ def _points(series: matching.Series, groups: list[commits.Runs], leaders: dict[i
     """Returns a point for each commit that has the series, with the change points marked."""
     by_commit = []
     for group in groups:
-        by_file = {run.source_sha256: run for run in group if run.id in series.rows}
-        if by_file:
+        if by_file := {run.source_sha256: run for run in group if run.id in series.rows}:
             by_commit.append(list(by_file.values()))
     committed = [group for group in by_commit if group[0].commit_sha]
     # Among runs of commits, a run without a commit may be any experiment. It is shown, but not judged.

@@ -54,10 +54,11 @@ class Series:
 
     def times(self, run_ids: list[int], column: str | None = None) -> list[float]:
         """Returns one time for each of the runs that has the measurement, combined over that run's ranks."""
-        by_run = ([row[column or self.statistic] for row in self.rows[run]] for run in run_ids if run in self.rows)
-        if self.example["kind"] == "collective":  # all but the shortest include waiting for other ranks
-            return [min(times) for times in by_run]
-        return [geometric_mean(times) if len(times) > 1 else times[0] for times in by_run]
+        column = column or self.statistic
+        # In a collective, all but the shortest include waiting for other ranks.
+        combine: Callable[[list[float]], float] = min if self.example["kind"] == "collective" else geometric_mean
+        by_run = filter(None, map(self.rows.get, run_ids))
+        return [combine([row[column] for row in rows]) if len(rows) > 1 else rows[0][column] for rows in by_run]
 
     def right_runs(self, run_ids: list[int]) -> list[int]:
         """Returns those of the runs that have the measurement, with no wrong result."""

@@ -69,6 +69,8 @@ def _evidence(comparison: Comparison, limit: int) -> list[Block]:
 
 def page(gate: Gate, limit: int = _MAX_ROWS) -> list[Block]:
     blocks: list[Block] = [Heading(f"kperf check: {_TITLES[gate.status]}")]
+    if gate.status == PASS and gate.comparison:
+        blocks.append("No row is slower than its noise explains.")
     blocks += _sentences(gate.failures, "failure", limit)
     blocks += _sentences(gate.warnings, "warning", limit)
     blocks += _sentences(gate.notes, "note", limit)

@@ -36,7 +36,7 @@ def query(connection: Connection, sql: str, **parameters: Any) -> pd.DataFrame:
 
 def frame(rows: Iterable[Any], columns: list[str]) -> pd.DataFrame:
     """Returns a DataFrame of sequences or dicts. A numeric column stays numeric even if every value is None."""
-    listed = [[row.get(name) for name in columns] if isinstance(row, dict) else row for row in rows]
+    listed = [list(map(row.get, columns)) if isinstance(row, dict) else row for row in rows]
     by_column = zip(*listed, strict=True) if listed else [()] * len(columns)
     return pd.DataFrame({name: _column(name, values) for name, values in zip(columns, by_column, strict=True)})
 
@@ -51,7 +51,9 @@ def records(table: pd.DataFrame) -> list[Record]:
     """Returns the rows as dicts of plain Python values, with None in place of NaN."""
     columns = []
     for name, column in table.items():
-        values = [None if value != value else value for value in column.tolist()]  # only NaN differs from itself
+        values = column.tolist()
+        if column.hasnans:
+            values = [None if value != value else value for value in values]  # only NaN differs from itself
         if name in _INTEGERS:
             values = [None if value is None else int(value) for value in values]
         elif name in _BOOLEANS:

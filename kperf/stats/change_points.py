@@ -6,10 +6,14 @@ from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kperf.stats.difference import MIN_RUNS, Difference, Rules, judge
+from kperf.stats.levels import MEDIAN_DIFFERENCE
 
 _OUTLIER_RATIO = 6  # an outlier is this many median differences between consecutive runs from its neighbours
+_MIN_LONG_SERIES = 20  # commits
+_NOISE_DEVIATIONS = 4
 
 
 class ChangePoint(NamedTuple):
@@ -88,4 +92,15 @@ def _best_cut(points: Sequence[Sequence[float]], rules: Rules) -> int | None:
     right = counts[-1] - counts[:-1]
     gain = left * right * (sums[:-1] / left - (sums[-1] - sums[:-1]) / right) ** 2
     gain[(left < MIN_RUNS) | (right < MIN_RUNS)] = 0
-    return int(gain.argmax()) + 1 if gain.max() > 1e-12 else None
+    if gain.max() <= 1e-12 or _is_only_noise(logs / runs, gain.max() / counts[-1]):
+        return None
+    return int(gain.argmax()) + 1
+
+
+def _is_only_noise(levels: NDArray[np.float64], explained: float) -> bool:
+    """Returns whether a long series has neither a step nor a bump. Splitting it to the end would only take time."""
+    if len(levels) < _MIN_LONG_SERIES:
+        return False
+    deviation = np.median(np.abs(np.diff(levels))) / MEDIAN_DIFFERENCE
+    bumps = np.convolve(levels - np.median(levels), np.ones(MIN_RUNS), "valid") / math.sqrt(MIN_RUNS)
+    return bool(max(math.sqrt(explained), np.abs(bumps).max()) < _NOISE_DEVIATIONS * deviation)

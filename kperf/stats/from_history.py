@@ -3,6 +3,7 @@
 One new run is enough. docs/ci.md describes the method.
 """
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -48,11 +49,61 @@ def _residuals(times: Floats, mean: Floats, size: Floats, is_outlier: Bools) -> 
 
 
 def _noise(history: Floats, found: levels.Levels, new: Floats) -> noise.Noise:
-    new_size = np.count_nonzero(~np.isnan(new), axis=1, keepdims=True) * np.ones_like(new)
+    new_size = _run_counts(new)[:, None] * np.ones_like(new)
     earlier = _residuals(history, found.mean, found.size, found.is_outlier)
     later = _residuals(new, np.nanmean(new, axis=1, keepdims=True), new_size, np.zeros(new.shape, bool))
     residuals, freedom = (np.hstack(parts) for parts in zip(earlier, later, strict=True))
     return noise.fit(residuals, freedom)
+
+
+class _Limits(NamedTuple):
+    """For each row, as log ratios."""
+
+    threshold: Floats  # the smallest change that matters
+    run_margin: Floats  # of one run around its level
+    deviation: Floats
+
+
+def _run_counts(times: Floats) -> Floats:
+    return np.asarray(np.count_nonzero(~np.isnan(times), axis=1), float)
+
+
+def _change(before: Floats, after: Floats, limits: _Limits) -> tuple[Floats, Floats]:
+    """Returns the change from the mean of some runs to the median of others, and its margin."""
+    change = levels.row_medians(after) - np.nanmean(before, axis=1)
+    return change, limits.run_margin * np.sqrt(1 / _run_counts(before) + 1 / _run_counts(after))
+
+
+def _baselines(history: Floats, found: levels.Levels, new: Floats, limits: _Limits) -> tuple[Floats, Floats]:
+    """Returns the history with only each row's baseline left, and the slowdowns that the new runs confirm, or 0.
+
+    A jump in the last earlier run is the baseline if it is a speed-up, or if the new runs confirm it.
+    """
+    runs_from_end = found.is_current[:, ::-1].cumsum(axis=1)[:, ::-1]
+    level = np.where(found.is_current & (runs_from_end <= _MAX_BASELINE_RUNS), history, np.nan)
+    last_run = np.full_like(history, np.nan)
+    last_run[:, -1] = history[:, -1]
+    jump, jump_margin = _change(level, last_run, limits)
+    since_jump, since_margin = _change(last_run, new, limits)
+    has_jumped = found.is_outlier[:, -1] & (np.abs(jump) > np.maximum(jump_margin, limits.threshold))
+    is_confirmed = has_jumped & (jump > 0) & (np.abs(since_jump) < np.clip(since_margin, limits.threshold, jump / 2))
+    if has_jumped.mean() > 0.5 and is_confirmed.sum() < has_jumped.sum() / 2:
+        is_confirmed[:] = False  # that run was cold, and these few rows agree with it by chance
+    is_new_level = is_confirmed | (has_jumped & (jump < 0))
+    return np.where(is_new_level[:, None], last_run, level), np.where(is_confirmed, jump, 0)
+
+
+def _verdicts(change: Floats, margin: Floats, limits: _Limits) -> list[str]:
+    # Noise easily explains half the margin, so a change must pass the threshold by that much.
+    has_changed = np.abs(change) > np.maximum(margin, limits.threshold + margin / 2)
+    is_small = np.abs(change) <= np.clip(margin / 2, limits.threshold, _MAX_SAME_IN_THRESHOLDS * limits.threshold)
+    is_quiet = limits.deviation <= _MAX_NOISE_IN_THRESHOLDS * limits.threshold
+    cases = [has_changed & (change > 0), has_changed, is_small & is_quiet]
+    return list(np.select(cases, ["slower", "faster", "same"], "unknown").tolist())
+
+
+def _pct(log_ratios: Floats) -> list[float]:
+    return list((100 * np.expm1(np.minimum(log_ratios, 50))).tolist())
 
 
 def judge(
@@ -63,53 +114,35 @@ def judge(
     `min_noise` is a deviation that is assumed even if a row's runs agree better. The false alarms are shared among
     `tests` rows, which is all of them by default.
     """
-    history, new = _matrix(histories), _matrix(new_times)
+    history = _matrix(histories)
+    new = _matrix(new_times)
     tick = rules.tick_ns / 1e3 / np.exp(levels.row_medians(history))
     threshold = np.log1p(np.maximum(rules.min_change_pct / 100, tick))
-    # Runs that agree to the tick are not free of noise.
-    least_deviation = np.maximum(tick / np.sqrt(12), min_noise)
+    least_deviation = np.maximum(tick / np.sqrt(12), min_noise)  # runs that agree to the tick are not free of noise
     found = levels.find(history, np.maximum(threshold, 1e-6), least_deviation)
     fitted = _noise(history, found, new)
+
     probability = _FALSE_ALARMS / (tests or len(history))
-    is_unseen = np.count_nonzero(~np.isnan(history), axis=1) < MIN_RUNS
-    run_margin = np.minimum(fitted.margins(probability), np.where(is_unseen, _MAX_UNSEEN_MARGIN, np.inf))
-    run_margin = np.maximum(run_margin, -special.ndtri(probability) * least_deviation)
+    most_margin = np.where(_run_counts(history) < MIN_RUNS, _MAX_UNSEEN_MARGIN, np.inf)
+    least_margin = -special.ndtri(probability) * least_deviation
+    run_margin = np.maximum(np.minimum(fitted.margins(probability), most_margin), least_margin)
+    limits = _Limits(threshold, run_margin, np.maximum(fitted.deviations(), least_deviation))
 
-    in_baseline = found.is_current & (found.is_current[:, ::-1].cumsum(axis=1)[:, ::-1] <= _MAX_BASELINE_RUNS)
-    new_level = levels.row_medians(new)
-    new_runs = np.count_nonzero(~np.isnan(new), axis=1)
-
-    def against(is_used: Bools, level: Floats, runs: Floats | int) -> tuple[Floats, Floats]:
-        """Returns the change from the mean of some earlier runs, and its margin."""
-        used_runs = is_used.sum(axis=1)
-        return level - np.where(is_used, history, 0).sum(axis=1) / used_runs, run_margin * np.sqrt(
-            1 / used_runs + 1 / runs
-        )
-
-    # A jump in the last earlier run is a new level if it is a speed-up, or if the new runs confirm it.
-    only_last = np.broadcast_to(np.arange(history.shape[1]) == history.shape[1] - 1, history.shape)
-    jump, jump_margin = against(in_baseline, history[:, -1], 1)
-    since_jump, since_margin = against(only_last, new_level, new_runs)
-    has_jumped = found.is_outlier[:, -1] & (np.abs(jump) > np.maximum(jump_margin, threshold))
-    is_confirmed = has_jumped & (jump > 0) & (np.abs(since_jump) < np.clip(since_margin, threshold, jump / 2))
-    in_baseline = np.where((is_confirmed | (has_jumped & (jump < 0)))[:, None], only_last, in_baseline)
-
-    change, margin = against(in_baseline, new_level, new_runs)
-    is_quiet = np.maximum(fitted.deviations(), least_deviation) <= _MAX_NOISE_IN_THRESHOLDS * threshold
-    # Noise easily explains half the margin, so a change must pass the threshold by that much.
-    has_changed = np.abs(change) > np.maximum(margin, threshold + margin / 2)
-    is_same = is_quiet & (
-        np.abs(change) <= np.maximum(threshold, np.minimum(margin / 2, _MAX_SAME_IN_THRESHOLDS * threshold))
-    )
-    verdicts = np.where(has_changed, np.where(change > 0, "slower", "faster"), np.where(is_same, "same", "unknown"))
-
-    columns = [np.exp(new_level - change), np.exp(new_level)]
-    columns += [
-        100 * np.expm1(np.minimum(ratio, 50)) for ratio in (change, change - margin, change + margin, threshold)
-    ]
+    baselines, confirmed = _baselines(history, found, new, limits)
+    change, margin = _change(baselines, new, limits)
     differences = map(
-        Difference._make, zip(*(column.tolist() for column in (*columns, verdicts)), [None] * len(new), strict=True)
+        Difference,
+        np.exp(np.nanmean(baselines, axis=1)).tolist(),
+        np.exp(levels.row_medians(new)).tolist(),
+        _pct(change),
+        _pct(change - margin),
+        _pct(change + margin),
+        _pct(threshold),
+        _verdicts(change, margin, limits),
     )
-    baselines = (times[is_used].tolist() for times, is_used in zip(np.exp(history), in_baseline, strict=True))
-    earlier_pct = (pct or None for pct in np.where(is_confirmed, 100 * np.expm1(jump), 0).tolist())
-    return list(map(Judged, differences, baselines, earlier_pct))
+    return [
+        Judged(difference, [time_us for time_us in times_us if not math.isnan(time_us)], earlier_pct or None)
+        for difference, times_us, earlier_pct in zip(
+            differences, np.exp(baselines).tolist(), _pct(confirmed), strict=True
+        )
+    ]

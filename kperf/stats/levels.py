@@ -14,7 +14,7 @@ Bools = NDArray[np.bool_]
 # The costs are in squared deviations. One stray run is an outlier, and two that agree are a new level.
 _OUTLIER_COST = 20
 _NEW_LEVEL_COST = 1.5 * _OUTLIER_COST
-_MEDIAN_DIFFERENCE = 0.954  # of two normal values, in deviations
+MEDIAN_DIFFERENCE = 0.954  # of two normal values, in deviations
 _MIN_DIFFERENCES = 4  # the median of fewer may be a step
 _MAX_ASSUMED_NOISE = 0.02  # of a row with fewer
 
@@ -39,7 +39,7 @@ def row_medians(values: Floats) -> Floats:
 def _rough_noise(history: Floats, smallest_step: Floats) -> Floats:
     """Returns a deviation for each row that errs on the high side, since a false step would hide noise."""
     differences = np.abs(np.diff(history, axis=1, prepend=np.nan))
-    own = np.nan_to_num(row_medians(differences)) / _MEDIAN_DIFFERENCE
+    own = np.nan_to_num(row_medians(differences)) / MEDIAN_DIFFERENCE
     is_short = np.count_nonzero(~np.isnan(differences), axis=1) < _MIN_DIFFERENCES
     own = np.where(is_short, np.minimum(own, _MAX_ASSUMED_NOISE), own)
     typical, high = np.quantile(own, [0.5, 0.9])
@@ -83,4 +83,5 @@ def find(history: Floats, smallest_step: Floats, min_noise: Floats) -> Levels:
     sums = np.bincount(level, np.where(is_inlier, history, 0).ravel())
     size = sizes[level].reshape(history.shape)
     mean = sums[level].reshape(history.shape) / np.maximum(size, 1)
-    return Levels(mean, size, is_outlier, is_inlier & (number == number[:, -1:]))
+    newest = np.where(is_inlier, number, -1).max(axis=1, keepdims=True)  # a level may have only cold runs
+    return Levels(mean, size, is_outlier, is_inlier & (number == newest))
