@@ -5,12 +5,15 @@ They have the size of a real one: 1,140 test cases of 190 ops, with three implem
 
 import argparse
 import json
+import os
 import random
 import shutil
+import statistics
 from datetime import date, timedelta
 from pathlib import Path
+from typing import NamedTuple
 
-from harness import KPERF, in_turn, median, run
+from harness import KPERF, run
 
 OPS = 190
 WORKLOADS = 6
@@ -67,9 +70,28 @@ def build(database, inputs, nights):
         shutil.rmtree(inputs)
 
 
+class Timing(NamedTuple):
+    wall_s: float
+    cpu_s: float  # of all threads, without any waiting for a busy machine
+    peak_mb: float
+
+
+def timed(*arguments):
+    before = os.times()
+    cost = run([*KPERF, *arguments])
+    after = os.times()
+    cpu_s = after.children_user + after.children_system - before.children_user - before.children_system
+    return Timing(cost.seconds, cpu_s, cost.peak_mb)
+
+
+def show(name, timings):
+    wall_s, cpu_s, peak_mb = map(statistics.median, zip(*timings, strict=True))
+    print(f"{name}: {wall_s:.2f} s, {cpu_s:.2f} s of CPU time, {peak_mb:,.0f} MB", flush=True)
+
+
 def one_more_night(database, folder):
     """Returns the cost of ingesting it, and removes it again."""
-    cost = run([*KPERF, "ingest", folder, "--run", "one-more", "--db", database])
+    cost = timed("ingest", folder, "--run", "one-more", "--db", database)
     run([*KPERF, "rm", "one-more", "--db", database])
     return cost
 
@@ -89,6 +111,6 @@ if __name__ == "__main__":
     last = write_night(args.folder / "last", args.nights)
     print(f"{args.nights} nights: {size_mb:,.0f} MB, or {size_mb / args.nights:.2f} MB a night")
     print(f"One night's benchmark results: {(last / 'bench_results.xml').stat().st_size / 1e6:.1f} MB")
-    print("ingest:", median([one_more_night(database, last) for _ in range(ROUNDS)]))
+    show("ingest", [one_more_night(database, last) for _ in range(ROUNDS)])
     for command in (["impls"], ["top"], ["runs"], ["history", "Kernel7Fwd"], ["check"]):
-        print(f"{command[0]}:", *in_turn(ROUNDS, lambda command=command: run([*KPERF, *command, "--db", database])))
+        show(command[0], [timed(*command, "--db", database) for _ in range(ROUNDS)])
