@@ -44,6 +44,7 @@ class Gate:
     comparison: Comparison | None = None
     budgets: pd.DataFrame = field(default_factory=lambda: frame([], BUDGET_COLUMNS))
     failures: list[str] = field(default_factory=list)
+    test_failures: list[str] = field(default_factory=list)  # those of the failures that quote a test's message
     warnings: list[str] = field(default_factory=list)  # why the evidence is too little
     notes: list[str] = field(default_factory=list)  # news that does not affect the status
 
@@ -82,7 +83,8 @@ def check(connection: Connection, wanted: Candidates, terms: Terms, limits: list
             judge_comparison(gate, gate.comparison, wanted.max_unmatched)
         elif not limits:
             gate.warnings.append("No earlier commit has comparable runs. Ingest a baseline, or name one with --base.")
-        gate.failures[:0] = crashes.sentences(failed_tests)
+        gate.test_failures = crashes.sentences(failed_tests)
+        gate.failures[:0] = gate.test_failures
     except NoMatch as error:
         gate.warnings.append(f"Nothing to judge: {error}.")
     return gate

@@ -26,9 +26,9 @@ _LEADING_RUNS = 3  # of a longer list, these and the last one are named
 _TOTAL_NAMES = {WALL_TIME: "The step", WITH_OUTLIERS: "The step with its outliers"}
 
 
-def _run_names(runs: Runs) -> str:
+def _run_names(runs: Runs, all_runs: Runs) -> str:
     """Returns the number and names of the runs. Versions of one run are distinguished by their commits."""
-    has_versions = len({run.name for run in runs}) < len(runs)
+    has_versions = len({run.name for run in all_runs}) < len(all_runs)
     names = [
         f"{run.name} at {cell('commit_sha', run.commit_sha)}" if has_versions and run.commit_sha else run.name
         for run in runs
@@ -39,7 +39,8 @@ def _run_names(runs: Runs) -> str:
 
 
 def sides(comparison: Comparison) -> str:
-    return f"New ({_run_names(comparison.new)}) against base, the reference ({_run_names(comparison.base)})."
+    new, base = (_run_names(runs, comparison.base + comparison.new) for runs in (comparison.new, comparison.base))
+    return f"New ({new}) against base, the reference ({base})."
 
 
 def method(comparison: Comparison) -> str:

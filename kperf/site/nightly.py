@@ -15,7 +15,6 @@ from kperf.site.pages import Notice
 from kperf.wording import count
 
 _MAX_NOTICES = 5
-_QUOTED_CHARS = 16  # of a failure's message, which show that a sentence quotes it
 
 
 class Night(NamedTuple):
@@ -36,27 +35,22 @@ def of_run(connection: Connection, run: Run) -> Night:
         except KperfError as error:
             notices = [Notice(f"This run cannot be compared with earlier ones: {error}.", "warn")]
         else:
-            notices = _notices(result, failed)
+            notices = _notices(result)
             changes = {row["id"]: row for row in records(result.comparison.rows)} if result.comparison else {}
     return Night(notices, changes, failed, len(problems) - len(failed))
 
 
-def _notices(result: gate.Gate, failed_tests: list[Record]) -> list[Notice]:
-    """Leaves out the sentences that quote a failure's message, which may hold anything. A table lists those tests."""
-    openings = {" ".join(test["message"].split())[:_QUOTED_CHARS] for test in failed_tests if test["message"]}
-
-    def publishable(sentences: list[str]) -> list[str]:
-        return [text for text in sentences if not any(opening and opening in text for opening in openings)]
-
+def _notices(result: gate.Gate) -> list[Notice]:
+    """Leaves out the sentences that quote a test's message, which may hold anything. A table lists those tests."""
     if result.failures:
-        first = publishable(result.failures)[:1]
+        first = [text for text in result.failures if text not in result.test_failures][:1]
         opening = f"This run fails the regression check, with {count(len(result.failures), 'failure')}."
         verdict = Notice(" ".join([opening, *first]), "bad")
     elif result.warnings:
         verdict = Notice("There is too little evidence to rule out a regression in this run.", "warn")
     else:
         verdict = Notice("This run passes the regression check against the runs before it.", "good")
-    others = [*(Notice(text, "warn") for text in publishable(result.warnings)), *map(Notice, publishable(result.notes))]
+    others = [*(Notice(text, "warn") for text in result.warnings), *map(Notice, result.notes)]
     if (more := len(others) - _MAX_NOTICES) > 0:
         others[_MAX_NOTICES:] = [Notice(f"`kperf check` has {count(more, 'more note')}.")]
     return [verdict, *others]
