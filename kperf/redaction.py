@@ -127,11 +127,11 @@ def redact_setting(name: str, value: Any) -> Any:
 
 def redact_column(cells: Sequence[Any], values: Collection[str] = ()) -> Sequence[Any]:
     """Returns a column of a query's result without secrets. One with none costs a single scan of its distinct texts."""
-    texts = {cell for cell in cells if type(cell) is str}
+    texts = set(filter(str.__instancecheck__, cells))  # a comprehension is far slower on a long result
     if not _may_hold_secret("\n".join(texts), values):
         return cells
     redacted = {text: redact(text, values) for text in texts}
-    return [redacted[cell] if type(cell) is str else cell for cell in cells]
+    return [redacted[cell] if isinstance(cell, str) else cell for cell in cells]
 
 
 def distinct_values(text: str) -> set[str]:

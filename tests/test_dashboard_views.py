@@ -254,7 +254,7 @@ def test_the_new_views_draw(page, demo):
     page.open("/overview?run=memory")
     says(page, "Peak memory1.13 GB")
     page.open("/overview?run=train.kineto")
-    says(page, re.compile("The best set of changes.*to 6.73 ms.*to 3.89 ms.*−558 µs, to 3.34 ms.*× as fast"))
+    says(page, re.compile("The best set of changes.*to 6.83 ms.*to 4 ms.*−549 µs, to 3.45 ms.*× as fast"))
     page.get_by_text("Replay this set").click()
     expect(picker(page, "Highlight a finding")).to_have_value("Findings 1,2,3")
     page.open("/overview?run=made-up-serving")

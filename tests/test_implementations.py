@@ -178,10 +178,10 @@ def test_a_sweep_has_a_line_for_each_implementation_and_the_floor(demo):
     lines = {(each["name"], each.get("yaxis")): each for each in sweep.figure(found)["data"]}
     assert [name for name, axis in lines if not axis] == [
         "tileops",
-        "quack",
-        "torch-compile",
         "flaggems",
+        "quack",
         "torch",
+        "torch-compile",
         "floor",
     ]
     own, floor = lines["tileops", None], lines["floor", None]

@@ -131,7 +131,7 @@ def _recent_commits(connection: Connection, groups: list[Runs], new: Runs, windo
     for group in reversed(groups[:position]):
         if comparable := [run for run in group if run.commit_sha and _conditions(connection, run) in new_conditions]:
             recent.insert(0, comparable)
-            run_count += len(set(jobs.leaders(connection, comparable).values()))
+            run_count += len(set(jobs.leaders(connection, comparable).values())) if len(comparable) > 1 else 1
         if len(recent) == window or run_count >= from_history.RUNS:
             break
     return recent

@@ -1,7 +1,10 @@
 """Follows a measurement across commits, and finds the commits at which its time changed."""
 
 import statistics
+from collections.abc import Callable, Collection
+from functools import cache
 from itertools import chain
+from typing import NamedTuple
 
 import pandas as pd
 from sqlalchemy import Connection, select
@@ -43,11 +46,18 @@ def history(connection: Connection, label: str, where: Filter, rules: Rules, sha
     all_series = matching.join_across_grids(matched, _successive_grids, _CONDITIONS)
     matching.mark_rivals(all_series, [*chain(*groups)])
     all_series.sort(key=lambda series: (series.example["is_rival"], -len(series.rows)))
-    histories = [_points(series, groups, leaders, rules) for series in all_series]
+
+    def side_name(leader_ids: set[int]) -> str:
+        return commits.side_name(groups, {run for run, leader in leaders.items() if leader in leader_ids})
+
+    commits_with = cache(lambda run_ids: _commits_with(run_ids, groups))  # most series have the same runs
+    histories = [_points(series, commits_with(frozenset(series.rows)), side_name, rules) for series in all_series]
     _mark_unconfirmed(histories, rules)
     histories.sort(key=lambda points: not has_step(points))
-    rows = [point | {"series": number} for number, points in enumerate(histories, 1) for point in points]
-    return frame(rows, ["series", *SERIES, *_POINT, *_DETAILS])
+    for number, points in enumerate(histories, 1):
+        for point in points:
+            point["series"] = number
+    return frame(chain(*histories), ["series", *SERIES, *_POINT, *_DETAILS])
 
 
 def _measurements(connection: Connection, label: str, where: Filter, shape: str | None) -> pd.DataFrame:
@@ -72,36 +82,52 @@ def has_step(points: list[Record]) -> bool:
     return any(point["step"] for point in points)
 
 
-def _points(series: matching.Series, groups: list[commits.Runs], leaders: dict[int, int], rules: Rules) -> list[Record]:
-    """Returns a point for each commit that has the series, with the change points marked."""
+class _Commit(NamedTuple):
+    """The runs of one commit that have a series. A file that is stored under two names counts once."""
+
+    sha: str | None
+    run_names: dict[int, str]  # by id
+    judged_ids: list[int]
+
+
+class _Commits(NamedTuple):
+    all: list[_Commit]
+    order: str  # in a sentence
+
+
+def _commits_with(run_ids: Collection[int], groups: list[commits.Runs]) -> _Commits:
     by_commit = []
     for group in groups:
-        if by_file := {run.source_sha256: run for run in group if run.id in series.rows}:
+        if by_file := {run.source_sha256: run for run in group if run.id in run_ids}:
             by_commit.append(list(by_file.values()))
     committed = [group for group in by_commit if group[0].commit_sha]
     # Among runs of commits, a run without a commit may be any experiment. It is shown, but not judged.
     needs_commit = len(committed) > 1
     outdated_ids = {run.id for run in read_otherwise([*chain(*by_commit)])}
-    judged_by_commit = [
-        [run.id for run in group if (run.commit_sha or not needs_commit) and run.id not in outdated_ids]
+    found = [
+        _Commit(
+            group[0].commit_sha,
+            {run.id: run.name for run in group},
+            [run.id for run in group if (run.commit_sha or not needs_commit) and run.id not in outdated_ids],
+        )
         for group in by_commit
     ]
-    order = commits.order_of(committed or by_commit)
-    names = {name: series.example[name] for name in SERIES}
-    points = [names | _point(series, group) | {"step": None, "order": order} for group in by_commit]
-    judged_ids = [*chain(*judged_by_commit)]
+    return _Commits(found, commits.order_of(committed or by_commit))
 
-    def side_name(positions: list[int]) -> str:
-        leader_ids = {judged_ids[position] for position in positions}
-        return commits.side_name(groups, {run for run, leader in leaders.items() if leader in leader_ids})
 
-    times_us = [series.times(run_ids) for run_ids in judged_by_commit]
+def _points(
+    series: matching.Series, its_commits: _Commits, side_name: Callable[[set[int]], str], rules: Rules
+) -> list[Record]:
+    """Returns a point for each commit that has the series, with the change points marked."""
+    common = {name: series.example[name] for name in SERIES} | {"step": None, "order": its_commits.order}
+    points: list[Record] = [_point(series, commit) | common for commit in its_commits.all]
+    judged_ids = [run_id for commit in its_commits.all for run_id in commit.judged_ids]
+    times_us = [point["judged_times"] for point in points]
     for index, (change, before, after) in change_points(times_us, rules, series.averaged_calls).items():
         # More than the nearest runs would only make the comparison slow.
-        sides = [side_name(list(before[-MAX_RUNS:])), side_name(list(after[:MAX_RUNS]))]
+        nearest = before[-MAX_RUNS:], after[:MAX_RUNS]
+        sides = [side_name({judged_ids[position] for position in positions}) for positions in nearest]
         points[index] |= change._asdict() | {"step": change.verdict, "sides": sides}
-    for point, commit_times_us in zip(points, times_us, strict=True):
-        point["judged_times"] = commit_times_us
     return points
 
 
@@ -127,14 +153,22 @@ def _mark_unconfirmed(histories: list[list[Record]], rules: Rules) -> None:
                 points[-commits_after] |= change._asdict() | {"step": UNCONFIRMED}
 
 
-def _point(series: matching.Series, group: commits.Runs) -> Record:
-    times_us = series.times([run.id for run in group], "time_us")
+def _point(series: matching.Series, commit: _Commit) -> Record:
+    times_us = series.times(list(commit.run_names), "time_us")
     siblings = [
-        {"run": run.name, "id": series.rows[run.id][0]["id"], "time_us": time_us}
-        for run, time_us in zip(group, times_us, strict=True)
+        {"run": name, "id": series.rows[run_id][0]["id"], "time_us": time_us}
+        for (run_id, name), time_us in zip(commit.run_names.items(), times_us, strict=True)
     ]
-    spread = {"time_us": statistics.median(times_us), "min_us": min(times_us), "max_us": max(times_us)}
-    return siblings[0] | spread | {"commit_sha": group[0].commit_sha, "runs": len(group), "siblings": siblings}
+    return {
+        **siblings[0],
+        "time_us": statistics.median(times_us),
+        "min_us": min(times_us),
+        "max_us": max(times_us),
+        "commit_sha": commit.sha,
+        "runs": len(siblings),
+        "siblings": siblings,
+        "judged_times": series.times(commit.judged_ids),
+    }
 
 
 def _successive_grids(variants: list[matching.Series]) -> list[matching.Series]:

@@ -102,10 +102,11 @@ def stem(name: str) -> str:
 
 def _fingerprint(run_rows: pd.DataFrame, serving_regimes: set[str]) -> _Fingerprint:
     # A benchmark's rows do not add up to a program.
-    traced = run_rows[(run_rows["timing"] != "benchmark") & run_rows["calls"].notna()]
-    total_us = traced["weight_us"].sum()
+    is_traced = (run_rows["timing"] != "benchmark") & run_rows["calls"].notna()
+    traced = records(run_rows[is_traced]) if is_traced.any() else []
+    total_us = sum(row["weight_us"] for row in traced)
     usages: dict[Hashable, _Usage] = {}
-    for row in records(traced):
+    for row in traced:
         is_serving = row["regime"] in serving_regimes  # then the shapes and the calls follow the traffic
         key = bare_label(row) if is_serving else (row["regime"], bare_label(row), row["shape"])
         so_far = usages.get(key, _Usage())

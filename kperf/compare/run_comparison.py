@@ -28,7 +28,7 @@ _DETAIL_COLUMNS += ["is_rival", "recent_times", "earlier_change_pct"]
 _MAX_CLOCK_DIFFERENCE = 0.02  # a larger difference between the sides gets a note
 _MAX_CALL_DIFFERENCE = 0.01  # the same for the calls per step
 _MAX_NAMED_RUNS = 3
-_RIVALS_HISTORY_RUNS = 4  # most rows of a night are rivals', and they get only a note
+_RIVALS_HISTORY_RUNS = 2  # most rows of a night are rivals', and they get only a note
 _MAX_REPEATS = 20  # a larger family of numbered runs is not offered as one set of repeats
 
 

@@ -157,6 +157,8 @@ def unjudged_pct(all_series: list[Series], sides: Sides, totals: pd.DataFrame, d
     for program in {series.example["program"] for series in all_series}:
         program_series = [series for series in all_series if series.example["program"] == program]
         unjudged_us = _sums_by_run(list(filter(is_unjudged, program_series)), "weight_us")
+        if not unjudged_us:
+            continue
         totals_us = _sums_by_run(program_series, "weight_us")
         for side in sides:
             if side_us := sum(totals_us[run] for run in side):

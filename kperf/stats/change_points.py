@@ -50,7 +50,7 @@ def _inliers(times: Sequence[float], rules: Rules) -> list[int]:
     near = np.lib.stride_tricks.sliding_window_view(np.pad(logs, MIN_RUNS, constant_values=np.inf), 2 * MIN_RUNS + 1)
     distance = np.sort(np.abs(near - logs[:, None]), axis=1)[:, MIN_RUNS - 1]
     far = max(_OUTLIER_RATIO * np.median(np.abs(np.diff(logs))), 2 * rules.min_change_pct / 100)
-    return [int(position) for position in np.flatnonzero(distance <= far)]
+    return list(np.flatnonzero(distance <= far).tolist())
 
 
 def _steps(points: Sequence[Sequence[float]], rules: Rules, averaged: float) -> dict[int, Difference]:

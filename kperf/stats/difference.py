@@ -53,11 +53,11 @@ def judge(
     relative deviation between runs that is assumed even if these few agree better. `averaged` is the number of calls
     that each time is the mean of, whose rounding to ticks partly cancels.
     """
-    before = np.log(base)
-    after = np.log(new)
-    base_us = math.exp(before.mean())
-    new_us = math.exp(after.mean())
-    change = after.mean() - before.mean()
+    base_level = math.fsum(map(math.log, base)) / len(base)
+    new_level = math.fsum(map(math.log, new)) / len(new)
+    base_us = math.exp(base_level)
+    new_us = math.exp(new_level)
+    change = new_level - base_level
     tick = rules.tick_ns / 1e3 / base_us
     threshold = max(rules.min_change_pct, 100 * tick)
     if min(len(base), len(new)) < MIN_RUNS:
@@ -72,6 +72,8 @@ def judge(
             more_runs=max(MIN_RUNS - len(base), 0) + max(MIN_RUNS - len(new), 0),
         )
 
+    before = np.log(base)
+    after = np.log(new)
     # Runs that agree to the tick are not free of noise: rounding alone has this variance.
     rounding = max(tick**2 / 12 / averaged, min_noise**2, 1e-18)
     if rules.paired:
