@@ -24,7 +24,7 @@ def steps_of_a_history(points: list[Record]) -> list[Any]:
     notices = []
     for point, text in zip(change_points, changes.stepped(points), strict=True):
         if not point["sides"]:  # it is unconfirmed
-            notices.append(verdict("slower" if point["change_pct"] > 0 else "faster", text))
+            notices.append(verdict(changes.direction(point), text))
             continue
         base, new = point["sides"]
         notices.append(

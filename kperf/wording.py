@@ -1,7 +1,7 @@
 """Formats numbers, durations and lists for use in sentences."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 _MAX_SHAPE_CHARS = 160  # an optimizer's shape lists every tensor of the model
 _MAX_RANK_RANGES = 6
@@ -52,6 +52,12 @@ def count(number: int, noun: str) -> str:
     """Returns text such as `1 launch` or `1,024 launches`."""
     plural = re.sub(r"(?<=[^aeiou])y$", "ie", noun) + ("es" if noun.endswith("ch") else "s")
     return f"{number:,} {noun if number == 1 else plural}"
+
+
+def first_few(names: Sequence[str], limit: int) -> str:
+    """Returns text such as `a, b` or `a, b, c and 4 more`."""
+    shown = ", ".join(names[:limit])
+    return f"{shown} and {len(names) - limit} more" if len(names) > limit else shown
 
 
 def listed_ranks(numbers: Iterable[int]) -> str:

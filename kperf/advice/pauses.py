@@ -39,9 +39,15 @@ def _is_loop_over_parameters(step: AnalysedStep, pause: Pause) -> bool:
     """An optimizer has such a loop. So does gradient clipping, which gathers the tensors for a foreach op."""
     if any(text.name.startswith("Optimizer.step") for text in pause.enclosing):
         return True
-    later_calls = (call for call in step.program.api_calls if call.host_call >= pause.call.host_call and call.launches)
-    next_call = next(later_calls, None)
-    return bool(next_call and "_foreach_" in step.rows[step.sample.launches[next_call.launches[0]].measurement].label)
+    return "_foreach_" in (next_label(step, pause) or "")
+
+
+def next_label(step: AnalysedStep, pause: Pause) -> str | None:
+    """Returns the label of the first launch after the pause, if the step has one."""
+    for call in step.program.api_calls:
+        if call.host_call >= pause.call.host_call and call.launches:
+            return step.rows[step.sample.launches[call.launches[0]].measurement].label
+    return None
 
 
 def recurring(step: AnalysedStep) -> list[Pause]:

@@ -17,6 +17,7 @@ from kperf.compare.commits import Runs
 from kperf.queries.frames import Record, id_list, query, records
 from kperf.queries.provenance import kernel_names
 from kperf.records import shapes
+from kperf.records.runs import is_rival
 from kperf.wording import place, short_shape
 
 COLUMNS = (
@@ -128,11 +129,11 @@ def _split(rows: list[Record]) -> list[list[Record]]:
 
 
 def mark_rivals(all_series: list[Series], runs: Runs) -> None:
-    """Sets `is_rival` in each example. In a benchmark, each implementation but the run's subject is a rival."""
+    """Sets `is_rival` in each example."""
     subjects = {run.id: run.subject for run in runs}
     for series in all_series:
         subject = subjects[series.example["run_id"]]
-        series.example["is_rival"] = bool(subject) and series.example["impl"] not in (None, subject)
+        series.example["is_rival"] = is_rival(series.example["impl"], subject)
 
 
 def row_name(row: Record) -> str:

@@ -19,6 +19,7 @@ from kperf.queries import jobs
 from kperf.queries.frames import Record, frame, id_list, query, records
 from kperf.queries.selection import Filter, current_runs, narrowed, outdated, read_otherwise
 from kperf.stats.difference import MIN_RUNS, Rules, Sides
+from kperf.wording import first_few
 
 Runs = list[Row[Any]]
 _BASELINE_NAME = r"(?i)(.*[-_.])?(base(line)?|before|old)([-_.]|$)"
@@ -223,8 +224,7 @@ def _clock_notes(connection: Connection, sides: Sides) -> list[str]:
 
 
 def _listed(runs: Runs) -> str:
-    names = ", ".join(run.name for run in runs[:_MAX_NAMED_RUNS])
-    return f"{names} and {len(runs) - _MAX_NAMED_RUNS} more" if len(runs) > _MAX_NAMED_RUNS else names
+    return first_few([run.name for run in runs], _MAX_NAMED_RUNS)
 
 
 def _too_few_note(program: str, base_count: int, new_count: int) -> str:

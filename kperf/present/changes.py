@@ -1,4 +1,4 @@
-"""Builds the pages for comparisons, the CI gate and histories."""
+"""Builds the pages for comparisons and histories."""
 
 from itertools import groupby
 
@@ -167,7 +167,7 @@ def series_title(row: Record) -> str:
     return " · ".join(filter(None, [*parts, "timed by ncu" if row["timing"] == "ncu" else None]))
 
 
-def _direction(point: Record) -> str:
+def direction(point: Record) -> str:
     return "slower" if point["change_pct"] > 0 else "faster"
 
 
@@ -180,7 +180,7 @@ def series_choices(histories: list[list[Record]]) -> list[str]:
         distinctive = [part for part in parts if part not in common] or parts
         title = " · ".join(map(short_shape, distinctive))
         if change := next((point for point in reversed(points) if point["step"]), None):
-            title = f"{abs(change['change_pct']):.1f} % {_direction(change)}: {title}"
+            title = f"{abs(change['change_pct']):.1f} % {direction(change)}: {title}"
         titles.append(f"{title} (different kernels, {len(titles) + 1})" if title in titles else title)
     return titles
 
@@ -188,7 +188,7 @@ def series_choices(histories: list[list[Record]]) -> list[str]:
 def stepped(points: list[Record]) -> list[str]:
     """Returns a sentence for each change point of a series, or one that says why there is none."""
     sentences = [
-        f"It became {abs(point['change_pct']):.1f} % {_direction(point)} "
+        f"It became {abs(point['change_pct']):.1f} % {direction(point)} "
         f"at {cell('commit_sha', point['commit_sha']) or point['run']} "
         f"({point['low_pct']:+.1f} to {point['high_pct']:+.1f} %)."
         + (" That is unconfirmed until it has three runs on each side." if point["step"] == UNCONFIRMED else "")

@@ -25,6 +25,10 @@ def _sentences(sentences: list[str], noun: str, limit: int) -> list[Block]:
     return [*sentences[:limit], *([f"And {count(omitted, f'more {noun}')}."] if omitted > 0 else [])]
 
 
+def _omitted_rows(omitted: int) -> list[Block]:
+    return [f"{count(omitted, 'row')} not shown. {_ALL_ROWS}"] if omitted > 0 else []
+
+
 def _looks_slower(row: Record) -> bool:
     limit_pct = row["alarm_pct"] if row["alarm_pct"] is not None else _SUSPECT_THRESHOLDS * (row["threshold_pct"] or 0)
     return row["change_pct"] is not None and bool(row["change_pct"] > limit_pct)
@@ -52,8 +56,7 @@ def _evidence(comparison: Comparison, limit: int) -> list[Block]:
     blocks: list[Block] = [Heading(f"{changes.tally(gated)}:", 3)]
     if shown:
         blocks.append(Table.of(shown, changes.comparison_columns(frame(shown, list(gated.columns)))))
-    if len(shown) < len(gated):
-        blocks.append(f"{count(len(gated) - len(shown), 'row')} not shown. {_ALL_ROWS}")
+    blocks += _omitted_rows(len(gated) - len(shown))
     if is_rival.any():
         subjects = ", ".join(sorted({run.subject for run in comparison.new if run.subject}))
         blocks.append(f"Only {subjects} is gated. Its rivals' rows: {changes.tally(comparison.rows[is_rival])}.")
@@ -79,7 +82,7 @@ def page(gate: Gate, limit: int = _MAX_ROWS) -> list[Block]:
         blocks += _sentences([note for note in gate.comparison.notes if note not in gate.warnings], "note", limit)
     if budgets := sorted(records(gate.budgets), key=lambda row: row["verdict"] == "kept"):
         blocks += [Heading("Budgets:", 3), Table.of(budgets[:limit], gate.budgets.columns)]
-        blocks += [f"{count(len(budgets) - limit, 'row')} not shown. {_ALL_ROWS}"] * (len(budgets) > limit)
+        blocks += _omitted_rows(len(budgets) - limit)
     return blocks
 
 

@@ -14,6 +14,7 @@ from kperf.errors import KperfError, NoMatch
 from kperf.name_matching import choose
 from kperf.queries import series
 from kperf.records import TRACE_FORMATS
+from kperf.wording import first_few
 
 NO_PLAN = "none"
 _RUN_NAMES_SHOWN = 3
@@ -134,7 +135,5 @@ def outdated(runs: Iterable[Row[Any]]) -> list[str]:
     names = [run.name for run in runs if is_outdated(run)]
     if not names:
         return []
-    listed = ", ".join(names[:_RUN_NAMES_SHOWN])
-    if len(names) > _RUN_NAMES_SHOWN:
-        listed += f" and {len(names) - _RUN_NAMES_SHOWN} more"
+    listed = first_few(names, _RUN_NAMES_SHOWN)
     return [f"An older kperf read {listed}, so steps and floors may be out of date; `kperf refresh` reads runs again."]

@@ -10,7 +10,7 @@ import pandas as pd
 from sqlalchemy import Connection, Row, func, select
 
 from kperf.db import profiles, schema
-from kperf.queries.frames import frame, id_list, query
+from kperf.queries.frames import Record, frame, id_list, query, records
 from kperf.records import RESULT_FORMATS
 from kperf.records.nights import BENCHMARK, SKIPPED, TEST_KEY
 from kperf.wording import count
@@ -128,7 +128,7 @@ def test_problems(connection: Connection, run_ids: Collection[int]) -> pd.DataFr
         f"FROM run_problem p JOIN run r ON r.id = p.run_id WHERE p.run_id IN ({id_list(run_ids)}) "
         "ORDER BY p.run_id, p.position",
     )
-    rows = table.astype(object).where(table.notna(), None).to_dict("records")
+    rows = records(table)
     crashes = defaultdict(list)
     for row in rows:
         if row["op"] is None and row["suite"] == BENCHMARK and row["outcome"] != SKIPPED:
@@ -138,7 +138,7 @@ def test_problems(connection: Connection, run_ids: Collection[int]) -> pd.DataFr
     return frame(rows, list(table.columns))
 
 
-def _name_ops(connection: Connection, run_id: int, unnamed: list[dict[Any, Any]]) -> None:
+def _name_ops(connection: Connection, run_id: int, unnamed: list[Record]) -> None:
     """Sets each problem's op from the latest earlier night in which its test has a measurement."""
     run = schema.run.c
     series = select(run.series).where(run.id == run_id).scalar_subquery()

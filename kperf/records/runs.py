@@ -13,6 +13,11 @@ from kperf.records.counters import Counters, unpack
 from kperf.records.steps import HARNESS, Lane, Timeline
 
 
+def is_rival(impl: str | None, subject: str | None) -> bool:
+    """In a benchmark, each implementation but the run's subject is a rival."""
+    return bool(subject) and impl not in (None, subject)
+
+
 class Row(NamedTuple):
     """A measurement with its work and its floor. The names are those of its columns in the database."""
 
@@ -213,8 +218,7 @@ class Run:
         """
         grouped: dict[tuple[Any, ...], list[Row]] = defaultdict(list)
         for row in self.rows:
-            is_rival = self.subject and row.impl not in (None, self.subject)
-            if not (row.leftover or is_rival):
+            if not (row.leftover or is_rival(row.impl, self.subject)):
                 grouped[row.process, row.device, row.regime, row.hardware, row.model].append(row)
         lines = {(line.process, line.device, line.regime): number for number, line in enumerate(self.timelines)}
         regimes = [Regime(self, rows, lines.get(place[:3])) for place, rows in grouped.items()]

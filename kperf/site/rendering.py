@@ -34,10 +34,10 @@ from kperf.site.pages import (
     name_column,
     without,
 )
+from kperf.wording import first_few
 
-MAX_PAGE_BYTES = 1_000_000
 _FOLDER = Path(__file__).parent
-_MAX_CONTENT_BYTES = 850_000  # leaves room for the header and the style sheet
+_MAX_CONTENT_BYTES = 850_000  # keeps a page under 1 MB, with its header and style sheet
 _MAX_TEXT_CHARS = 20_000
 _MAX_TITLE_CHARS = 200
 _MAX_NAME_CHARS = 80  # of a file
@@ -100,8 +100,7 @@ def _assets() -> dict[str, Markup]:
 
 def _stamp_items(stamp: Stamp) -> list[tuple[str, str]]:
     def listed(values: list[str], limit: int = _MAX_STAMP_VALUES) -> str:
-        more = f" and {len(values) - limit} more" if len(values) > limit else ""
-        return ", ".join(_shortened(value, _MAX_TITLE_CHARS) for value in values[:limit]) + more or _NOT_RECORDED
+        return first_few([_shortened(value, _MAX_TITLE_CHARS) for value in values], limit) or _NOT_RECORDED
 
     return [
         ("Commit", listed(stamp.commits)),

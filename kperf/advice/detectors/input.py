@@ -54,10 +54,7 @@ def _loader_proposal(step: AnalysedStep, loader: Loader) -> Proposal:
 
 def _host_work_proposal(step: AnalysedStep, found: Sequence[Pause]) -> Proposal:
     longest = max(found, key=lambda pause: pause.call.host_work_us)
-    later_calls = (call for call in step.program.api_calls if call.host_call >= longest.call.host_call)
-    next_label = None
-    if next_call := next((call for call in later_calls if call.launches), None):
-        next_label = step.rows[step.sample.launches[next_call.launches[0]].measurement].label
+    next_label = pauses.next_label(step, longest)
     # A single enclosing range is the step itself, which says nothing.
     is_named = len(longest.enclosing) > 1
     default_site = longest.enclosing[0].name if is_named else f"before {next_label or 'the next step'}"

@@ -152,11 +152,13 @@ def detect(step: AnalysedStep) -> Iterator[Proposal]:
             return Edit()
         if constant_masks:
             return replace(_replayed(step, calls, scenario), unblocked=frozenset(constant_masks))
+        if not is_by_compiler:
+            return _replayed(step, calls, scenario)
+        if scenario == HIGH:  # the compiler also fuses, which took nanoGPT below its traced GPU time
+            return together([_replayed(step, calls, scenario), fusion.compiled_edit(step, chains, LIKELY)])
         entry_us = 0 if step.is_compiled else compiled.entry_us(step, scenario)
         compiler_saves_nothing = _issuing_us(step, in_model) <= entry_us
-        if is_by_compiler and scenario == HIGH:  # the compiler also fuses, which took nanoGPT below its traced GPU time
-            return together([_replayed(step, calls, scenario), fusion.compiled_edit(step, chains, LIKELY)])
-        if not is_by_compiler or (scenario == LIKELY and compiler_saves_nothing):
+        if scenario == LIKELY and compiler_saves_nothing:
             return _replayed(step, calls, scenario)
         return _replayed(step, in_model, scenario, entry_us)
 

@@ -18,7 +18,7 @@ from kperf import limits
 from kperf.errors import InputError, KperfError, NotForIngest
 from kperf.records import dtypes
 from kperf.records.nights import ERROR, FAILED, PASSED, SKIPPED, Problem
-from kperf.wording import count
+from kperf.wording import count, first_few
 
 _OUTCOMES = {"skipped": SKIPPED, "error": ERROR, "failure": FAILED}
 _SEVERITY = (PASSED, SKIPPED, ERROR, FAILED)
@@ -146,6 +146,4 @@ def described(problems: list[Problem], noun: str, verb: str) -> str:
 
 
 def listed(names: Iterable[str]) -> str:
-    distinct = list(dict.fromkeys(names))
-    more = f" and {len(distinct) - _NAMES_SHOWN} more" if len(distinct) > _NAMES_SHOWN else ""
-    return ", ".join(distinct[:_NAMES_SHOWN]) + more
+    return first_few(list(dict.fromkeys(names)), _NAMES_SHOWN)

@@ -20,6 +20,7 @@ from kperf.runner.profile.nsys import Traced
 from kperf.trace.measurements import counters
 from kperf.trace.order import ordered
 from kperf.trace.tables import NONE, Trace
+from kperf.wording import first_few
 from kperf.workflows import file_analysis
 
 # A program that never exits is stopped once ncu has logged nothing for the sum of these times.
@@ -83,9 +84,7 @@ def _parsed(path: Path) -> Trace:
 
 
 def _announcement(wanted: ncu_launches.Filter, traced: Traced) -> str:
-    kernels = ", ".join(wanted.names[:_MAX_NAMES_LISTED])
-    if len(wanted.names) > _MAX_NAMES_LISTED:
-        kernels += f" and {len(wanted.names) - _MAX_NAMES_LISTED} more"
+    kernels = first_few(wanted.names, _MAX_NAMES_LISTED)
     launches = "1 launch" if len(wanted.launches) == 1 else f"{len(wanted.launches)} launches"
     text = f"Running the command again under ncu, until it has profiled {launches} of {kernels}."
     return text + " If it is a server, send it the same requests again." if traced.ended.finished_by else text
