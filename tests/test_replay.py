@@ -52,14 +52,16 @@ def shortening(step, shares):
 @given(PROGRAM)
 def test_unedited_it_gives_the_traced_mean(program):
     advisor, mean_us = advisor_of(program)
-    assert advisor.replay.mean_us(advisor.unedited, 0) == pytest.approx(mean_us, rel=0.01, abs=1)
+    assert advisor.replay.mean_us(advisor.estimator.baseline, 0) == pytest.approx(mean_us, rel=0.01, abs=1)
 
 
 @given(PROGRAM, SHARES, st.sampled_from([0, 1]))
 def test_an_edit_that_only_shortens_never_makes_it_longer(program, shares, profiler):
     advisor, _ = advisor_of(program)
     edits = [shortening(step, shares) for step in advisor.steps]
-    assert advisor.replay.mean_us(edits, profiler) <= advisor.replay.mean_us(advisor.unedited, profiler) + 1e-6
+    assert (
+        advisor.replay.mean_us(edits, profiler) <= advisor.replay.mean_us(advisor.estimator.baseline, profiler) + 1e-6
+    )
 
 
 @given(PROGRAM, SHARES)

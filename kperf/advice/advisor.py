@@ -1,21 +1,20 @@
-"""Gathers the detectors' proposals for a regime's sample steps, and replays them to predict what each saves."""
+"""Gathers the detectors' proposals for a regime's sample steps, and keeps those that are worth a finding."""
 
 import json
 from collections import defaultdict
 from collections.abc import Collection, Sequence
-from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
-from kperf.advice import constants, remedies
+from kperf.advice import remedies
 from kperf.advice.changes import Change, Edits, Gain, common_figures, stack_of
 from kperf.advice.detectors import DETECTORS, KERNEL_DETECTORS, tune
+from kperf.advice.estimator import Estimator
 from kperf.advice.proposal import Proposal
 from kperf.advice.step import AnalysedStep, Lateness, largest, site_of, total_us
-from kperf.records import HIGH, LIKELY, LOW, Estimate, sample
+from kperf.records import LIKELY, Estimate, sample
 from kperf.records.runs import GainBasis, Regime
-from kperf.replay.constants import OVERHEAD
-from kperf.replay.edits import Edit, together
+from kperf.replay.edits import Edit
 from kperf.replay.regime import RankSamples, Replay
 from kperf.roofline.hardware import Profile
 
@@ -25,9 +24,6 @@ MIN_OWN_KERNEL_GAIN_PCT = 0.5  # the user's own kernel can be timed alone, so a 
 LARGE_PCT = 5.0
 _HIDDEN_PCT = 10.0  # the extra gain, with a faster host, for which a hidden change is listed
 _MIN_OWN_TIME_GAIN_PCT = 15.0  # of a benchmarked kernel's own time, however small it is beside the others
-
-_UNKNOWN_FLOOR_SHARE = 0.5  # of a launch's time, where its row has no floor; a judgement
-_PROFILER_ERRORS = (OVERHEAD.low, OVERHEAD.high)
 
 
 class JobReplay(NamedTuple):
@@ -68,67 +64,12 @@ class Advisor:
             )
             for index, (sample_step, program) in enumerate(zip(rank.samples, self.replay.programs, strict=True))
         ]
-        self._traced_us = [[task.duration_us for task in program.tasks] for program in self.replay.programs]
-        self.unedited: Edits = [Edit()] * len(self.steps)
+        self.estimator = Estimator(self.replay, self.steps)
 
     @property
     def untraced_us(self) -> float:
         """The mean steady step with no profiler attached."""
-        return self.replay.mean_us(self.unedited, OVERHEAD.likely)
-
-    def gain_us(self, edits: Edits, profiler_cost: float = OVERHEAD.likely) -> float:
-        before_us = self.replay.mean_us(self.unedited, profiler_cost)
-        after_us = self.replay.mean_us(edits, profiler_cost)
-        return max(round(before_us - after_us, 6), 0)
-
-    def estimate(self, changes: Sequence[Change], likely_us: float | None = None) -> Estimate:
-        """Returns what the changes save together. `likely_us` is the likely gain, if that is known already."""
-        if likely_us is None:
-            likely_us = self.gain_us(self.combined(changes))
-        is_straggler = any(change.edits[LIKELY][0].on_time for change in changes)
-        margin = constants.STRAGGLER_MARGIN if is_straggler else constants.MARGIN
-        # A faster host helps some changes and hinders others, so both errors of the profiler's cost are tried.
-        worst, best = self.combined(changes, LOW), self.combined(changes, HIGH)
-        low_us = min(*(self.gain_us(worst, cost) for cost in _PROFILER_ERRORS), (1 - margin) * likely_us)
-        # A timed step is known, so a change cannot gain more from the host being slower than it seems.
-        best_costs = [OVERHEAD.likely] if self.steps[0].sample.timed_us else _PROFILER_ERRORS
-        high_us = max(*(self.gain_us(best, cost) for cost in best_costs), (1 + margin) * likely_us)
-        high_us = min(high_us, self._removable_us(changes, high_us), self.untraced_us - self._floors_us(best))
-        return Estimate(low_us, likely_us, max(high_us, likely_us))
-
-    def _removable_us(self, changes: Sequence[Change], wanted_us: float) -> float:
-        """Returns the time that the changes are taken from, which no gain exceeds."""
-        upper_bound = self._together([change.upper_bound() for change in changes])
-        removed_us = self.gain_us(upper_bound)
-        if wanted_us > removed_us:  # the host may be faster or slower than it seems, but the streams' work stays
-            removed_us = max(removed_us, *(self.gain_us(upper_bound, cost) for cost in _PROFILER_ERRORS))
-            removed_us = min(removed_us, self.untraced_us - self.replay.busiest_stream_us(upper_bound))
-        if any(change.definition.removes_work for change in changes):
-            return min(constants.REMOVAL_GAIN_FACTOR * removed_us, (removed_us + self.untraced_us) / 2)
-        return removed_us
-
-    def _floors_us(self, edits: Edits) -> float:
-        """Returns the sum of the floors on the busiest stream after these edits. No step is shorter."""
-        at_floors = []
-        for step, edit, traced_us in zip(self.steps, edits, self._traced_us, strict=True):
-            floors_us = {}
-            for index, launch in enumerate(step.sample.launches):
-                row = step.rows[launch.measurement]
-                edited_us = edit.durations.get(index, traced_us[index])
-                if row.sol_pct is None:
-                    floors_us[index] = _UNKNOWN_FLOOR_SHARE * edited_us
-                else:  # a change of precision or of the work lowers the floor, and its best case stands for that
-                    floors_us[index] = min(row.sol_pct / 100 * traced_us[index], edited_us)
-            at_floors.append(replace(edit, durations=floors_us))
-        return self.replay.busiest_stream_us(at_floors)
-
-    def combined(self, changes: Sequence[Change], scenario: int = LIKELY) -> Edits:
-        return self._together([change.edits[scenario] for change in changes])
-
-    def _together(self, edits: Sequence[Edits]) -> Edits:
-        if len(edits) == 1:
-            return edits[0]
-        return [together(same_step, traced_us) for traced_us, *same_step in zip(self._traced_us, *edits, strict=True)]
+        return self.estimator.step_us
 
     @cached_property
     def changes(self) -> list[Change]:
@@ -177,13 +118,13 @@ class Advisor:
 
     def gains(self) -> list[Gain]:
         """Returns the changes that are worth a finding, each with what it saves alone."""
-        likely = [(change, self.gain_us(change.edits[LIKELY])) for change in self.changes]
+        likely = [(change, self.estimator.gain_us(change.edits[LIKELY])) for change in self.changes]
         has_large = any(gain_us >= LARGE_PCT / 100 * self.untraced_us for _, gain_us in likely)
         gains = []
         for change, gain_us in likely:
             hidden_us = self._behind_loader_us(change, gain_us) if has_large else self._hidden_us(change, gain_us)
             if hidden_us or self._is_worthwhile(change, gain_us):
-                saved_us = self.estimate([change], gain_us)
+                saved_us = self.estimator.estimate([change])
                 gains.append(
                     Gain(change, saved_us, 100 * gain_us / (self._own_us(change) or self.untraced_us), hidden_us)
                 )
@@ -194,7 +135,7 @@ class Advisor:
         return change.figures["time_us"] if self.regime.gain_basis is GainBasis.OWN_CALLS else None
 
     def joint_gain_us(self, gains: Sequence[Gain]) -> float:
-        return self.gain_us(self.combined([gain.change for gain in gains]))
+        return self.estimator.gain_us(self.estimator.combined([gain.change for gain in gains]))
 
     @cached_property
     def _step_without_stalls_us(self) -> float:
@@ -218,7 +159,7 @@ class Advisor:
         """The edits that remove all of the host's pauses, and what they save."""
         calls = (range(len(step.sample.host_calls) + 1) for step in self.steps)
         edits = [Edit(pauses=dict.fromkeys(indices, 0.0), batch_period=0.0) for indices in calls]
-        return edits, self.gain_us(edits)
+        return edits, self.estimator.gain_us(edits)
 
     @cached_property
     def _loader_fix(self) -> tuple[Change, float] | None:
@@ -226,7 +167,7 @@ class Advisor:
         fix = next((change for change in self.changes if change.remedy == "loader-workers"), None)
         if not (fix and self.replay.loader and self.replay.loader.period_us):
             return None
-        return fix, self.gain_us(fix.edits[LIKELY])
+        return fix, self.estimator.gain_us(fix.edits[LIKELY])
 
     def _behind_loader_us(self, change: Change, gain_us: float) -> float | None:
         """Nothing else saves time while a loader's workers set the pace. Returns the gain once they keep up."""
@@ -235,11 +176,11 @@ class Advisor:
         loader_fix, loader_gain_us = self._loader_fix
         if change is loader_fix:
             return None
-        later_us = self.gain_us(self.combined([loader_fix, change])) - loader_gain_us
+        later_us = self.estimator.gain_us(self.estimator.combined([loader_fix, change])) - loader_gain_us
         return later_us if later_us - gain_us >= LARGE_PCT / 100 * (self.untraced_us - loader_gain_us) else None
 
     def _hidden_us(self, change: Change, gain_us: float) -> float | None:
         """Where the host and the GPU are equally slow, no one change saves much. Returns its gain with a fast host."""
         edits, host_gain_us = self._fast_host
-        hidden_us = self.gain_us(self._together([edits, change.edits[LIKELY]])) - host_gain_us
+        hidden_us = self.estimator.gain_us(self.estimator.together([edits, change.edits[LIKELY]])) - host_gain_us
         return hidden_us if hidden_us - gain_us >= _HIDDEN_PCT / 100 * self.untraced_us else None

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -41,6 +41,14 @@ class Change:
     @property
     def needs(self) -> frozenset[str]:
         return frozenset(remedy for proposal in self.proposals if proposal for remedy in proposal.needs)
+
+    def as_tried(self) -> "Change":
+        """Returns the part of this change that `kperf try` applies."""
+        proposals = [
+            replace(proposal, edit=proposal.tried_edit) if proposal and proposal.tried_edit else proposal
+            for proposal in self.proposals
+        ]
+        return replace(self, proposals=proposals)
 
     def explains(self, row: Row) -> bool:
         """Returns whether this change is the fix for the row, so that the row gets no finding of its own."""

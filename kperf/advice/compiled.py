@@ -40,10 +40,27 @@ def _is_in_module(call: Call) -> bool:
 
 
 def launches_between_modules(step: AnalysedStep) -> set[int]:
-    """Returns the launches of the forward pass that no module issues, such as a loss or a policy's sampling."""
+    """Returns the launches that no module issues, such as a policy's sampling, or a loss and its gradient."""
     if not any(map(_is_in_module, step.calls)):  # the trace has no stacks
         return set()
-    return set(launches_of(call for call in step.calls if not call.is_backward and not _is_in_module(call)))
+    outside = []
+    follows_loss = False  # until the backward pass reaches the model's last GEMM
+    for call in step.calls:
+        if not call.is_backward:
+            follows_loss = not _is_in_module(call)
+        elif call.family in families.MATRIX:
+            follows_loss = False
+        if follows_loss:
+            outside.append(call)
+    return set(launches_of(outside))
+
+
+def obstacle(step: AnalysedStep) -> str | None:
+    """Returns what the compiler cannot handle: a `double backward`, on which it raises, or an `rnn`, which it skips."""
+    ops = {text.name for text in step.sample.texts if text.kind == "op"}
+    if any(re.search(r"BackwardBackward\d", op) for op in ops):
+        return "double backward"
+    return "rnn" if ops & {"aten::lstm", "aten::gru", "aten::rnn_tanh", "aten::rnn_relu"} else None
 
 
 def _model_calls(step: AnalysedStep) -> int:
@@ -60,13 +77,31 @@ def _model_calls(step: AnalysedStep) -> int:
     return len(outermost - {None})
 
 
-def entry_us(step: AnalysedStep, scenario: int) -> float:
-    """Returns the host's time for the guards and the autograd wrappers of a compiled model that is trained."""
-    if not step.is_training:
+def entry_us(step: AnalysedStep, scenario: int, has_graphs: bool = False) -> float:
+    """Returns the host's time for the guards and the autograd wrappers of a model that is newly compiled."""
+    if step.is_compiled:
         return 0
+    calls = max(len(step.micro_batches), _model_calls(step), 1)
+    trained = _trained_calls(step, calls)
+    time_us = trained * constants.COMPILED_PASS_US[scenario] + (calls - trained) * constants.COMPILED_CALL_US[scenario]
+    if has_graphs:
+        time_us += constants.GRAPHED_PARAMETER_US[scenario] * _accumulated_gradients(step)
     launch_us = host_us(step, {launch.host_call for launch in step.sample.launches}) / len(step.sample.launches)
-    slowness = max(launch_us / constants.USUAL_LAUNCH_US, 1)
-    return slowness * constants.COMPILED_PASS_US[scenario] * max(len(step.micro_batches), _model_calls(step), 1)
+    return time_us * max(launch_us / constants.USUAL_LAUNCH_US, 1)
+
+
+def _trained_calls(step: AnalysedStep, model_calls: int) -> int:
+    """Returns how many of the model's calls have a backward pass, which has two GEMMs for each of the forward pass."""
+    matmuls = step.of_family(*families.MATRIX)
+    backward = sum(call.is_backward for call in matmuls)
+    if not backward or backward == len(matmuls):  # the trace may not show which pass a call is in
+        return model_calls if step.is_training else 0
+    return min(max(round(model_calls * backward / (2 * (len(matmuls) - backward))), 1), model_calls)
+
+
+def _accumulated_gradients(step: AnalysedStep) -> int:
+    names = (step.sample.texts[span.text].name for span in step.sample.ranges)
+    return sum(name.endswith("evaluate_function: torch::autograd::AccumulateGrad") for name in names)
 
 
 def host_us(step: AnalysedStep, host_calls: set[int]) -> float:

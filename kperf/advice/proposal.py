@@ -27,6 +27,7 @@ class Proposal:
     upper_bound: Edit | None = None  # bounds the gain; None means that everything it touches could take no time
     row: Row | None = None  # set if it concerns a single measurement
     needs: Collection[str] = ()  # remedies that must be applied before it, if they are findings too
+    tried_edit: Callable[[int], Edit] | None = None  # what `kperf try` applies, if the user can do more
 
     @property
     def explained_calls(self) -> Sequence[Call]:

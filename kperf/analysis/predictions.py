@@ -77,12 +77,12 @@ def _replayed(
 ) -> WhatIf | None:
     followed = changes(regime, advisor, positions)
     tuning = advisor.tuning({row.position for row in tuned}, share_of_sol)
-    result = _result(advisor.untraced_us, advisor.estimate([*followed, tuning]))
+    result = _result(advisor.untraced_us, advisor.estimator.estimate([*followed, tuning]))
     fused = [row for row in tuned if tune.is_fusable(row) and tune.saved_us(row, share_of_sol)]
     if not result or not fused:
         return result
     steps = regime.steps or 1
-    tuning_gain_us = result.gain_us - advisor.gain_us(advisor.combined(followed))
+    tuning_gain_us = result.gain_us - advisor.estimator.gain_us(advisor.estimator.combined(followed))
     gpu_gain_us = sum(tune.saved_us(row, share_of_sol) for row in tuned) / steps
     return result._replace(
         fused_launches=sum((row.launches or 0) - (row.calls or 0) for row in fused) / steps,

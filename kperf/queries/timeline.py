@@ -104,7 +104,7 @@ def picture(
         raise KperfError(NO_SAMPLE)
     advisor = advised.advisor_of(connection, regime) if positions or replay else None
     changes = predictions.changes(regime, advisor, positions) if advisor else []
-    edits = advisor.combined(changes) if advisor else [Edit()] * len(rank.samples)
+    edits = advisor.estimator.combined(changes) if advisor else [Edit()] * len(rank.samples)
     if index is None or index >= len(edits):
         index = next((index for index, edit in enumerate(edits) if edit != Edit()), 0)
     sample = rank.samples[index]

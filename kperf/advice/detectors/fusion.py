@@ -53,14 +53,14 @@ def compiled_edit(step: AnalysedStep, chains: list[list[Call]], scenario: int) -
     edit = together(fused(step, chain, fused_us(chain)) for chain in chains)
     if not (issuing_us := compiled.host_us(step, set(edit.host))):
         return edit
-    entry_us = 0 if step.is_compiled else compiled.entry_us(step, scenario)
-    host_share = constants.LEFT_OF_A_FUSED_LAUNCH[scenario] + entry_us / issuing_us
+    host_share = constants.LEFT_OF_A_FUSED_LAUNCH[scenario] + compiled.entry_us(step, scenario) / issuing_us
     return replace(edit, host=dict.fromkeys(edit.host, host_share))
 
 
 def detect(step: AnalysedStep) -> Iterator[Proposal]:
     outside = _outside_the_model(step)
-    if not (chains := find_chains(step, step.explained | outside)):
+    chains = find_chains(step, step.explained | outside)
+    if not chains or compiled.obstacle(step) == "double backward":
         return
 
     def edit(scenario: int) -> Edit:

@@ -20,6 +20,7 @@ from kperf.replay.threads import MAIN
 
 _MIN_GRAPH_LAUNCHES = 16  # fewer consecutive launches are not worth a graph
 _TRANSFORMERS_MODEL = re.compile(r"ForCausalLM|ForConditionalGeneration|LMHeadModel")
+_MIN_COMPILER_SHARE = 0.2  # if its graphs save less of the launch overhead, only a capture by hand is advised
 _MAX_LAUNCH_GAP_US = 2 * LATENCY_US  # a longer gap has another cause, and a graph does not close it
 
 
@@ -70,7 +71,9 @@ def _replayed(step: AnalysedStep, calls: list[ApiCall], scenario: int, entry_us:
     gaps_us = {index: gap_us for index in launches if gap_us < step.program.tasks[index].gap_us <= _MAX_LAUNCH_GAP_US}
     replay_us = entry_us + constants.HOST_US_PER_GRAPH_NODE[scenario] * len(launches)
     issuing_us = _issuing_us(step, calls)
-    host_share = min(replay_us / issuing_us, 1) if issuing_us else 1
+    host_share = replay_us / issuing_us if issuing_us else 1
+    if not entry_us:
+        host_share = min(host_share, 1)
     return Edit(gaps=gaps_us, host={call.host_call: host_share for call in calls})
 
 
@@ -78,6 +81,31 @@ def _amounts(step: AnalysedStep, calls: list[ApiCall]) -> dict[str, float]:
     launches = _launches(calls)
     kernels_us = sum(step.program.tasks[index].duration_us for index in launches)
     return {"time_us": _issuing_us(step, calls), "launches": len(launches), "kernels_us": kernels_us}
+
+
+class _CompilerGraphs:
+    """What `torch.compile(model, mode="reduce-overhead")` replays of the calls that a graph could capture."""
+
+    def __init__(self, step: AnalysedStep, calls: list[ApiCall]) -> None:
+        update = compiled.update_launches(step)
+        outside = update | compiled.launches_between_modules(step)
+        self.step = step
+        self.calls = calls
+        self.in_model = [call for call in calls if outside.isdisjoint(call.launches)]
+        self.chains = [] if step.is_compiled else fusion.find_chains(step, step.explained | update)
+        self.obstacle = compiled.obstacle(step)
+
+    def saves_little(self) -> bool:
+        saved_us = _issuing_us(self.step, self.in_model) - compiled.entry_us(self.step, LIKELY, has_graphs=True)
+        return bool(self.obstacle) or saved_us < _MIN_COMPILER_SHARE * _issuing_us(self.step, self.calls)
+
+    def edit(self, scenario: int) -> Edit:
+        replayed = _replayed(
+            self.step, self.in_model, scenario, compiled.entry_us(self.step, scenario, has_graphs=True)
+        )
+        if scenario == HIGH:  # the compiler also fuses, which took nanoGPT below its traced GPU time
+            return together([replayed, fusion.compiled_edit(self.step, self.chains, LIKELY)])
+        return replayed
 
 
 def _static_cache(step: AnalysedStep, calls: list[ApiCall]) -> Proposal | None:
@@ -139,31 +167,33 @@ def detect(step: AnalysedStep) -> Iterator[Proposal]:
         yield static_cache
         return
     has_graphs = sum(launch.in_graph for launch in step.sample.launches) >= _MIN_GRAPH_LAUNCHES
-    is_by_compiler = step.stack in PYTORCH_STACKS and step.is_training and not (has_graphs or constant_masks)
-    update = compiled.update_launches(step)
-    outside = update | compiled.launches_between_modules(step)
-    in_model = [call for call in calls if outside.isdisjoint(call.launches)]
-    chains = fusion.find_chains(step, step.explained | update) if is_by_compiler and not step.is_compiled else []
     needs_padding = step.is_training and step.has_varying_shapes and not dynamic_op
+    compiler = _CompilerGraphs(step, calls)
+    can_compile = step.stack in PYTORCH_STACKS and not has_graphs
+    is_by_compiler = can_compile and step.is_training and not constant_masks
+    is_only_by_hand = is_by_compiler and not step.is_compiled and compiler.saves_little()
 
     def edit(scenario: int) -> Edit:
         """The compiler's graphs hold the model alone. A capture by hand also holds the update, and is cheap to call."""
         if scenario == LOW and (constant_masks or needs_padding):  # the program may not allow fixed shapes
             return Edit()
+        by_hand = _replayed(step, calls, scenario)
         if constant_masks:
-            return replace(_replayed(step, calls, scenario), unblocked=frozenset(constant_masks))
-        if not is_by_compiler:
-            return _replayed(step, calls, scenario)
-        if scenario == HIGH:  # the compiler also fuses, which took nanoGPT below its traced GPU time
-            return together([_replayed(step, calls, scenario), fusion.compiled_edit(step, chains, LIKELY)])
-        entry_us = 0 if step.is_compiled else compiled.entry_us(step, scenario)
-        compiler_saves_nothing = _issuing_us(step, in_model) <= entry_us
-        if scenario == LIKELY and compiler_saves_nothing:
-            return _replayed(step, calls, scenario)
-        return _replayed(step, in_model, scenario, entry_us)
+            return replace(by_hand, unblocked=frozenset(constant_masks))
+        if not is_by_compiler or (scenario == LIKELY and is_only_by_hand):
+            return by_hand
+        return together([by_hand, compiler.edit(HIGH)]) if scenario == HIGH else compiler.edit(scenario)
 
     matmuls = set(launches_of(step.of_family(*families.MATRIX)))
     splits_the_model = bool(waits) and sum(not matmuls.isdisjoint(_launches(segment)) for segment in segments) > 1
+
+    def tried_edit(scenario: int) -> Edit:
+        """A wait inside the model breaks the compiler's graph, and a new shape records another."""
+        is_doubtful = needs_padding or bool(dynamic_op) or bool(compiler.obstacle)
+        if is_doubtful and scenario != HIGH:
+            return fusion.compiled_edit(step, compiler.chains, scenario)
+        return compiler.edit(scenario)
+
     figures = {
         "median_us": median(step.program.tasks[index].duration_us for index in _launches(calls)),
         "waits_between": len(segments) > 1 and bool(waits),
@@ -174,6 +204,8 @@ def detect(step: AnalysedStep) -> Iterator[Proposal]:
         "has_graphs": has_graphs,
         "grows_a_cache": not step.is_training and sync.is_decode_loop(step),
         "optimizer": optimizer.name_of(step),
+        "is_only_by_hand": is_only_by_hand,
+        "obstacle": compiler.obstacle,
     }
     yield Proposal(
         "cuda-graph",
@@ -182,4 +214,5 @@ def detect(step: AnalysedStep) -> Iterator[Proposal]:
         figures=figures,
         site=_site(step, _launches(calls)),
         needs=["remove-sync"] if splits_the_model else [],
+        tried_edit=tried_edit if can_compile else None,
     )

@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 
 from kperf.advice import constants
 from kperf.advice.proposal import Proposal, fused
 from kperf.advice.step import AnalysedStep, Call, launches_of, total_us
-from kperf.records import families
+from kperf.records import LIKELY, families
 from kperf.replay.edits import Edit
 
 _FUSED_KERNEL = r"Fused(Adam|Sgd|Adagrad|Optimizer|LAMB)|AdamFunctor|SGDFunctor|kOptimizer|^triton_"
@@ -67,6 +68,9 @@ def detect(step: AnalysedStep) -> Iterator[Proposal]:
     def edit(scenario: int) -> Edit:
         return fused(step, calls, fused_us(scenario), _HOST_SHARE_LEFT)
 
+    # The optimizer's loops over the parameters run between its launches, and fusing shortens those too.
+    host_calls = {step.sample.launches[index].host_call for index in launches_of(calls)}
+    upper_bound = replace(edit(LIKELY).upper_bound(), pauses=dict.fromkeys(host_calls, 0.0))
     optimizer_range = calls[0].inside(r"Optimizer\.step")
     has_stack = any(text.kind == "frame" for text in calls[0].enclosing)
     yield Proposal(
@@ -76,4 +80,5 @@ def detect(step: AnalysedStep) -> Iterator[Proposal]:
         amounts={"launches": len(launches_of(calls))},
         figures={"optimizer": name if optimizer_range else None},
         site=optimizer_range.name if optimizer_range and not has_stack else None,
+        upper_bound=upper_bound,
     )

@@ -142,7 +142,9 @@ def _autocast(step: AnalysedStep, calls: list[Call], half_tflops: float) -> Prop
             and not call.is_backward
             and min(call.launches) not in attention_launches
         }
-        return together([shortened(calls, new_us), faster_followers, *attention_edits, Edit(added=casts_us)])
+        host_calls = (step.sample.launches[min(call.launches)].host_call for call in calls)
+        casts = Edit(added=casts_us, host=dict.fromkeys(host_calls, constants.AUTOCAST_HOST_FACTOR[scenario]))
+        return together([shortened(calls, new_us), faster_followers, *attention_edits, casts])
 
     figures = {"half": half_tflops, "has_bf16": step.profile is not None and "bf16" in step.profile.ceilings}
     return Proposal("autocast", edit, calls, figures=figures, explains=())

@@ -3,6 +3,7 @@
 import os
 import shlex
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
@@ -12,7 +13,7 @@ from kperf.advice.advisor import Advisor
 from kperf.advice.changes import Change
 from kperf.analysis import findings
 from kperf.parsing.toml_writing import toml_table
-from kperf.records import HIGH, ReadOptions
+from kperf.records import ReadOptions
 from kperf.records.runs import Finding, leading
 from kperf.redaction import redact, secret_values
 from kperf.roofline.hardware import Catalog, Profile
@@ -60,27 +61,14 @@ class Predictor:
         tried_changes = _changes_of(advisor, tried)
         if not tried_changes:
             return None
-        kept_changes = _changes_of(advisor, since)
-        kept_gain_us = advisor.gain_us(advisor.combined(kept_changes))
-        joint = advisor.estimate([*kept_changes, *tried_changes])
-        likely_us = max(joint.likely - kept_gain_us, 0)
-        # The range keeps the proportions that it has when the remedies are applied alone. Behind a slow loader, they
-        # save nothing alone.
-        alone = advisor.estimate(tried_changes)
-        pattern = alone if alone.likely else joint
-        low_us, _, high_us = (likely_us * gain_us / pattern.likely if pattern.likely else 0 for gain_us in pattern)
-        # A kept remedy at its best, such as a loader that no longer sets the pace, leaves more to save.
-        best_us = advisor.gain_us(advisor.combined([*kept_changes, *tried_changes], HIGH))
-        best_us -= advisor.gain_us(advisor.combined(kept_changes, HIGH))
-        step_us = advisor.untraced_us - kept_gain_us
-        high_us = max(high_us, min(best_us, joint.high - kept_gain_us))
-        return [gain_us / step_us for gain_us in (low_us, likely_us, high_us)]
+        estimator = replace(advisor.estimator, applied=_changes_of(advisor, since))
+        return [gain_us / estimator.step_us for gain_us in estimator.signed_estimate(tried_changes)]
 
 
 def _changes_of(advisor: Advisor, tried: Remedies) -> list[Change]:
     """Returns the replay's changes for some remedies, with those that each of them includes."""
     wanted = {name for remedy in tried for name in (remedy, *remedies.for_trials()[remedy].includes)}
-    return [change for change in advisor.changes if change.remedy in wanted]
+    return [change.as_tried() for change in advisor.changes if change.remedy in wanted]
 
 
 def _change_row(confirmation: Confirmation, attempt: Attempt) -> dict[str, Any]:
