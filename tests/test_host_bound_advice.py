@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from kperf.runner.try_.search_record import Predictor
 from tests.support import ADD, PyTorch, steps
 
 GEMM = "nvjet_tst_64x8"
@@ -151,7 +152,8 @@ def test_each_model_of_a_step_costs_a_call_of_the_compiled_code(cli):
 
         return findings(cli, steps(build, 160 * OP_US + 10, name=f"models{models}"))["cuda-graph"]["gain_us"]
 
-    assert gain_us(1) - gain_us(4) == pytest.approx(3000, rel=0.1)
+    # Only one pass in two is a backward pass, so two of the four calls are trained.
+    assert gain_us(1) - gain_us(4) == pytest.approx(1000 + 2 * 150, rel=0.1)
 
 
 def test_gathering_the_gradients_for_a_foreach_op_is_not_other_host_work(cli):
@@ -206,3 +208,57 @@ def test_the_caller_of_a_librarys_attention_is_not_told_to_fuse_its_launches(cli
     cli("ingest", steps(build, 60))
     assert "cudnn_attention" in (output := cli("top").stdout)
     assert "fuse its" not in output
+
+
+@pytest.mark.parametrize(
+    ("op", "reason", "has_compile"),
+    [
+        ("aten::lstm", "leaves PyTorch's RNN modules in eager mode", True),
+        ("LeakyReluBackwardBackward0", "does not support this step's double backward pass", False),
+    ],
+)
+def test_the_compiler_is_not_advised_for_what_it_cannot_compile(cli, op, reason, has_compile):
+    def build(trace, now):
+        trace.op(op, now, now + 4 * OP_US)
+        training(trace, now)
+
+    found = findings(cli, steps(build, 160 * OP_US + 10))
+    assert reason in found["cuda-graph"]["change"]
+    assert "reduce-overhead" not in found["cuda-graph"]["change"]
+    assert ("compile" in found) == has_compile
+
+
+def small_model(trace, now):
+    """A model of eight launches, in a step of 48."""
+    trace.frame("nn.Module: Policy_0", now, now + 4 * OP_US - 1)
+    start = issue(trace, now, [*layers(1), *[("aten::add", ADD, {})] * 20])
+    end = issue(trace, start, layers(1))
+    trace.op(BACKWARD, start, end)
+    issue(trace, end, [("aten::mul_", ADD, {})] * 20)
+
+
+def test_graphs_around_a_small_model_are_left_to_a_capture_by_hand(cli):
+    finding = findings(cli, steps(small_model, 48 * OP_US + 10))["cuda-graph"]
+    assert "The graphs of `torch.compile` would save little" in finding["change"]
+    assert finding["gain_low_us"] == 0
+    assert finding["gain_pct"] > 50
+
+
+def test_try_predicts_the_compilers_graphs_and_not_a_capture_by_hand():
+    trace = [steps(small_model, 48 * OP_US + 10)]
+    predictor = Predictor([])
+    predictor.advise(trace)
+    low, likely, high = predictor.predict(trace, (), ("cuda-graph",))
+    assert low < likely < 0 < high
+
+
+def test_a_gain_within_the_hosts_noise_is_not_promised(cli):
+    def build(trace, now):
+        end = issue(trace, now, layers(20))
+        trace.range("Optimizer.step#Adam.step", end, end + 4 * OP_US)
+        names = ("lerp_", "mul_", "addcmul_", "addcdiv_")
+        issue(trace, end, [(f"aten::_foreach_{name}", "multi_tensor_apply_kernel", {}) for name in names])
+
+    finding = findings(cli, steps(build, 84 * OP_US + 10))["fuse-optimizer"]
+    assert 2 < finding["gain_pct"] < 5
+    assert finding["gain_low_us"] == 0

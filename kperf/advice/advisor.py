@@ -7,14 +7,13 @@ from functools import cached_property
 from typing import NamedTuple
 
 from kperf.advice import remedies
-from kperf.advice.changes import Change, Edits, Gain, common_figures, stack_of
+from kperf.advice.changes import Change, Gain, common_figures, stack_of
 from kperf.advice.detectors import DETECTORS, KERNEL_DETECTORS, tune
 from kperf.advice.estimator import Estimator
 from kperf.advice.proposal import Proposal
 from kperf.advice.step import AnalysedStep, Lateness, largest, site_of, total_us
 from kperf.records import LIKELY, Estimate, sample
 from kperf.records.runs import GainBasis, Regime
-from kperf.replay.edits import Edit
 from kperf.replay.regime import RankSamples, Replay
 from kperf.roofline.hardware import Profile
 
@@ -155,13 +154,6 @@ class Advisor:
         return gain_us > 0 and gain_us >= least_pct / 100 * self._step_without_stalls_us
 
     @cached_property
-    def _fast_host(self) -> tuple[Edits, float]:
-        """The edits that remove all of the host's pauses, and what they save."""
-        calls = (range(len(step.sample.host_calls) + 1) for step in self.steps)
-        edits = [Edit(pauses=dict.fromkeys(indices, 0.0), batch_period=0.0) for indices in calls]
-        return edits, self.estimator.gain_us(edits)
-
-    @cached_property
     def _loader_fix(self) -> tuple[Change, float] | None:
         """The change that lets a loader's workers keep up, and what it saves. None unless they set the pace."""
         fix = next((change for change in self.changes if change.remedy == "loader-workers"), None)
@@ -181,6 +173,7 @@ class Advisor:
 
     def _hidden_us(self, change: Change, gain_us: float) -> float | None:
         """Where the host and the GPU are equally slow, no one change saves much. Returns its gain with a fast host."""
-        edits, host_gain_us = self._fast_host
-        hidden_us = self.estimator.gain_us(self.estimator.together([edits, change.edits[LIKELY]])) - host_gain_us
+        estimator = self.estimator
+        with_fast_host = estimator.together([estimator.fast_host, change.edits[LIKELY]])
+        hidden_us = estimator.gain_us(with_fast_host) - estimator.host_bound_us
         return hidden_us if hidden_us - gain_us >= _HIDDEN_PCT / 100 * self.untraced_us else None

@@ -21,16 +21,16 @@ LEFT_BY_FUSED_ATTENTION = Estimate(0.35, 0.14, 0.02)
 LEFT_BY_FUSED_ADAM = Estimate(0.6, 0.41, 0.33)
 LEFT_BY_FUSED_OPTIMIZER = Estimate(0.9, 0.65, 0.45)  # for other optimizers; SGD with momentum makes 5 passes, not 8
 LEFT_IN_16_BITS = Estimate(1.0, 0.65, 0.5)  # of an activation function, a batch norm or a pooling op
-# Autocast casts the operands of a GEMM and their gradients, which multiplies the host's time for the call.
-AUTOCAST_HOST_FACTOR = Estimate(3.2, 2.5, 1.0)
+# Of the host's time for a GEMM under autocast, besides one cast. It made a host-bound ViT's step 26 % longer.
+AUTOCAST_HOST_FACTOR = Estimate(2.8, 1.0, 1.0)
 LEFT_OF_A_CONVOLUTION = Estimate(1.15, 0.95, 0.8)  # not counting its transposes, which are removed
 
 # torch.compile turned each chain of small ops into one or two kernels, which took this multiple of the chain's longest
 # op. The low scenario covers Hugging Face models, which lose their causal attention kernel when they are compiled.
 FUSED_CHAIN_FACTOR = Estimate(2.9, 1.25, 0.8)
 # Default `torch.compile` saves little on the host: Python still launches each generated kernel, and checks the guards.
-# Eight host-bound public scripts saved from -0.2 to 0.95 of the host's time for their fused ops, and 0.5 in the median.
-LEFT_OF_A_FUSED_LAUNCH = Estimate(1.15, 0.5, 0.0)
+# Host-bound public scripts saved from -0.2 to all of the host's time for their fused ops.
+LEFT_OF_A_FUSED_LAUNCH = Estimate(1.15, 0.25, 0.0)
 COMPILED_PASS_US = Estimate(1500, 1000, 0)  # the host's time to enter and leave a compiled forward and backward pass
 COMPILED_CALL_US = Estimate(300, 150, 0)  # the same for a call with no backward pass
 # Graphs leave this for each parameter: its address is checked, and its gradient is accumulated in eager mode.
@@ -52,7 +52,7 @@ LEFT_OF_A_LIBRARY_PAUSE = Estimate(1.0, 0.1, 0.0)  # the trace does not show why
 MARGIN = 0.15  # a range extends at least this far to each side, because a gain is the difference of two noisy times
 # And at least this share of the time in which the GPU waits for the host. Two processes of one public script differed
 # by 5 % in the median, and by up to 15 %.
-HOST_NOISE = 0.08
+HOST_NOISE = 0.1
 LOADER_NOISE = 0.2  # the same where a loader's workers set the pace
 DEFAULT_HOST_LINK_GBS = 32  # PCIe 4, for a GPU whose profile has no host link
 OVERLAPPED_COPY_SHARE = Estimate(0.5, 0.9, 1.0)  # the share of a copy that a second stream hides; a judgement

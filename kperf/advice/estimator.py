@@ -54,6 +54,16 @@ class Estimator:
     def gain_us(self, edits: Edits, profiler_cost: float = OVERHEAD.likely) -> float:
         return max(self._signed_gain_us(edits, profiler_cost), 0)
 
+    @cached_property
+    def fast_host(self) -> Edits:
+        """The edits that remove all of the host's time between its API calls."""
+        calls = (range(len(step.sample.host_calls) + 1) for step in self.steps)
+        return [Edit(pauses=dict.fromkeys(indices, 0.0), batch_period=0.0) for indices in calls]
+
+    @cached_property
+    def host_bound_us(self) -> float:
+        return self.gain_us(self.fast_host)
+
     def estimate(self, changes: Sequence[Change]) -> Estimate:
         """Returns what the changes save together. A range that would include a loss starts at zero."""
         return Estimate._make(max(gain_us, 0) for gain_us in self.signed_estimate(changes))
@@ -81,9 +91,8 @@ class Estimator:
         first = self.steps[0]
         if not first.is_steady or first.is_kernel_benchmark:
             return share * abs(likely_us)
-        host_bound_us = self.step_us - self.replay.busiest_stream_us(self.baseline)
         noise = constants.LOADER_NOISE if self._waits_for_loader else constants.HOST_NOISE
-        return max(share * abs(likely_us), noise * host_bound_us)
+        return max(share * abs(likely_us), noise * self.host_bound_us)
 
     @cached_property
     def _without_loader(self) -> Edits:

@@ -206,6 +206,7 @@ def detect(step: AnalysedStep) -> Iterator[Proposal]:
         "optimizer": optimizer.name_of(step),
         "is_only_by_hand": is_only_by_hand,
         "obstacle": compiler.obstacle,
+        "accumulates": len(step.micro_batches) > 1,
     }
     yield Proposal(
         "cuda-graph",
