@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 
 import kperf
-from kperf.gpu import benchmarks
+from kperf.gpu.bench import benchmarks
 
 NCU_CALLS = 5
 

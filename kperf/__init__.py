@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from kperf.api import Database, advise, assess, launches, limit
     from kperf.errors import KperfError
-    from kperf.gpu.benchmarks import benchmark
+    from kperf.gpu.bench.declarations import benchmark
     from kperf.gpu.modules import annotate
     from kperf.gpu.ranges import op, regime
     from kperf.gpu.torch_capture import capture
@@ -34,7 +34,7 @@ _HOMES = {
     "limit": "api",
     "KperfError": "errors",
     "annotate": "gpu.modules",
-    "benchmark": "gpu.benchmarks",
+    "benchmark": "gpu.bench.declarations",
     "op": "gpu.ranges",
     "regime": "gpu.ranges",
     "capture": "gpu.torch_capture",

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import torch
 
-from kperf.gpu.timing import GpuTimer
+from kperf.gpu.bench.timing import GpuTimer
 
 SPIN_CYCLES = 4_000_000  # about 2 ms, so that each implementation gets few calls and the file stays small
 

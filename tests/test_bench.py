@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import kperf
-from kperf.gpu import checking, timing_analysis
+from kperf.gpu.bench import checking, timing_analysis
 from kperf.runner.bench import bench_sweeps
 from tests.support import ROOT, write
 

@@ -6,7 +6,7 @@ import json
 import pytest
 
 from kperf.errors import KperfError
-from kperf.gpu.timing_analysis import Recording, calls_by_implementation, summarize
+from kperf.gpu.bench.timing_analysis import Recording, calls_by_implementation, summarize
 from tests.support import ROOT
 
 FIXTURE = json.loads(gzip.decompress((ROOT / "tests/fixtures/gpu-timer.json.gz").read_bytes()))

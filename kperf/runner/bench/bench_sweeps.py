@@ -154,7 +154,9 @@ def _run_process(sweep: Sweep, folder: Path, log: Path, on_progress: Callable[[S
     earlier_failures = len(sweep.failed)
     monitor = _Monitor(sweep, folder, on_progress)
     try:
-        ended = processes.run([sys.executable, "-m", "kperf.gpu.sweep", str(folder)], log, should_stop=monitor.poll)
+        ended = processes.run(
+            [sys.executable, "-m", "kperf.gpu.bench.sweep", str(folder)], log, should_stop=monitor.poll
+        )
     finally:
         monitor.poll(0)  # reads the last events
     has_reported_failure = ended.status == 0 and len(sweep.failed) > earlier_failures

@@ -12,12 +12,11 @@ from typing import Any
 import torch
 
 from kperf.errors import KperfError
-from kperf.gpu import benchmarks, timing
-from kperf.gpu.benchmarks import Implementations, Workload
-from kperf.gpu.checking import Checker, Verdict, seed
-from kperf.gpu.timing_analysis import Call, summarize
+from kperf.gpu.bench import declarations, timing
+from kperf.gpu.bench.checking import Checker, Verdict, seed
+from kperf.gpu.bench.timing_analysis import Call, summarize
+from kperf.gpu.bench.workloads import BUILD, Implementations, Workload
 
-BUILD = ""  # stands for the implementation's name while the workload's function builds the inputs
 _LEFT_RUNNING = "it leaves work running on another stream"
 _STATUS_BYTES = 1024  # the status is padded to one size, so that a single write replaces it
 _MAX_MESSAGE_LENGTH = 300
@@ -52,6 +51,7 @@ class _Sweep:
 
     def rows(self, workload: Workload, failed: list[str]) -> Iterator[dict[str, Any]]:
         """Checks and times each implementation that has not failed, and yields its row."""
+        self.failed = failed
         calls = self._build(workload, 0)
         reference = workload.reference_among(list(calls))
         subject = next((impl for impl in calls if impl != reference), reference)
@@ -94,7 +94,7 @@ class _Sweep:
     def _build(self, workload: Workload, random_seed: int) -> Implementations:
         self.reporter.announce(BUILD)
         seed(random_seed)
-        return workload.build(torch)
+        return workload.build(self.reporter.announce, self.failed)
 
     def _run_reference(self, checker: Checker, reference: str) -> bool:
         self.reporter.announce(reference)
@@ -189,7 +189,7 @@ def main(folder: Path) -> None:
     plan = json.loads((folder / "plan").read_text())
     reporter = Reporter(folder)
     try:
-        workloads = benchmarks.load(Path(plan["file"]).absolute())
+        workloads = declarations.load(Path(plan["file"]).absolute())
         if not workloads:
             raise KperfError("it has no function with @kperf.benchmark(…)")
         selections = [text.split() for text in plan["select"] or [""]]

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from kperf.gpu.benchmarks import Implementations
-from kperf.gpu.timing_analysis import Call, Recording, calls_by_implementation
+from kperf.gpu.bench.timing_analysis import Call, Recording, calls_by_implementation
+from kperf.gpu.bench.workloads import Implementations
 
 Announce = Callable[[str], None]  # is told which implementation is about to run
 

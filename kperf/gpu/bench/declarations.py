@@ -4,16 +4,16 @@ import importlib.util
 import inspect
 import itertools
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
 from kperf.errors import KperfError
+from kperf.gpu.bench.workloads import Announce, Implementations, Workload
 from kperf.records import dtypes, shapes
 
 F = TypeVar("F", bound=Callable[..., Any])
-Implementations = dict[str, Callable[[], Any]]
 _USUAL_REFERENCES = ("reference", "ref", "torch", "pytorch", "eager", "baseline")
 _TORCH_NAMES = {
     "fp64": "float64",
@@ -27,14 +27,16 @@ _TORCH_NAMES = {
 }
 
 
-@dataclass(frozen=True)
-class Workload:
+@dataclass
+class Declared(Workload):
+    """One combination of the parameters of a function with `@kperf.benchmark`."""
+
     function: Callable[..., Any]
     name: str
     keys: Mapping[str, Any]
     op: str | Callable[..., str] | None
     reference: str | None
-    tolerance: float | None
+    tolerance: float | None = None
 
     def parameter_texts(self) -> dict[str, str]:
         return {key: _parameter_text(key, value) for key, value in self.keys.items()}
@@ -59,8 +61,10 @@ class Workload:
             shape = f"{self.op} {shapes.render(texts)}"
         return shape if "=" in shape.split()[0] else f"op={shape}"
 
-    def build(self, torch: Any) -> Implementations:
+    def build(self, announce: Announce, skipped: Collection[str]) -> Implementations:
         """Calls the user's function with the parameters that it accepts, and returns its implementations."""
+        import torch  # declaring a benchmark does not need it
+
         arguments = {
             key: _torch_dtype(torch, value) if key.endswith("dtype") else value for key, value in self.keys.items()
         }
@@ -101,7 +105,7 @@ def benchmark(
 
     def declare(function: F) -> F:
         for name, keys in _combinations(workloads or {"": {}}, axes):
-            DECLARED.append(Workload(function, name, keys, op, reference, tolerance))
+            DECLARED.append(Declared(function, name, keys, op, reference, tolerance))
         return function
 
     return declare

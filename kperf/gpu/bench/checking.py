@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from kperf.gpu.benchmarks import Implementations
+from kperf.gpu.bench.workloads import Implementations
 
 Tensors = list[Any]
 _TOLERANCES = {8: 1e-9, 4: 1e-4, 2: 5e-3, 1: 0.25}  # by the size of a real number in bytes
