@@ -4,22 +4,20 @@ import json
 import os
 import platform
 import sys
-import traceback
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from kperf.errors import KperfError
-from kperf.gpu.bench import declarations, timing
+from kperf.gpu.bench import loading, timing
 from kperf.gpu.bench.checking import Checker, Verdict, seed
+from kperf.gpu.bench.failures import log_and_describe
 from kperf.gpu.bench.timing_analysis import Call, summarize
 from kperf.gpu.bench.workloads import BUILD, Implementations, Workload
 
 _LEFT_RUNNING = "it leaves work running on another stream"
 _STATUS_BYTES = 1024  # the status is padded to one size, so that a single write replaces it
-_MAX_MESSAGE_LENGTH = 300
 _AMD_CACHE_BYTES = 256 << 20  # AMD GPUs have an Infinity Cache of up to this size behind their L2
 
 
@@ -167,36 +165,14 @@ def _machine() -> dict[str, Any]:
     return machine
 
 
-def _log_and_describe(error: BaseException) -> str:
-    """Prints the traceback, and returns a one-line description that names the line in the user's file."""
-    traceback.print_exception(error)
-    if isinstance(error, KperfError):
-        return str(error)
-    user_frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == sys.argv[0]]
-    location = f" at line {user_frames[-1].lineno}" if user_frames else ""
-    first_line = next(iter(str(error).strip().splitlines()), "")
-    return f"{type(error).__name__}{location}: {first_line[:_MAX_MESSAGE_LENGTH]}"
-
-
-def _matches(workload: Workload, words: list[str]) -> bool:
-    """Returns whether each word is part of the function's or the workload's name, a parameter value, or key=value."""
-    names = f"{workload.described()['label']} {workload.name}"
-    parameters = {text for key, value in workload.parameter_texts().items() for text in (value, f"{key}={value}")}
-    return all(word in parameters or word in names for word in words)
-
-
 def main(folder: Path) -> None:
     plan = json.loads((folder / "plan").read_text())
     reporter = Reporter(folder)
     try:
-        workloads = declarations.load(Path(plan["file"]).absolute())
-        if not workloads:
-            raise KperfError("it has no function with @kperf.benchmark(…)")
-        selections = [text.split() for text in plan["select"] or [""]]
-        workloads = [workload for workload in workloads if any(_matches(workload, words) for words in selections)]
+        workloads = loading.selected_workloads(plan)
         reporter.report(workloads=[workload.described() for workload in workloads])
     except Exception as error:
-        reporter.report(refused=_log_and_describe(error))
+        reporter.report(refused=log_and_describe(error))
         return
     sweep = _Sweep(plan, reporter)
     for index in range(plan["first"], len(workloads)):
@@ -207,7 +183,7 @@ def main(folder: Path) -> None:
                 reporter.report(rows=list(sweep.rows(workloads[index], failed)), **_machine())
                 break
             except Exception as error:
-                reporter.report(failed=[index, reporter.impl], problem=_log_and_describe(error))
+                reporter.report(failed=[index, reporter.impl], problem=log_and_describe(error))
                 failed.append(reporter.impl)
                 if not _is_gpu_usable():
                     return
