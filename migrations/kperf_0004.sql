@@ -103,7 +103,7 @@ CREATE TABLE measurement (
 	record_hash TEXT NOT NULL,
 	line_start INTEGER,
 	line_end INTEGER,
-	source_rows TEXT, trimmed_us DOUBLE, total_us DOUBLE, leftover BOOLEAN DEFAULT 0 NOT NULL, assumption TEXT, shared_bytes BIGINT, correct BOOLEAN, max_error DOUBLE, kernel_us DOUBLE, kernel_share DOUBLE, waves DOUBLE, occupancy_pct DOUBLE, blocks BIGINT, threads BIGINT, registers BIGINT, smem_bytes BIGINT, sms BIGINT, capability TEXT, occupancy_limit TEXT, counters TEXT,
+	source_rows TEXT, trimmed_us DOUBLE, total_us DOUBLE, leftover BOOLEAN DEFAULT 0 NOT NULL, assumption TEXT, shared_bytes BIGINT, correct BOOLEAN, max_error DOUBLE, kernel_us DOUBLE, kernel_share DOUBLE, waves DOUBLE, occupancy_pct DOUBLE, blocks BIGINT, threads BIGINT, registers BIGINT, smem_bytes BIGINT, sms BIGINT, capability TEXT, occupancy_limit TEXT, counters TEXT, written_bytes BIGINT,
 	CONSTRAINT ck_measurement_amounts CHECK (bytes >= 0 AND flops >= 0 AND calls > 0 AND launches > 0),
 	CONSTRAINT ck_measurement_hash CHECK (length(record_hash) = 12),
 	CONSTRAINT ck_measurement_lines CHECK (line_start >= 1 AND line_end >= line_start),
@@ -364,8 +364,8 @@ CREATE TABLE "measurement_floor" (
 	flags TEXT NOT NULL,
 	recoverable_total_us DOUBLE,
 	CONSTRAINT pk_measurement_floor PRIMARY KEY (measurement_id),
-	CONSTRAINT ck_measurement_floor_times CHECK (floor_us >= 0 AND recoverable_us >= 0),
 	CONSTRAINT ck_measurement_floor_reason CHECK (floor_us IS NOT NULL OR floor_note IS NOT NULL),
+	CONSTRAINT ck_measurement_floor_times CHECK (floor_us >= 0 AND recoverable_us >= 0),
 	CONSTRAINT fk_measurement_floor_measurement_id FOREIGN KEY(measurement_id) REFERENCES measurement (id) ON DELETE CASCADE,
 	CONSTRAINT ck_measurement_floor_bound CHECK (roof IN ('memory', 'compute', 'link') AND bound IN ('memory', 'compute', 'link', 'latency'))
 );

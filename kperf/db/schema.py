@@ -227,7 +227,7 @@ measurement = Table(
     *_required(Double, "time_us"),
     *_optional(Double, "p10_us p90_us trimmed_us own_us total_own_us total_us regime_own_us traced_share_pct"),
     *_optional(Double, "comm_us idle_before_us uncounted_us stated_floor_us stated_pct"),
-    *_optional(BigInteger, "bytes shared_bytes flops counted_bytes counted_flops"),
+    *_optional(BigInteger, "bytes shared_bytes written_bytes flops counted_bytes counted_flops"),
     *_optional(Text, "op peak_class formula no_floor assumption"),
     *_required(Text, "raw_text record_hash"),  # a long text is in `measurement_text` instead
     *_optional(Integer, "line_start line_end"),

@@ -103,7 +103,7 @@ FIELDS: dict[str, Check] = {
     "assumption": _TEXT,
     **dict.fromkeys(("time_us", "p10_us", "p90_us", "trimmed_us"), _TIME),
     **dict.fromkeys(("own_us", "total_own_us", "total_us", "comm_us", "idle_before_us", "uncounted_us"), _DURATION),
-    **dict.fromkeys(("bytes", "flops", "counted_bytes", "counted_flops"), _AMOUNT),
+    **dict.fromkeys(("bytes", "written_bytes", "flops", "counted_bytes", "counted_flops"), _AMOUNT),
     **{"calls": _COUNT, "launches": _COUNT, "process": _INDEX, "device": _INDEX},
     "traced_share_pct": (_within(0, 100.001), "a percentage from 0 to 100"),
     **dict.fromkeys(("comparable", "leftover"), _FLAG),
@@ -117,7 +117,7 @@ _LAUNCH = {
 }
 KEYS: dict[str, Check] = {
     **FIELDS,
-    **dict.fromkeys(("kernel", "file", "hardware", "regime", "regime_name", "notes", "op"), _TEXT),
+    **dict.fromkeys(("kernel", "file", "hardware", "regime", "regime_name", "notes", "op", "formula"), _TEXT),
     **dict.fromkeys(("floor_us", "pct_of_floor"), (_within(0, 1e15), "a number from 0, without quotes")),
     "kernels": (lambda value: isinstance(value, list) and all(map(_is_kernel, value)), "a list of kernel names"),
     "launch": (
@@ -125,7 +125,8 @@ KEYS: dict[str, Check] = {
         "a table as `kperf export` writes it",
     ),
 }
-_INTEGERS = {"bytes", "flops", "counted_bytes", "counted_flops", "calls", "launches", "process", "device"}
+_INTEGERS = {"bytes", "written_bytes", "flops", "counted_bytes", "counted_flops"}
+_INTEGERS |= {"calls", "launches", "process", "device"}
 _PARTS: list[tuple[Any, list[Any]]] = [
     (part, [part._field_defaults.get(name) for name in part._fields]) for part in (Subject, Times, Stated)
 ]

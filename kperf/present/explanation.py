@@ -7,7 +7,14 @@ from kperf.queries.frames import Record, records
 from kperf.queries.provenance import Explanation
 from kperf.records.runs import Finding, GainBasis
 from kperf.redaction import redact
-from kperf.roofline.floors import FLAGS, RECOVERABLE, counted_compute_floors_us, counted_flops_by_class, peak_for
+from kperf.roofline.floors import (
+    FLAGS,
+    RECOVERABLE,
+    cached_output_bytes,
+    counted_compute_floors_us,
+    counted_flops_by_class,
+    peak_for,
+)
 from kperf.roofline.hardware import Ceiling, Profile
 from kperf.wording import estimate, micros, place
 
@@ -44,7 +51,12 @@ def _floor_steps(explanation: Explanation, profile: Profile) -> dict[str, str]:
     shares = {"SOL": ratio}
     if row["sol_pct"] is None:
         shares = {"bandwidth used": ratio, "SOL": "unknown: it may need less than the traffic that was measured"}
+    traffic = {}
+    if cached_bytes := cached_output_bytes(explanation.record, profile):
+        deduction = f"{moved_bytes + cached_bytes:,} B − {cached_bytes:,} B of output that may stay in L2"
+        traffic = {"DRAM traffic": f"{deduction} = {moved_bytes:,} B"}
     return {
+        **traffic,
         name: f"{moved_bytes:,} B / {bandwidth.value:g} GB/s = {transfer_us:.3f} µs",
         "compute floor": _compute_floor(explanation),
         "latency floor": f"{latency_us:g} µs" if latency_us else "unknown: the profile has none",

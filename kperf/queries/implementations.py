@@ -89,7 +89,7 @@ def _results(connection: Connection, run_ids: list[int]) -> list[Record]:
         connection,
         "SELECT m.id, m.run_id, r.name AS run, r.subject, m.contest, m.label AS op, m.shape, m.dtype, m.impl, "
         "coalesce(m.workload, m.shape) AS workload, m.time_us, m.comparable, m.correct, m.bytes, m.peak_class, "
-        "f.floor_us, f.sol_pct FROM measurement m JOIN run r ON r.id = m.run_id "
+        "f.memory_floor_us, f.floor_us, f.sol_pct FROM measurement m JOIN run r ON r.id = m.run_id "
         f"JOIN measurement_floor f ON f.measurement_id = m.id WHERE m.run_id IN ({id_list(run_ids)}) "
         "AND r.is_current AND r.subject IS NOT NULL AND m.contest IS NOT NULL ORDER BY m.id",
     )
@@ -108,8 +108,11 @@ def _ratio_band(ratio: float | None, alternatives: list[str]) -> str:
 def _sol_band(row: Record, profile: Profile | None) -> str:
     if row["sol_pct"] is None or profile is None:
         return "not rated"
+    bandwidth = profile.ceiling("bandwidth")
+    # The memory floor leaves out the output that stays in L2, so the DRAM rate is worked back from it.
+    dram_gbs = bandwidth and row["memory_floor_us"] and bandwidth.value * row["memory_floor_us"] / row["time_us"]
     rates = (
-        (profile.ceiling("bandwidth"), row["bytes"] and row["bytes"] / row["time_us"] / 1e3),
+        (bandwidth, dram_gbs),
         (profile.ceiling(row["peak_class"]), row["tflops"]),
     )
     exceeds_datasheet = any(rate and limit and limit.datasheet and rate > limit.datasheet for limit, rate in rates)

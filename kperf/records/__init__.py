@@ -105,6 +105,7 @@ class Stated(NamedTuple):
     stated_floor_us: float | None = None
     stated_pct: float | None = None
     max_error: float | None = None  # of its result, against the reference's
+    written_bytes: int | None = None  # the part of its bytes that is output, and may stay in L2
 
 
 class Launch(NamedTuple):

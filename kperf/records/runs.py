@@ -48,6 +48,7 @@ class Row(NamedTuple):
     op: str | None = None
     bytes: int | None = None
     shared_bytes: int | None = None
+    written_bytes: int | None = None
     flops: int | None = None
     peak_class: str | None = None
     no_floor: str | None = None

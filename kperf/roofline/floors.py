@@ -35,6 +35,7 @@ _OVERLAPPED_BELOW = 0.8  # of the traced time; the flag's description quotes it
 _SUSPECT_ABOVE_PCT = 105  # allows for the error of a measured ceiling; the flag's description quotes it
 _SM_BUSY_MARGIN = 1.05  # the SMs may seem this much busier than their busiest pipeline, with no other work
 _STATED_PCT_TOLERANCE = 0.5
+_OUTPUT_SHARE_OF_CACHE = 0.5  # on an H100, about 21 MB of a kernel's output is still in the 50 MiB L2 when it ends
 WRONG = "its result is wrong, so its time says nothing"
 UNDECLARED = "no op or bytes are declared for it"
 RECOVERABLE = (
@@ -44,6 +45,13 @@ RECOVERABLE = (
 
 def recoverable_us(time_us: float, own_us: float | None, floor_us: float, latency_us: float | None) -> float:
     return max(0.0, min(time_us - max(floor_us, latency_us or 0.0), time_us if own_us is None else own_us))
+
+
+def cached_output_bytes(row: Row, profile: Profile) -> int:
+    """Returns how much of the output may still be in the cache when a call ends, and so costs no DRAM time."""
+    if not (row.written_bytes and row.bytes) or row.peak_class in LINKS:
+        return 0
+    return min(row.written_bytes, row.bytes, int(_OUTPUT_SHARE_OF_CACHE * profile.cache_bytes))
 
 
 def floor(row: Row, profile: Profile | None) -> Floor:
@@ -139,7 +147,8 @@ def _floor(row: Row, profile: Profile | None) -> Floor:
     if row.assumption:
         flags.append("estimated")
 
-    memory_us = row.bytes / rate.value / 1e3
+    cached_bytes = 0 if counted else cached_output_bytes(row, profile)
+    memory_us = (row.bytes - cached_bytes) / rate.value / 1e3
     compute_us = _compute_floor_us(row, profile)
     if counted:
         compute_us = _counted_compute_us(row, profile, memory_us)

@@ -29,6 +29,8 @@ def with_work(reading: Reading, library: OpLibrary, default_dtype: str | None = 
         rows.append(row)
         stated = _stated_work(row.stated)
         if not keys:
+            formula = row.keys.get("formula")  # how a record came by its bytes and FLOPs
+            stated = stated._replace(formula=formula if isinstance(formula, str) else None)
             works.append(_with_typed_peak(row, stated, default_dtype))
             continue
         overrides = {"bytes": stated.bytes, "flops": stated.flops, "peak_class": stated.peak_class}

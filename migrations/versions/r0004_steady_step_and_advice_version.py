@@ -19,6 +19,7 @@ down_revision = "kperf_0003"
 
 COLUMNS: dict[str, dict[str, Any]] = {
     "run": {"advised_by": sa.Text, "series": sa.Text, "measured_at": sa.DateTime},
+    "measurement": {"written_bytes": sa.BigInteger},
     "finding": {"action": sa.Text, "hidden_gain_us": sa.Double},
     "timeline": {
         "kept_steps": sa.BigInteger,
