@@ -84,9 +84,16 @@ def _schema(function: Any) -> _Schema:
     if kinds.takes_shape_of_self(name) or (is_in_place and name in kinds.OVERWRITE_SELF_IN_PLACE):
         unread.add("self")
     defaults = {argument.name: argument.default_value for argument in arguments}
-    is_composite = torch._C._dispatch_has_kernel(function.name()) and function.has_kernel_for_dispatch_key(_COMPOSITE)
     written_names = tuple(argument.name for argument in written)
-    return _Schema(op, name, tags, defaults, written_names, frozenset(unread), is_composite)
+    return _Schema(op, name, tags, defaults, written_names, frozenset(unread), _is_composite(function.name()))
+
+
+def _is_composite(overload: str) -> bool:
+    """Returns whether C++ implements the op only by calling others. A decomposition in Python does not count."""
+    if not torch._C._dispatch_has_kernel(overload):
+        return False
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    return has_kernel(overload, "CompositeImplicitAutograd") and not has_kernel(overload, "CUDA")
 
 
 class _Recorder(TorchDispatchMode):  # type: ignore[misc]
