@@ -2,11 +2,12 @@
 
     python benchmarks/reference_floors.py KernelBench/level1 KernelBench/level2 --times baseline_time_torch.json
 
-The problems run on fake tensors, so they need neither a GPU nor its memory. A file of times has KernelBench's form:
-{"level1": {"1_name.py": {"min": milliseconds}}}.
+The problems run on fake tensors, so they need neither a GPU nor its memory. One that gets no floor there runs again on
+the CPU. A file of times has KernelBench's form: {"level1": {"1_name.py": {"min": milliseconds}}}.
 """
 
 import argparse
+import contextlib
 import json
 import runpy
 import time
@@ -22,8 +23,15 @@ from kperf.roofline import floors, hardware
 
 
 def problem_work(path: Path, device: str) -> dict[str, Any]:
+    with contextlib.suppress(Exception), FakeTensorMode(allow_non_fake_inputs=True), torch.device(device):
+        if "no_floor" not in (work := forward_work(path)):
+            return work
+    return forward_work(path) | {"real_tensors": True}
+
+
+def forward_work(path: Path) -> dict[str, Any]:
     problem = runpy.run_path(str(path))
-    with FakeTensorMode(allow_non_fake_inputs=True), torch.device(device), torch.no_grad():
+    with torch.no_grad():
         model = problem["Model"](*problem["get_init_inputs"]())
         inputs = problem["get_inputs"]()
         start = time.perf_counter()
@@ -46,7 +54,7 @@ def main() -> None:
         try:
             row |= problem_work(path, arguments.device)
         except Exception as error:
-            row["no_floor"] = f"it does not run on fake tensors: {error!r:.200}"
+            row["no_floor"] = f"it does not run: {error!r:.200}"
         if "no_floor" not in row:
             work = {key: value for key, value in row.items() if key in Row._fields}
             row["floor_us"] = floors.floor(Row(time_us=1e12, **work), profile).floor_us

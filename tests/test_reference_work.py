@@ -5,7 +5,7 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
-from kperf.gpu.bench.reference_work import work_of  # noqa: E402
+from kperf.gpu.bench.reference_work import masks, work_of  # noqa: E402
 from kperf.gpu.bench.reference_work.byte_sets import ByteSet, Layout  # noqa: E402
 
 F = torch.nn.functional
@@ -305,3 +305,92 @@ def test_sets_of_bytes_agree_with_sets_of_offsets():
         for byte_set, expected in ((first | second, in_first | in_second), (first - second, in_first - in_second)):
             assert byte_set.size == len(expected) * offsets.itemsize
             assert (byte_set.elements(layout) == np.isin(view, list(expected))).all()
+
+
+def test_indices_into_a_table_too_large_for_a_mask_still_count_once(monkeypatch):
+    monkeypatch.setattr(masks, "MAX_ELEMENTS", 100)
+    table, index, new = randn(1000), torch.tensor([900, 7, 7]), randn(3)
+    assert counts(lambda: table[index])[:2] == (2 * 4 + 3 * 8, 3 * 4)
+    assert counts(lambda: table.index_add_(0, index, new))[:2] == (2 * 4 + 3 * 8 + 3 * 4, 2 * 4)
+
+
+def test_what_is_computed_twice_counts_once():
+    x, weight = randn(M, K).half(), randn(K, N).half()
+    assert counts(lambda: [(x.float() @ weight.float()).relu() for _ in range(2)])[2] == 2 * M * N * K
+    assert counts(lambda: [(x.mul_(2) @ weight).relu() for _ in range(2)])[2] == 2 * 2 * M * N * K
+
+
+def test_a_dense_mixture_of_experts_needs_only_the_routed_ones():
+    x, experts = randn(3, K), randn(8, K, N)
+    routing = F.one_hot(torch.tensor([5, 5, 2]), 8).float()
+    needed = 4 * (3 * K + 2 * K * N)
+
+    def outputs():
+        return torch.stack([(x @ expert).relu() for expert in experts], 1)
+
+    assert counts(lambda: (outputs() * routing[..., None]).sum(1)) == (needed + 4 * 24, 4 * 3 * N, 2 * 3 * K * N)
+    assert counts(lambda: routing[:, None] @ outputs()) == (needed + 4 * 3, 4 * 3 * N, 2 * 3 * (K + 1) * N)
+
+
+def test_the_gradient_of_a_plain_sum_needs_no_matmul():
+    x, weight = randn(M, K), randn(K, N, requires_grad=True)
+    assert counts(lambda: (x @ weight).sum().backward()) == (4 * M * K, 4 * K * N, 2 * K)
+
+
+def test_large_negative_data_are_no_mask():
+    x, y = randn(M, K), torch.linspace(-1e5, 1e5, M * K).view(M, K)
+    assert counts(lambda: x + y)[0] == 2 * 4 * M * K
+
+
+def test_an_op_with_a_decomposition_in_python_runs_whole():
+    import torch._decomp  # registers the decompositions
+
+    x = randn(1, 2, 4, 4)
+    assert counts(lambda: torch.nn.functional.interpolate(x, scale_factor=2))[:2] == (4 * 32, 4 * 128)
+
+
+def test_the_fast_path_of_a_transformer_layer_is_counted_op_by_op():
+    layer, x = torch.nn.TransformerEncoderLayer(K, HEADS, M, batch_first=True).eval(), randn(1, LENGTH, K)
+    with torch.no_grad():
+        assert counts(lambda: layer(x))[2] == 2 * LENGTH * K * (4 * K + 2 * M + 2 * LENGTH)
+
+
+def meta(*shape, dtype=torch.float16):
+    return torch.empty(shape, device="meta", dtype=dtype)
+
+
+CUDA_ATTENTION = {
+    "flash": lambda q, k, v: torch.ops.aten._scaled_dot_product_flash_attention(q, k, v, 0.0, True),
+    "efficient": lambda q, k, v: torch.ops.aten._scaled_dot_product_efficient_attention(q, k, v, None, True, 0.0, True),
+    "cudnn": lambda q, k, v: torch.ops.aten._scaled_dot_product_cudnn_attention(q, k, v, None, True, 0.0, True),
+}
+
+
+@pytest.mark.parametrize("backend", CUDA_ATTENTION)
+def test_the_attention_ops_of_cuda(backend):
+    q, k, v = (meta(1, HEADS, LENGTH, DIM).requires_grad_() for _ in range(3))
+    gradient = meta(1, HEADS, LENGTH, DIM)
+    size, matmul_flops = 2 * HEADS * LENGTH * DIM, 2 * HEADS * DIM * CAUSAL_PAIRS
+    attend = CUDA_ATTENTION[backend]
+    assert counts(lambda: attend(q, k, v)[0]) == (3 * size, size, 2 * matmul_flops)
+    assert counts(lambda: attend(q, k, v)[0].backward(gradient)) == (4 * size, 3 * size, 6 * matmul_flops)
+
+
+def test_the_other_ops_of_cuda():
+    aten = torch.ops.aten
+    tokens, state = meta(LENGTH, 2, K), meta(1, 2, N)
+    weights = [meta(4 * N, K), meta(4 * N, N)]
+    lstm = (tokens, weights, 2, None, state, state, 2, N, 0, 1, False, 0.0, False, False, [], None)
+    read = 2 * (tokens.numel() + state.numel() + 4 * N * (K + N))
+    assert counts(lambda: aten._cudnn_rnn(*lstm)[0]) == (read, 2 * LENGTH * 2 * N, 4 * LENGTH * 4 * N * (K + N))
+
+    x, weight = meta(M, K, dtype=torch.float8_e4m3fn), meta(N, K, dtype=torch.float8_e4m3fn)
+    scale = meta(dtype=torch.float32)
+    work = work_of(lambda: torch._scaled_mm(x, weight.t(), scale, scale, out_dtype=torch.bfloat16))
+    assert (work["bytes"], work["flops"], work["peak_class"]) == ((M + N) * K + 4 + 2 * M * N, 2 * M * N * K, "fp8")
+
+    rows, gain = meta(M, K), meta(K)
+    assert counts(lambda: aten.native_dropout(rows, 0.1, True)[0])[:2] == (2 * M * K, 2 * M * K)
+    assert counts(lambda: aten._fused_rms_norm(rows, [K], gain, 1e-6)[0])[:2] == (2 * (M + 1) * K, 2 * M * K)
+    norm = (rows, gain, gain, None, None, True, 0.1, 1e-5)
+    assert counts(lambda: aten.cudnn_batch_norm(*norm)[0])[:2] == (2 * (M + 1) * K, 2 * M * K)

@@ -47,6 +47,7 @@ class _Walk:
         self.uses: dict[Storage, Use] = {}
         self.matrix_flops: Counter[tuple[str, str]] = Counter()  # by peak class and op
         self.vector_flops: Counter[str] = Counter()  # by op
+        self.counted_flops: Counter[int] = Counter()  # by computation
         self.unplaced_bytes = 0
         self.assumptions = [_CONSTANT] if recording.is_constant else []
         self.without_formula: set[str] = set()
@@ -100,7 +101,7 @@ class _Walk:
         use = Use() if storage.is_input else self.uses.get(storage, Use())
         self._count(step, demand, use)
         for view in views_in(step.results):
-            written = view.bytes(demand.written if view is step.result else None)
+            written = demand.written if view is step.result and demand.written is not None else view.bytes()
             self.needed[view.storage] -= written
             if view.storage.is_input:
                 self.written[view.storage] |= written
@@ -117,14 +118,16 @@ class _Walk:
     def _count(self, step: Step, demand: Demand, use: Use) -> None:
         self.assumptions += filter(None, [*step.assumptions, demand.assumption])
         self.unplaced_bytes = max(self.unplaced_bytes, demand.unplaced_bytes)
-        if not demand.is_matrix:
-            self.vector_flops[step.name] += demand.flops
-            return
         flops = demand.flops
         if kind := shortcuts.product_kind(step):
             flops = round(flops / use.summed)  # the sum can be taken first, of an operand
             if use.product == kind:
                 self.assumptions.append(shortcuts.NOT_MERGED)
+        flops = max(0, flops - self.counted_flops[step.computation])
+        self.counted_flops[step.computation] += flops
+        if not demand.is_matrix:
+            self.vector_flops[step.name] += flops
+            return
         if step.precision == "uint8":
             self.assumptions.append(_UNPACKED)
         self.matrix_flops[self._peak_class(step), step.name] += flops

@@ -1,4 +1,4 @@
-"""Follows two facts from the inputs to the outputs: which elements a mask has fixed, and how precise the data are."""
+"""Follows the data from the inputs on: which elements a mask has fixed, their precision, and what is computed twice."""
 
 import contextlib
 from typing import Any, NamedTuple
@@ -32,12 +32,31 @@ class _Fixed(NamedTuple):
 
 
 def annotate(steps: list[Step]) -> None:
-    """Sets `skipped` and `precision` in each step."""
+    """Sets `skipped`, `precision` and `computation` in each step."""
     fixed = _FixedElements()
     precisions: dict[Storage, str | None] = {}
     for step in steps:
         fixed.follow(step)
         _follow_precision(step, precisions)
+    _number_computations(steps)
+
+
+def _number_computations(steps: list[Step]) -> None:
+    """Gives one number to the steps that apply the same op to the same values, as a recomputation does."""
+    numbers: dict[Any, int] = {}
+    contents: dict[Storage, Any] = {}
+
+    def identity(value: Any) -> Any:
+        if isinstance(value, View):
+            return contents.get(value.storage, value.storage), value.layout, value.dtype
+        return tuple(map(identity, value)) if isinstance(value, list) else repr(value)
+
+    for step in steps:
+        is_unique = "nondeterministic_seeded" in step.tags or step.name == "lift_fresh"
+        key = step if is_unique else (step.op, identity(list(step.arguments.values())))
+        step.computation = numbers.setdefault(key, len(numbers))
+        for position, view in enumerate(views_in(step.results)):
+            contents[view.storage] = step.computation, position
 
 
 def _width(dtype: str) -> float:

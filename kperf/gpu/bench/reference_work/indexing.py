@@ -1,5 +1,6 @@
 """Finds the elements that gathers read and scatters write. An element that is indexed twice counts once."""
 
+import contextlib
 import math
 from typing import Any
 
@@ -8,7 +9,7 @@ from numpy.typing import NDArray
 
 from kperf.gpu.bench.reference_work import masks
 from kperf.gpu.bench.reference_work.masks import Mask, Shape, TooLarge
-from kperf.gpu.bench.reference_work.steps import Demand, Step, View
+from kperf.gpu.bench.reference_work.steps import PARTLY_USED, Demand, Step, View
 
 _DISTINCT = "its indices are as distinct as possible"
 _ACCUMULATING = ("index_add", "index_reduce", "scatter_add", "scatter_reduce")
@@ -19,8 +20,8 @@ def gather(step: Step, needed: Mask) -> Demand:
     source: View = step["weight"] or step["self"]
     if step.name.startswith("_embedding_bag"):
         needed = masks.everything(step["indices"].ndim + 1)
-    selected, assumption = _selected(step, source, needed)
-    reads = [(source, selected)]
+    part, selected, assumption = _selected(step, source, needed)
+    reads = [(part, selected)]
     for name, view in step.operands():
         if name == "index" and step.name in ("gather", "take"):
             reads.append((view, needed))
@@ -33,22 +34,24 @@ def gather(step: Step, needed: Mask) -> Demand:
 
 def scatter(step: Step, needed: Mask) -> Demand:
     target: View = step["self"]
-    reached, assumption = _selected(step, target, None)
+    part, reached, assumption = _selected(step, target, masks.everything(0))
     accumulates = step.name in _ACCUMULATING or bool(step["accumulate"] or step["reduce"])
+    is_placed = part == target
+    is_used = masks.both(needed, reached) if is_placed else reached
     reads = []
-    if masks.both(needed, reached).any():
-        reads = [(view, _scattered_part(step, name, view)) for name, view in step.operands() if name != "self"]
-    if step.result != target:
-        reads.append((target, needed if accumulates else masks.both(needed, ~reached)))
-        return Demand(reads, assumption=assumption)
-    if accumulates:
-        reads.append((target, masks.both(needed, reached)))
-    return Demand(reads, assumption=assumption, written=reached)
-
-
-def _scattered_part(step: Step, name: str, view: View) -> Mask:
-    """`scatter` reads only as much of its source as the index covers."""
-    return _corner(view.shape, step["index"].shape) if name == "src" else view.whole
+    if is_used.any():
+        # `scatter` reads only as much of its source as the index covers.
+        operands = [view.corner(step["index"].shape) if name == "src" else view for name, view in step.operands()]
+        reads = [(view, view.whole) for view in operands[1:]]
+        if masks.count(is_used, part.shape) < masks.count(reached, part.shape):
+            assumption = PARTLY_USED.format(op=step.op)
+    if step.result == target:
+        if accumulates:
+            reads.append((part, is_used))
+        return Demand(reads, assumption=assumption, written=part.bytes(reached))
+    if not (accumulates or is_placed):
+        return Demand([*reads, (target, needed)], assumption=f"{step.op} reads the elements that it replaces")
+    return Demand([*reads, (target, needed if accumulates else masks.both(needed, ~reached))], assumption=assumption)
 
 
 def negative_log_likelihood(step: Step, needed: Mask) -> Demand:
@@ -76,39 +79,39 @@ def masked_select(step: Step, needed: Mask) -> Demand:
     return Demand([(source, masks.unbroadcast(step.values[mask], source.shape)), (mask, mask.whole)])
 
 
-def _selected(step: Step, source: View, needed: Mask | None) -> tuple[Mask, str | None]:
-    """Returns the elements of the source that the indices reach for the needed results, and any assumption."""
+def _selected(step: Step, source: View, needed: Mask) -> tuple[View, Mask, str | None]:
+    """Returns the elements of the source that the indices reach for the needed results, and any assumption.
+
+    If their places are unknown, or too many for a mask, as many elements in a corner of the source stand in for them.
+    """
     if not source.ndim:
-        return source.whole, None
+        return source, source.whole, None
     is_elementwise = step.name == "gather" or step.name.startswith("scatter")
     index_views = _index_views(step, source)
+    axes = list(range(source.ndim) if step.name == "take" or is_elementwise else index_views)
+    index_shape = np.broadcast_shapes(*(view.shape for view in index_views.values() if view.dtype != "bool"))
+    count = math.prod(index_shape)
+    may_repeat = (index_shape or (1,))[step["dim"]] > 1 if is_elementwise else count > 1
+    assumption = _DISTINCT if may_repeat else None
     if all(view in step.values for view in index_views.values()):
-        try:
-            indices = _indices(step, source, index_views, is_elementwise)
-            return _reached(source.shape, indices, needed), None
-        except TooLarge:
-            pass
-    # Without the places, the first elements stand in for them.
-    if is_elementwise:
-        shape = step["index"].shape or (1,)
-        return _corner(source.shape, shape), _DISTINCT if shape[step["dim"]] > 1 else None
-    remaining = math.prod(np.broadcast_shapes(*(view.shape for view in index_views.values())))
-    assumption = _DISTINCT if remaining > 1 else None
+        indices = _indices(step, source, index_views, is_elementwise)
+        with contextlib.suppress(TooLarge):
+            return source, _reached(source.shape, indices, needed), None
+        axes = sorted(indices)
+        places = np.ravel_multi_index([indices[axis] for axis in axes], [source.shape[axis] for axis in axes], "wrap")
+        count = len(np.unique(places))
+        assumption = None
+    elif any(view.dtype == "bool" for view in index_views.values()):
+        return source, source.whole, "its boolean index selects everything"
     corner = list(source.shape)
-    for axis in reversed(range(source.ndim) if step.name == "take" else index_views):
-        corner[axis] = min(remaining, source.shape[axis])
-        remaining = max(1, remaining // max(1, source.shape[axis]))
-    return _corner(source.shape, corner), assumption
-
-
-def _corner(shape: Shape, corner: Shape) -> Mask:
-    mask = masks.everything(len(shape))
-    for axis, (size, kept) in enumerate(zip(shape, corner, strict=False)):
-        if kept < size:
-            line = masks.blank([size])
-            line[:kept] = True
-            mask = masks.both(mask, masks.along(line, axis, len(shape)))
-    return mask
+    if is_elementwise:  # each row is indexed on its own
+        corner = list(index_shape or (1,))
+        corner[step["dim"]] = count * corner[step["dim"]] // max(1, math.prod(corner))
+    else:
+        for axis in reversed(axes):
+            corner[axis] = min(count, source.shape[axis])
+            count = max(1, count // max(1, source.shape[axis]))
+    return source.corner(corner), source.whole, assumption if needed.all() else PARTLY_USED.format(op=step.op)
 
 
 def _index_views(step: Step, source: View) -> dict[int, View]:
@@ -139,11 +142,11 @@ def _indices(step: Step, source: View, index_views: dict[int, View], is_elementw
     return indices
 
 
-def _reached(shape: Shape, indices: Indices, needed: Mask | None) -> Mask:
+def _reached(shape: Shape, indices: Indices, needed: Mask) -> Mask:
     axes = sorted(indices)
     index_shape = np.broadcast_shapes(*(index.shape for index in indices.values()))
     index_ndim = len(index_shape)
-    if needed is None or needed.all():
+    if needed.all():
         needed = masks.everything(len(shape) - len(axes) + index_ndim)
     # The result has the indices' axes in place of the indexed ones if those are adjacent, and in front otherwise.
     start = axes[0] if axes[-1] - axes[0] < len(axes) else 0

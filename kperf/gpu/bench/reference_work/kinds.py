@@ -25,7 +25,8 @@ _POINTWISE = COPIES | _names(
     """masked_fill where native_dropout native_dropout_backward bernoulli normal _prelu_kernel hardswish hardsigmoid
     hardtanh elu celu gelu mish softplus leaky_relu threshold hardshrink softshrink log_sigmoid_forward floor_divide
     rsub complex polar tril triu rrelu_with_noise elu_backward hardswish_backward hardsigmoid_backward
-    hardtanh_backward leaky_relu_backward softplus_backward mish_backward log_sigmoid_backward"""
+    hardtanh_backward leaky_relu_backward softplus_backward mish_backward log_sigmoid_backward hardshrink_backward
+    softshrink_backward"""
 )
 _REDUCTIONS = _names(
     """sum nansum mean prod amax amin aminmax max min argmax argmin var std var_mean std_mean logsumexp all any norm
@@ -60,13 +61,15 @@ SCATTERS = _names(
     scatter_reduce"""
 )
 LOSSES_OF_ONE_CLASS = _names("nll_loss_forward nll_loss2d_forward")
-# These read all of their operands, and need next to no arithmetic.
-MOVES = _names(
+# These read all of their operands, and their few FLOPs per element are not counted.
+STREAMING = _names(
     """repeat repeat_interleave roll diag_embed slice_backward select_backward diagonal_backward pixel_shuffle
     pixel_unshuffle channel_shuffle block_diag view_copy permute_copy transpose_copy t_copy expand_copy unfold_copy
     split_with_sizes_copy unbind_copy isin _unique unique_dim_consecutive nonzero_static _cudnn_rnn_flatten_weight
     native_group_norm_backward cudnn_batch_norm_backward _thnn_fused_lstm_cell_backward_impl
-    _thnn_fused_gru_cell_backward"""
+    _thnn_fused_gru_cell_backward rot90 squeeze_copy unsqueeze_copy _chunk_cat max_unpool2d max_unpool3d addr dist
+    linalg_cross binary_cross_entropy_with_logits multi_margin_loss multilabel_margin_loss_forward segment_reduce
+    renorm _upsample_nearest_exact1d _embedding_bag_backward"""
 )
 # Backward ops that take the forward pass's input only for its shape.
 _SHAPE_OF_SELF = (

@@ -9,6 +9,7 @@ from kperf.gpu.bench.reference_work import kinds, masks
 from kperf.gpu.bench.reference_work.steps import Step, View
 
 MASKED_SCORE = -1e4  # softmax gives exactly 0 for a score that is lowered by this much
+_LOWEST_BIAS = -1e3  # a tensor with values between this and `MASKED_SCORE` holds data, and is no mask
 _MAX_INDICES = 1 << 23
 _INDEX_ARGUMENTS = ("index", "indices", "target", "mask")
 _INDEXED = kinds.GATHERS | kinds.SCATTERS | kinds.LOSSES_OF_ONE_CLASS
@@ -62,10 +63,18 @@ def _reader(step: Step, argument: str, view: View, tensor: Any) -> Any:
     is_bias = argument in ("attn_bias", "attn_mask") or (step.name, argument) == ("baddbmm", "self")
     if is_bias or (step.name == "add" and view.ndim > 1):
         return _unmasked_scores
+    if _is_weight_of_rows(step, view):
+        return _nonzero
     is_factor = step.name == "mul" or argument in kinds.MATMULS.get(step.name, ())
     if is_factor and view.storage.is_input and view.ndim > 1 and min(view.shape[-2:]) >= _MIN_TRIANGLE:
         return _triangle
     return None
+
+
+def _is_weight_of_rows(step: Step, view: View) -> bool:
+    """Returns whether each of its elements scales many others, as the routing weights of a dense MoE layer do."""
+    is_smaller = any(view.numel < other.numel for _, other in step.operands())
+    return is_smaller and (step.name == "mul" or (step.name == "bmm" and 1 in view.shape[-2:]))
 
 
 def _on_host(tensor: Any) -> NDArray[Any]:
@@ -87,8 +96,14 @@ def _flags(tensor: Any) -> NDArray[Any]:
 
 def _unmasked_scores(tensor: Any) -> NDArray[Any]:
     if tensor.amin() <= MASKED_SCORE:
-        return _flags(tensor > MASKED_SCORE)
+        is_unmasked = tensor > MASKED_SCORE
+        if torch.equal(is_unmasked, tensor > _LOWEST_BIAS):
+            return _flags(is_unmasked)
     return masks.everything(tensor.ndim)
+
+
+def _nonzero(tensor: Any) -> NDArray[Any]:
+    return masks.everything(tensor.ndim) if tensor.all() else _flags(tensor != 0)
 
 
 def _triangle(tensor: Any) -> NDArray[Any] | None:

@@ -40,8 +40,23 @@ def matmul(step: Step, needed: Mask) -> Demand:
     right_read = right_uses > 0
     reads += [(left, left_uses > 0), (right, right_read[:, 0] if is_vector else right_read)]
     multiply_adds = int(left_uses.sum(dtype=np.int64)) * left.numel // max(left_uses.size, 1)
+    multiply_adds //= _repeats(left, right)
     values_per_element = 2 if left.dtype == "fp4" else 1
     return Demand(reads, 2 * multiply_adds * values_per_element, is_matrix=True)
+
+
+def _repeats(left: View, right: View) -> int:
+    """Returns the factor that expanded operands save: equal rows give equal results, and equal terms factor out."""
+    if right.ndim == 1:
+        return 1
+    *_, row_stride, left_inner_stride, _ = left.layout.strides
+    *_, right_inner_stride, column_stride, _ = right.layout.strides
+    axes = (
+        (left.shape[-2], row_stride),
+        (left.shape[-1], left_inner_stride and right_inner_stride),
+        (right.shape[-1], column_stride),
+    )
+    return math.prod(size for size, stride in axes if size and not stride)
 
 
 def _uses(first: Mask, second: Mask, inner_size: int) -> NDArray[Any]:
@@ -115,6 +130,18 @@ def attention(step: Step, needs: list[Mask], formulas: Formulas) -> Demand:
         if not name.startswith(("philox", "cum_seq"))
     ]
     return Demand(reads, total, is_matrix=True, assumption=assumption)
+
+
+def triangular_solve(step: Step, needs: list[Mask]) -> Demand:
+    """Each right-hand side meets one half of the matrix, which is all that is read of it."""
+    matrix: View = step["self"]
+    sides: View = step["B"]
+    size = matrix.shape[-1]
+    diagonal = -1 if step["unitriangular"] else 0
+    half = masks.triangle(size, size, diagonal)
+    reads = [(matrix, masks.with_ndim(half.T if step["upper"] else half, matrix.ndim)), (sides, sides.whole)]
+    assumption = None if needs[0].all() else PARTLY_USED.format(op=step.op)
+    return Demand(reads, step.result.numel * max(0, size - 1), is_matrix=True, assumption=assumption)
 
 
 def recurrent_layer(step: Step, needs: list[Mask]) -> Demand:

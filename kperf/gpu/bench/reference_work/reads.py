@@ -24,7 +24,7 @@ def demand(step: Step, needs: list[Mask], formulas: Formulas) -> Demand | None:
 
 
 def _demand(step: Step, needs: list[Mask], formulas: Formulas) -> Demand | None:
-    if step.name in kinds.FILLS or step.name in kinds.MOVES or not step.operands():
+    if step.name in kinds.FILLS or step.name in kinds.STREAMING or not step.operands():
         return _everything(step, needs)
     if kinds.is_attention(step):
         return products.attention(step, needs, formulas)
@@ -32,6 +32,8 @@ def _demand(step: Step, needs: list[Mask], formulas: Formulas) -> Demand | None:
         return windows.convolution_backward(step, needs)
     if step.name == "mkldnn_rnn_layer":
         return products.recurrent_layer(step, needs)
+    if step.name == "linalg_solve_triangular":
+        return products.triangular_solve(step, needs)
     rule = _rule(step)
     if rule is None:
         return _from_formula(step, needs, formulas)
@@ -70,6 +72,8 @@ def _from_formula(step: Step, needs: list[Mask], formulas: Formulas) -> Demand |
     found.flops = work.flops or 0
     found.is_matrix = formulas.is_matrix(work)
     found.assumption = found.assumption or work.assumption
+    if step.name.startswith(_SAMPLING) and ("grid" in step.name or step.result.numel < found.reads[0][0].numel):
+        found.assumption = f"{step.op} samples as much of its input as it can"
     tensors = {*(view for view, _ in found.reads), *views_in(step.results)}
     if is_aten and work.op not in ("moe_gemm", "attention") and not step.name.startswith(_SAMPLING):
         return found
@@ -79,7 +83,7 @@ def _from_formula(step: Step, needs: list[Mask], formulas: Formulas) -> Demand |
         found.unplaced_bytes = (work.bytes or 0) - free_bytes
         found.reads = [(view, read) for view, read in found.reads if not view.storage.is_input]
         if step.result.storage.is_input:
-            found.written = masks.nothing(step.result.ndim)
+            found.written = step.result.bytes(masks.nothing(step.result.ndim))
     return found
 
 
@@ -163,10 +167,14 @@ def _flip(step: Step, needed: Mask) -> Demand:
     return Demand([(step["self"], np.flip(needed, step["dims"]) if needed.ndim else needed)])
 
 
-def _trace(step: Step, needed: Mask) -> Demand:
+def _diagonal(step: Step, needed: Mask) -> Demand:
     source: View = step["self"]
-    masks.check_size(source.shape)
-    return Demand([(source, np.eye(source.shape[0], source.shape[1], dtype=bool))], min(source.shape))
+    axes = (0, 1) if step.name == "trace" else (step["dim1"], step["dim2"])
+    rows, columns = (source.shape[axis] for axis in axes)
+    masks.check_size((rows, columns))
+    diagonal = masks.with_ndim(np.eye(rows, columns, step["offset"] or 0, dtype=bool), source.ndim)
+    assumption = None if needed.all() else PARTLY_USED.format(op=step.op)
+    return Demand([(source, np.moveaxis(diagonal, (-2, -1), axes))], assumption=assumption)
 
 
 _SAMPLING = (
@@ -192,5 +200,5 @@ _RULES: dict[str, Callable[[Step, Mask], Demand]] = {
     "masked_select": indexing.masked_select,
     "constant_pad_nd": _constant_padding,
     "flip": _flip,
-    "trace": _trace,
+    **dict.fromkeys(("trace", "diagonal_copy"), _diagonal),
 }

@@ -83,6 +83,7 @@ def _schema(function: Any) -> _Schema:
     unread = {argument.name for argument in written if argument.kwarg_only or argument.name in ("out", "result")}
     if kinds.takes_shape_of_self(name) or (is_in_place and name in kinds.OVERWRITE_SELF_IN_PLACE):
         unread.add("self")
+    unread.add("dropout_state")  # cuDNN's random number generators
     defaults = {argument.name: argument.default_value for argument in arguments}
     written_names = tuple(argument.name for argument in written)
     return _Schema(op, name, tags, defaults, written_names, frozenset(unread), _is_composite(function.name()))
@@ -140,6 +141,7 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
     def _before(self, schema: _Schema, arguments: dict[str, Any]) -> Step:
         step = Step(schema.op, schema.name, schema.tags, {}, schema.unread)
         is_new = schema.name == "lift_fresh"  # `torch.tensor` has just made its argument
+        operands = []
 
         def described(argument: str, value: Any) -> Any:
             if isinstance(value, list | tuple):
@@ -150,11 +152,13 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
             if value.requires_grad and value.is_leaf and view.storage.is_input:
                 self._leaves[id(value)] = value
             if argument not in schema.unread:
-                self._check_zeros(view, value)
-                self._prober.probe(step, argument, view, value)
+                operands.append((argument, view, value))
             return view
 
         step.arguments = {name: described(name, value) for name, value in arguments.items()}
+        for argument, view, tensor in operands:
+            self._check_zeros(view, tensor)
+            self._prober.probe(step, argument, view, tensor)
         return step
 
     def _after(self, step: Step, returned: Any, written: list[Any]) -> None:

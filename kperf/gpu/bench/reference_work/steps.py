@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from kperf.gpu.bench.reference_work import masks
 from kperf.gpu.bench.reference_work.byte_sets import ByteSet, Layout
-from kperf.gpu.bench.reference_work.masks import Mask
+from kperf.gpu.bench.reference_work.masks import Mask, Shape
 
 
 @dataclass(eq=False)
@@ -44,6 +44,11 @@ class View:
     def whole(self) -> Mask:
         return masks.everything(self.ndim)
 
+    def corner(self, shape: Shape) -> "View":
+        """Returns the view of its first elements along each axis."""
+        sizes = (*map(min, shape, self.shape), *self.layout.shape[min(len(shape), self.ndim) :])
+        return View(self.storage, self.layout._replace(shape=sizes), self.dtype)
+
     def bytes(self, selected: Mask | None = None) -> ByteSet:
         return ByteSet.of(self.storage.nbytes, self.layout, self.whole if selected is None else selected)
 
@@ -70,6 +75,7 @@ class Step:
     # By argument: the elements that do not affect the result, or that are zero in a matmul.
     skipped: dict[str, Mask] = field(default_factory=dict)
     precision: str | None = None  # the lowest in which its matmuls may run
+    computation: int = 0  # shared by the steps that compute the same values
     assumptions: list[str] = field(default_factory=list)
 
     def __getitem__(self, argument: str) -> Any:
@@ -106,7 +112,7 @@ class Demand:
     flops: int = 0
     is_matrix: bool = False  # the FLOPs can run on tensor cores
     assumption: str | None = None
-    written: Mask | None = None  # the part of its result that it writes, if that is not all
+    written: ByteSet | None = None  # the part of its result that it writes, if that is not all
     unplaced_bytes: int = 0  # traffic that a formula gives, without saying in which tensors
 
 
