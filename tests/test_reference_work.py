@@ -140,6 +140,13 @@ def test_causal_attention_has_half_of_its_scores(case):
     assert counts(lambda: CAUSAL[case](q, k, v)) == (3 * size, size, 4 * HEADS * DIM * CAUSAL_PAIRS)
 
 
+def test_a_stored_mask_is_read_unless_it_is_causal():
+    scores, causal, window = randn(LENGTH, LENGTH), hidden(), hidden() | hidden().t().tril(-2)
+    window_pairs = 2 * LENGTH - 1
+    assert counts(lambda: scores.masked_fill(causal, -1e9).softmax(-1))[0] == 4 * CAUSAL_PAIRS
+    assert counts(lambda: scores.masked_fill(window, -1e9).softmax(-1))[0] == 4 * window_pairs + LENGTH**2
+
+
 @pytest.mark.parametrize("case", ["flag", "masked_fill"])
 def test_the_backward_pass_of_attention_has_four_matmuls(case):
     q, k, v = (randn(1, HEADS, LENGTH, DIM, requires_grad=True) for _ in range(3))

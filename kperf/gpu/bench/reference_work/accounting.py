@@ -106,7 +106,8 @@ class _Walk:
             if view.storage.is_input:
                 self.written[view.storage] |= written
         for view, selected in demand.reads:
-            self._need(view, selected, shortcuts.use_of_operand(step, view, use))
+            if not _is_causal_mask(step, view):
+                self._need(view, selected, shortcuts.use_of_operand(step, view, use))
 
     def _read_on_host(self, step: Step) -> None:
         """Python may do anything with the value of `item()`, so it counts as used."""
@@ -188,6 +189,15 @@ class _Walk:
         if assumptions:
             keys["assumption"] = ", and ".join(list(dict.fromkeys(assumptions))[:_MAX_LISTED])
         return keys
+
+
+def _is_causal_mask(step: Step, view: View) -> bool:
+    """A kernel works such a mask out from the positions, and need not read it. A triangular factor holds data."""
+    values = step.values.get(view)
+    if values is None or values.dtype != bool:
+        return False
+    is_factor = step.name == "mul" or any(step[name] is view for name in kinds.MATMULS.get(step.name, ()))
+    return (view.dtype == "bool" or not is_factor) and masks.is_triangle(values)
 
 
 def _formula(total_bytes: int, written_bytes: int, flops_by_op: Counter[str]) -> str:

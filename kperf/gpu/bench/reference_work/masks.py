@@ -91,3 +91,14 @@ def triangle(rows: int, columns: int, diagonal: int) -> Mask:
     """Returns the elements that `tril` keeps."""
     check_size((rows, columns))
     return np.tri(rows, columns, diagonal, dtype=bool)
+
+
+def is_triangle(mask: Mask) -> bool:
+    """Returns whether it is what `tril` or `triu` keeps, in every matrix of a batch."""
+    if mask.ndim < 2 or min(mask.shape[-2:]) < 2 or math.prod(mask.shape[:-2]) > 1:
+        return False
+    matrix = mask.reshape(mask.shape[-2:])
+    lower = matrix if matrix[-1, 0] else ~matrix
+    hidden_rows = int(np.count_nonzero(~lower[:, 0]))
+    diagonal = -hidden_rows if hidden_rows else int(np.count_nonzero(lower[0])) - 1
+    return np.array_equal(lower, triangle(mask.shape[-2], mask.shape[-1], diagonal))
