@@ -30,6 +30,13 @@ _EXIT_INTERRUPTED = 130
 @click.command()
 @click.argument("file")
 @click.option(
+    "--solution",
+    "solutions",
+    metavar="PATH",
+    multiple=True,
+    help="A solution of the problem, or a folder of solutions named after their problems; may be repeated.",
+)
+@click.option(
     "-k",
     "select",
     metavar="WORDS",

@@ -9,11 +9,14 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from kperf.errors import InputError, KperfError
+from kperf.gpu.bench.problems import catalog
+from kperf.gpu.bench.problems.catalog import Catalog, Problem
+from kperf.gpu.bench.problems.solutions import BUILDING_FILE
 from kperf.parsing.toml_writing import toml_table
 from kperf.redaction import redact, secret_values
 from kperf.runner import processes
@@ -23,6 +26,7 @@ Record = dict[str, Any]
 ON_CPU = "it is timed on the CPU, by wall time"
 _THROTTLED_SHARE = 0.95  # of the highest clock in the sweep
 _DEFAULT_TIMEOUT_S = 120
+_BUILD_TIMEOUT_S = 900  # for a solution's C++ or CUDA extension
 
 
 class BenchOptions(NamedTuple):
@@ -31,6 +35,7 @@ class BenchOptions(NamedTuple):
     compile: bool = False
     warm: bool = False
     timeout_s: float = _DEFAULT_TIMEOUT_S  # for one call, including its compilation
+    solutions: tuple[str, ...] = ()
 
 
 @dataclass
@@ -43,6 +48,7 @@ class Sweep:
     rows: list[Record] = field(default_factory=list)
     failed: dict[tuple[int, str], str] = field(default_factory=dict)  # by workload and implementation
     machine: Record = field(default_factory=dict)
+    catalog: Catalog = field(default_factory=Catalog)
 
     def take(self, event: Record) -> None:
         """Adds an event that the benchmark process has reported."""
@@ -69,7 +75,7 @@ class Sweep:
         return missing + [f"{_named(row)} is wrong: {row['notes']}." for row in self.rows if row["correct"] is False]
 
     def warnings(self) -> list[str]:
-        warnings = self.problems()
+        warnings = self.problems() + self.catalog.warnings
         if self.workloads and (remaining := len(self.workloads) - self.done):
             warnings.append(f"The sweep was interrupted, with {count(remaining, 'workload')} left.")
         for reason in dict.fromkeys(row["unchecked"] for row in self.rows if row["unchecked"]):
@@ -93,11 +99,12 @@ def _named(row: Record) -> str:
     return f"{row['impl']} on {workload}" if row["impl"] else workload
 
 
-def check(plan: BenchOptions) -> None:
-    if not Path(plan.file).is_file():
-        raise InputError.at(Path(plan.file), None, "is not a file; name a Python file with @kperf.benchmark(…)")
+def check(plan: BenchOptions) -> Catalog:
+    """Returns the problems that the options name, and raises if they cannot be run."""
+    found = catalog.find(Path(plan.file), [Path(solution) for solution in plan.solutions])
     if not importlib.util.find_spec("torch"):
         raise KperfError("this needs PyTorch: pip install torch, or install kperf with its extra [gpu]")
+    return found
 
 
 def run(sweep: Sweep, log: Path, on_progress: Callable[[Sweep], None]) -> None:
@@ -118,6 +125,7 @@ class _Monitor:
         self.on_progress = on_progress
         self.secrets = secret_values((), os.environ)
         self.status = b""
+        self.is_building = False
         self.status_since_s = 0.0
         self.events_offset = 0
 
@@ -131,12 +139,17 @@ class _Monitor:
                 self.events_offset += len(line)
                 self.sweep.take(json.loads(redact(line.decode(), self.secrets)))  # an exception may quote a secret
                 self.on_progress(self.sweep)
-        if (status := (self.folder / "doing").read_bytes()) != self.status:
+        status = (self.folder / "doing").read_bytes()
+        is_building = (self.folder / "building").exists()
+        if (status, is_building) != (self.status, self.is_building):
             self.status = status
+            self.is_building = is_building
             self.status_since_s = seconds
         timeout_s = self.sweep.plan.timeout_s
         if not self.status:  # a short timeout must not cut off the imports
             timeout_s = max(timeout_s, _DEFAULT_TIMEOUT_S)
+        if is_building:
+            timeout_s = max(timeout_s, _BUILD_TIMEOUT_S)
         return seconds - self.status_since_s > timeout_s
 
     def running(self) -> tuple[int, str] | None:
@@ -149,13 +162,18 @@ class _Monitor:
 
 def _run_process(sweep: Sweep, folder: Path, log: Path, on_progress: Callable[[Sweep], None]) -> None:
     """Runs the remaining workloads in one process. If it crashes or hangs, records which implementation was running."""
-    (folder / "plan").write_text(json.dumps(sweep.plan._asdict() | {"first": sweep.done, "failed": list(sweep.failed)}))
+    progress = {"first": sweep.done, "failed": list(sweep.failed)}
+    problems = [asdict(problem) for problem in sweep.catalog.problems]
+    (folder / "plan").write_text(json.dumps(sweep.plan._asdict() | progress | {"problems": problems}))
     (folder / "doing").touch()
     earlier_failures = len(sweep.failed)
     monitor = _Monitor(sweep, folder, on_progress)
     try:
         ended = processes.run(
-            [sys.executable, "-m", "kperf.gpu.bench.sweep", str(folder)], log, should_stop=monitor.poll
+            [sys.executable, "-m", "kperf.gpu.bench.sweep", str(folder)],
+            log,
+            {BUILDING_FILE: str(folder / "building")},
+            should_stop=monitor.poll,
         )
     finally:
         monitor.poll(0)  # reads the last events
@@ -175,8 +193,10 @@ def _run_process(sweep: Sweep, folder: Path, log: Path, on_progress: Callable[[S
 def write(sweep: Sweep, stem: Path) -> dict[str, Path]:
     """Writes a records file for each subject, because a run has only one subject, and returns the files."""
     by_subject = defaultdict(list)
+    problems = {problem.name: problem for problem in sweep.catalog.problems}
     for row in sweep.rows:
-        by_subject[row["subject"]].append(row)
+        for subject in _subjects(row, problems.get(row["label"])):
+            by_subject[subject].append(row)
     gpu = sweep.machine.get("gpu", {})
     paths = {}
     for number, (subject, rows) in enumerate(by_subject.items(), 1):
@@ -191,11 +211,18 @@ def write(sweep: Sweep, stem: Path) -> dict[str, Path]:
     return paths
 
 
+def _subjects(row: Record, problem: Problem | None) -> list[str]:
+    """Each solution is the subject of a run, with the reference as its alternative."""
+    if not (problem and problem.solutions):
+        return [catalog.REFERENCE if problem else row["subject"]]
+    return [row["impl"]] if row["impl"] in problem.solutions else list(problem.solutions)
+
+
 def _record(row: Record, gpu: Record, is_warm: bool) -> Record:
     record = {
-        key: round(value, 4) if key.endswith("_us") else value
+        key: round(value, 4) if key.endswith("_us") and value else value
         for key, value in row.items()
-        if key not in ("subject", "unchecked")
+        if key not in ("subject", "unchecked", "warning")
     }
     if row["max_error"] is not None and not math.isfinite(row["max_error"]):
         record["max_error"] = None

@@ -37,13 +37,13 @@ def bench(
     on_stored: Callable[[Sweep, list[Summary]], None] = lambda sweep, runs: None,
 ) -> BenchResult:
     """Runs the benchmarks. After an interrupt, the finished workloads are still stored."""
-    bench_sweeps.check(options)
+    catalog = bench_sweeps.check(options)
     ingest.prepare(store, request)  # so that a mistake is reported before a long sweep
     request = replace(request, commit=request.commit or vcs.head())
     name = _run_name(options, request.run)
     runs = run_names.repeated(name, repeat)
     folder = folders.new_folder(store, name, traces_dir)
-    sweeps = [Sweep(options) for _ in runs]
+    sweeps = [Sweep(options, catalog=catalog) for _ in runs]
     run_ids = []
     for run, sweep in zip(runs, sweeps, strict=True):
         stem = folder / folders.file_name(run)
@@ -65,8 +65,7 @@ def bench(
 
 def write_results(options: BenchOptions, run: str | None, folder: Path) -> Sweep:
     """Runs the benchmarks once, and only writes their result files."""
-    bench_sweeps.check(options)
-    sweep = Sweep(options)
+    sweep = Sweep(options, catalog=bench_sweeps.check(options))
     bench_sweeps.run(sweep, folder / "bench.log", lambda sweep: None)
     bench_sweeps.write(sweep, folder / folders.file_name(_run_name(options, run)))
     return sweep

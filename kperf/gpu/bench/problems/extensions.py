@@ -1,0 +1,161 @@
+"""Builds C++ and CUDA extensions, each in a cache folder that is named after its contents."""
+
+import fcntl
+import hashlib
+import importlib.util
+import inspect
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache, wraps
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from kperf.errors import KperfError
+from kperf.gpu.bench import failures
+from kperf.gpu.bench.problems import cuda_libraries, solutions
+from kperf.gpu.bench.problems.solutions import BUILDING_FILE, CompileOptions, Source
+
+_CUDA_INCLUDE = re.compile(r"#\s*include\s*[<\"](?:cu|.*/cuda/)")
+_ARCHITECTURE_SPECIFIC = ("9.0", "10.0")  # their `a` targets add instructions such as wgmma
+
+
+def _cache_folder(*contents: Any) -> Path:
+    root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kperf" / "builds"
+    key = repr((contents, torch.__version__, torch.__file__, sys.version))
+    folder = root / hashlib.sha256(key.encode()).hexdigest()[:24]
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """Unlike PyTorch's lock file, this lock ends with the process that holds it."""
+    with (folder / ".kperf-lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def unpacked(code: dict[str, str]) -> Path:
+    """Returns a folder with these source files. They are written once, so that ninja sees no change."""
+    folder = _cache_folder(code)
+    with _locked(folder):
+        if not (folder / ".complete").exists():
+            solutions.write(code, folder)
+            (folder / ".complete").touch()
+    for name in code:
+        failures.add_user_file(folder / name, name)
+    return folder
+
+
+def _architecture() -> str | None:
+    if torch.version.hip or not torch.cuda.is_available():
+        return os.environ.get("TORCH_CUDA_ARCH_LIST")
+    capability = "{}.{}".format(*torch.cuda.get_device_capability())
+    return f"{capability}a" if capability in _ARCHITECTURE_SPECIFIC else capability
+
+
+@contextmanager
+def _building(*contents: Any) -> Iterator[Path]:
+    """Yields the locked build folder for these contents and the present GPU."""
+    if architecture := _architecture():
+        os.environ["TORCH_CUDA_ARCH_LIST"] = architecture
+    folder = _cache_folder(contents, architecture)
+    marker = Path(os.environ.get(BUILDING_FILE) or folder / ".building")
+    marker.touch()
+    try:
+        with _locked(folder):
+            (folder / "lock").unlink(missing_ok=True)  # PyTorch would wait forever for that of a killed build
+            yield folder
+    finally:
+        marker.unlink(missing_ok=True)
+
+
+@cache
+def cache_torch_builds() -> Any:
+    """Makes `load` and `load_inline` build in kperf's cache, and returns their module."""
+    from torch.utils import cpp_extension
+
+    cpp_extension.load = _cached(cpp_extension.load, cpp_extension)
+    cpp_extension.load_inline = _cached(cpp_extension.load_inline, cpp_extension)
+    return cpp_extension
+
+
+def _cached(load: Callable[..., Any], cpp_extension: Any) -> Callable[..., Any]:
+    loaded: dict[Path, Any] = {}
+
+    @wraps(load)
+    def load_cached(*positional: Any, **keywords: Any) -> Any:
+        arguments = inspect.signature(load).bind(*positional, **keywords).arguments
+        arguments["verbose"] = False  # or the compiler's errors would be missing from the exception
+        arguments.pop("build_directory", None)
+        name = arguments["name"]
+        paths = arguments.get("sources", [])
+        texts = [Path(path).read_bytes() for path in ([paths] if isinstance(paths, str) else paths)]
+        with _building(sorted(arguments.items()), texts) as folder:
+            if folder not in loaded:
+                cpp_extension.JIT_EXTENSION_VERSIONER.entries.pop(name, None)  # or a second use would rename it
+                library = load(**arguments | {"build_directory": str(folder), "is_python_module": False})
+                is_module = arguments.get("is_python_module", True)
+                loaded[folder] = _import_library(name, folder) if is_module else library
+        return loaded[folder]
+
+    return load_cached
+
+
+def _import_library(name: str, folder: Path) -> Any:
+    """Imports it under a name of its own, since pybind11 would return an earlier attempt's module of that name."""
+    specification = importlib.util.spec_from_file_location(f"kperf_{folder.name}.{name}", folder / f"{name}.so")
+    assert specification
+    assert specification.loader
+    module = importlib.util.module_from_spec(specification)
+    specification.loader.exec_module(module)
+    return module
+
+
+def build(source: Source) -> Any:
+    """Compiles a C++ or CUDA solution, and returns its module."""
+    entry_file, _, function = source.spec.entry_point.partition("::")
+    code = dict(source.code)
+    all_text = "\n".join(code.values())
+    uses_tvm_ffi = source.spec.binding == "tvm-ffi" or "TVM_FFI_DLL_EXPORT" in all_text
+    if not uses_tvm_ffi and "PYBIND11_MODULE" not in all_text:
+        code[entry_file] += (
+            "\n#include <torch/extension.h>\n"
+            f'PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {{ m.def("{function}", &{function}); }}\n'
+        )
+    folder = unpacked(code)
+    paths = [str(folder / name) for name in code if name.endswith(solutions.COMPILED_SUFFIXES)]
+    options = source.spec.compile_options or CompileOptions(cuda_cflags=["-O3"], ld_flags=[])
+    uses_cuda = any(path.endswith(".cu") for path in paths) or bool(_CUDA_INCLUDE.search(all_text))
+    includes, link_flags = cuda_libraries.flags(all_text, options.ld_flags, uses_cuda)
+    flags = {
+        "extra_cflags": options.cflags,
+        "extra_cuda_cflags": options.cuda_cflags,
+        "extra_include_paths": [str(folder), *includes],
+        "extra_ldflags": link_flags,
+    }
+    if uses_tvm_ffi:
+        return _build_with_tvm_ffi(paths, flags)
+    stated_name = re.search(r"PYBIND11_MODULE\(\s*(?!TORCH_EXTENSION_NAME)(\w+)", all_text)
+    return cache_torch_builds().load(stated_name[1] if stated_name else "solution", paths, with_cuda=uses_cuda, **flags)
+
+
+def _build_with_tvm_ffi(paths: list[str], flags: dict[str, list[str]]) -> Any:
+    if not importlib.util.find_spec("tvm_ffi"):
+        raise KperfError("its binding is TVM-FFI, which is not installed: pip install apache-tvm-ffi")
+    with _building(paths, flags) as folder:
+        if architecture := _architecture():
+            os.environ["TVM_FFI_CUDA_ARCH_LIST"] = architecture
+        library = importlib.import_module("tvm_ffi.cpp").build(
+            name="solution",
+            cpp_files=[path for path in paths if not path.endswith(".cu")],
+            cuda_files=[path for path in paths if path.endswith(".cu")],
+            build_directory=str(folder),
+            **flags,
+        )
+    return importlib.import_module("tvm_ffi").load_module(library)
