@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 
 import kperf
-from kperf.gpu.bench import benchmarks
+from kperf.gpu.bench import declarations
 
 NCU_CALLS = 5
 
@@ -40,8 +40,8 @@ def gemm(M, N, K, dtype):
 
 def under_ncu():
     """Each workload's calls stand in an NVTX range of their own."""
-    for number, workload in enumerate(benchmarks.DECLARED):
-        call = workload.build(torch)["mine"]
+    for number, workload in enumerate(declarations.DECLARED):
+        call = workload.build(print, ())["mine"]
         call()
         torch.cuda.profiler.start()
         with torch.cuda.nvtx.range(f"workload-{number}-"):
@@ -53,8 +53,8 @@ def under_ncu():
 def with_do_bench():
     from triton.testing import do_bench
 
-    for workload in benchmarks.DECLARED:
-        print(1e3 * [do_bench(call, return_mode="median") for call in workload.build(torch).values()][0])  # noqa: RUF015
+    for workload in declarations.DECLARED:
+        print(1e3 * [do_bench(call, return_mode="median") for call in workload.build(print, ()).values()][0])  # noqa: RUF015
 
 
 def ncu_times():
@@ -62,7 +62,7 @@ def ncu_times():
     line += ["--metrics", "gpu__time_duration.sum", "--print-units", "base", "--csv", sys.executable, __file__, "ncu"]
     text = subprocess.check_output(line, text=True)
     rows = list(csv.DictReader(io.StringIO(text[text.index('"ID"') :])))
-    for number in range(len(benchmarks.DECLARED)):
+    for number in range(len(declarations.DECLARED)):
         own = [float(row["Metric Value"].replace(",", "")) / 1e3 for row in rows if f"workload-{number}-" in str(row)]
         launches = len(own) // NCU_CALLS
         yield statistics.median(sum(own[call * launches : (call + 1) * launches]) for call in range(NCU_CALLS))

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import torch
 
-from kperf.gpu.bench.timing import GpuTimer
+from kperf.gpu.bench.timing import Cache, GpuTimer, WallTimer
 
 SPIN_CYCLES = 4_000_000  # about 2 ms, so that each implementation gets few calls and the file stays small
 
@@ -78,13 +78,20 @@ def event_time_us(call: Callable[[], None]) -> float:
 calls = (add, copy, add_twice, add_twice_with_a_host_gap, two_streams, unjoined_stream, host_only)
 implementations = {call.__name__: call for call in calls}
 event_times_us = {name: event_time_us(call) for name, call in implementations.items()}
-gpu = torch.cuda.get_device_properties(None)
-recording = GpuTimer(is_warm=False, cache_bytes=gpu.L2_cache_size).record(implementations, lambda name: None)
+cache = Cache()
+wall = WallTimer(lambda name: cache.fill_with(()))
+for name, call in implementations.items():
+    wall.measure(name, call)
+timer = GpuTimer(wall.prepare_gpu, wall.median_host_us())
+with timer.profiling():
+    for name, call in 7 * list(implementations.items()):
+        timer.measure(name, call)
+        torch.cuda.synchronize()
 fixture = {
-    "gpu": gpu.name,
+    "gpu": torch.cuda.get_device_name(),
     "torch": torch.__version__,
     "elements": source.numel(),
     "event_times_us": event_times_us,
-    "recording": recording._asdict(),
+    "recording": timer.recording()._asdict(),
 }
 Path(sys.argv[1]).write_bytes(gzip.compress(json.dumps(fixture).encode()))

@@ -37,6 +37,7 @@ class Declared(Workload):
     op: str | Callable[..., str] | None
     reference: str | None
     tolerance: float | None = None
+    check: Callable[[Any, Any], Any] | None = None
 
     def parameter_texts(self) -> dict[str, str]:
         return {key: _parameter_text(key, value) for key, value in self.keys.items()}
@@ -100,12 +101,14 @@ def benchmark(
     """Marks a function for `kperf bench`. It takes a workload's parameters and returns the implementations by name.
 
     Every other keyword argument is a parameter, with one value or a list of values. Every named workload is run with
-    every combination of them.
+    every combination of them. `check=function` replaces the comparison of returned values: it takes an
+    implementation's and the reference's, and returns False or raises AssertionError if the first is wrong.
     """
+    check = axes.pop("check") if callable(axes.get("check")) else None
 
     def declare(function: F) -> F:
         for name, keys in _combinations(workloads or {"": {}}, axes):
-            DECLARED.append(Declared(function, name, keys, op, reference, tolerance))
+            DECLARED.append(Declared(function, name, keys, op, reference, tolerance, check))
         return function
 
     return declare

@@ -1,102 +1,128 @@
-"""Runs a workload's implementations in interleaved order: under the profiler on a GPU, or by wall time on a CPU."""
+"""Times single calls: by the wall clock, or under the profiler on a GPU."""
 
 import json
+import statistics
 import tempfile
-import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
+from time import perf_counter, perf_counter_ns
 from typing import Any
 
 import torch
 
-from kperf.gpu.bench.timing_analysis import Call, Recording, calls_by_implementation
-from kperf.gpu.bench.workloads import Implementations
+from kperf.gpu.bench.timing_analysis import Recording
 
-Announce = Callable[[str], None]  # is told which implementation is about to run
-
-# Each implementation is called until it has used this much time, within the two limits on its calls.
-_TIME_BUDGET_US = 15_000
-_MIN_CALLS = 7
-_MAX_CALLS = 40
-_CPU_BUDGET_FACTOR = 4  # wall time is noisier than kernel time, so it gets a larger budget
 # The flush reads this multiple of the last-level cache. Writing would leave dirty lines for the timed call to evict.
 _FLUSH_FACTOR = 4
+_AMD_CACHE_BYTES = 256 << 20  # AMD GPUs have an Infinity Cache of up to this size behind their L2
 # The spin kernel runs for the host time of the call plus a margin, at an assumed SM clock of 2 GHz.
 _CYCLES_PER_US = 2000
 _SPIN_MARGIN_US = 100
 _MAX_SPIN_US = 2000
 
 
-def _interleaved(costs_us: Mapping[str, float]) -> Iterator[str]:
-    """Yields the order of the calls. It rotates in each round, and slow implementations skip evenly spaced rounds."""
-    calls = {
-        name: min(max(round(_TIME_BUDGET_US / cost_us), _MIN_CALLS), _MAX_CALLS) for name, cost_us in costs_us.items()
-    }
-    names = list(calls)
-    rounds = max(calls.values())
-    for number in range(rounds):
-        first = number % len(names)
-        for name in names[first:] + names[:first]:
-            if (number + 1) * calls[name] // rounds > number * calls[name] // rounds:
-                yield name
+@dataclass
+class Rounds:
+    """How many rounds are run. Their time includes drawing the inputs and checking the results."""
+
+    least: int
+    usual: int  # unless they take more than `patience_s`
+    most: int  # if they take less than `budget_s`
+    budget_s: float
+    patience_s: float
+
+    def __iter__(self) -> Iterator[int]:
+        start_s = perf_counter()
+        for number in range(self.most):
+            limit_s = self.patience_s if number < self.usual else self.budget_s
+            if number >= self.least and perf_counter() - start_s > limit_s:
+                return
+            yield number
 
 
-def _wall_us(call: Callable[[], Any]) -> float:
-    start_ns = time.perf_counter_ns()
-    call()
-    return max(time.perf_counter_ns() - start_ns, 1) / 1e3
+TIMED_ROUNDS = Rounds(least=3, usual=7, most=40, budget_s=0.2, patience_s=3)
+WALL_ROUNDS = Rounds(least=2, usual=5, most=9, budget_s=0.05, patience_s=0.5)
 
 
-def time_on_cpu(implementations: Implementations, announce: Announce) -> dict[str, list[Call]]:
-    def timed(name: str) -> Call:
-        announce(name)
-        return Call(_wall_us(implementations[name]))
+class Cache:
+    """Puts the GPU's last-level cache into the same state before each call."""
 
-    costs_us = {name: timed(name).time_us / _CPU_BUDGET_FACTOR for name in implementations}
-    calls = defaultdict(list)
-    for name in _interleaved(costs_us):
-        calls[name].append(timed(name))
-    return calls
+    def __init__(self) -> None:
+        size = _AMD_CACHE_BYTES if torch.version.hip else torch.cuda.get_device_properties(None).L2_cache_size
+        self.flush_buffer = torch.zeros(_FLUSH_FACTOR * size // 4, device="cuda")
+
+    def fill_with(self, tensors: Iterable[Any]) -> None:
+        """Flushes the cache, and then reads the tensors."""
+        self.flush_buffer.sum()
+        for tensor in tensors:
+            if tensor.is_cuda:
+                storage = tensor.untyped_storage()
+                torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage).sum(dtype=torch.uint8)
+
+
+class WallTimer:
+    """Measures how long the host takes to issue a call, and how long until the GPU has finished it."""
+
+    def __init__(self, prepare_gpu: Callable[[str], None] | None) -> None:
+        self.prepare_gpu = prepare_gpu
+        self.host_us: dict[str, list[float]] = defaultdict(list)
+        self.wall_us: dict[str, list[float]] = defaultdict(list)
+
+    def measure(self, name: str, call: Callable[[], Any]) -> Any:
+        synchronize = torch.cuda.synchronize  # the call may replace it
+        if self.prepare_gpu:
+            self.prepare_gpu(name)
+            synchronize()
+        start_ns = perf_counter_ns()
+        returned = call()
+        issued_ns = perf_counter_ns()
+        if self.prepare_gpu:
+            synchronize()
+        self.wall_us[name].append(max(perf_counter_ns() - start_ns, 1) / 1e3)
+        self.host_us[name].append(max(issued_ns - start_ns, 1) / 1e3)
+        return returned
+
+    def median_host_us(self) -> dict[str, float]:
+        return {name: statistics.median(times_us) for name, times_us in self.host_us.items()}
 
 
 class GpuTimer:
-    def __init__(self, is_warm: bool, cache_bytes: int) -> None:
-        self.flush_buffer = None if is_warm else torch.zeros(_FLUSH_FACTOR * cache_bytes // 4, device="cuda")
+    """Keeps the GPU spinning while the host launches a call, so that its kernels run as from a full queue."""
+
+    def __init__(self, prepare_gpu: Callable[[str], None], host_us: Mapping[str, float]) -> None:
+        self.prepare_gpu = prepare_gpu
+        self.spin_cycles = {
+            name: round(_CYCLES_PER_US * min(_SPIN_MARGIN_US + time_us, _MAX_SPIN_US))
+            for name, time_us in host_us.items()
+        }
         self.marker = torch.zeros(1, dtype=torch.int16, device="cuda")
+        self.order: list[str] = []
+        self.events: list[dict[str, Any]] = []
 
-    def time(self, implementations: Implementations, announce: Announce) -> dict[str, list[Call]]:
-        return calls_by_implementation(self.record(implementations, announce))
-
-    def record(self, implementations: Implementations, announce: Announce) -> Recording:
-        """Calls each implementation several times under the profiler, and returns the trace."""
-        costs_us = {}
-        spin_cycles = {}
-        self._run_between_markers(lambda: None, 1)  # loads the timer's own kernels
-        for name, call in implementations.items():
-            announce(name)
-            host_us = _wall_us(call)
-            costs_us[name] = host_us + _wall_us(torch.cuda.synchronize)
-            spin_cycles[name] = round(_CYCLES_PER_US * min(_SPIN_MARGIN_US + host_us, _MAX_SPIN_US))
-        order = list(_interleaved(costs_us))
+    @contextmanager
+    def profiling(self) -> Iterator[None]:
+        torch.cuda._sleep(1)  # loads the timer's own kernels
+        self.marker.heaviside_(self.marker)
+        torch.cuda.synchronize()
         with torch.autograd.profiler.profile(use_device="cuda", use_cpu=False, use_kineto=True) as profile:
-            for name in order:
-                announce(name)
-                if self.flush_buffer is None:  # the previous call left another implementation's buffers in the cache
-                    implementations[name]()
-                self._run_between_markers(implementations[name], spin_cycles[name])
+            yield
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder) / "trace.json"
             profile.export_chrome_trace(str(path))
-            trace = json.loads(path.read_text(errors="replace"), strict=False)
-        return Recording(trace["traceEvents"], order, spin_cycles)
+            self.events = json.loads(path.read_text(errors="replace"), strict=False)["traceEvents"]
 
-    def _run_between_markers(self, call: Callable[[], Any], spin_cycles: int) -> None:
-        """Keeps the GPU spinning while the host launches the call, so that its kernels run as from a full queue."""
-        if self.flush_buffer is not None:
-            self.flush_buffer.sum()
-        torch.cuda._sleep(spin_cycles)
-        self.marker.heaviside_(self.marker)
-        call()
-        self.marker.heaviside_(self.marker)
-        torch.cuda.synchronize()
+    def measure(self, name: str, call: Callable[[], Any]) -> Any:
+        mark = self.marker.heaviside_
+        self.order.append(name)
+        self.prepare_gpu(name)
+        torch.cuda._sleep(self.spin_cycles[name])
+        mark(self.marker)
+        returned = call()
+        mark(self.marker)
+        return returned
+
+    def recording(self) -> Recording:
+        return Recording(self.events, self.order, self.spin_cycles)

@@ -15,6 +15,7 @@ _HOST_CATEGORIES = ("cuda_runtime", "cuda_driver")
 _SPIN_KERNEL = "spin_kernel"
 # The spin kernel is among this many events before the first marker: each of the two has a host event and a GPU event.
 _SPIN_LOOKBACK = 4
+_LAUNCH_LOOKAHEAD = 32  # events after a call, among which the next launch is
 
 
 class Recording(NamedTuple):
@@ -44,7 +45,7 @@ def calls_by_implementation(recording: Recording) -> dict[str, list[Call]]:
     for name, first, last in zip(recording.order, markers[::2], markers[1::2], strict=True):
         between = events[first + 1 : last]
         launches = [event for event in between if event["cat"] in _GPU_CATEGORIES]
-        is_left_running = _is_left_running(events[first], between, events[last])
+        is_left_running = _is_left_running(events[first], between, events[last]) or _is_continued(events, last)
         clock_mhz = _clock_mhz(events[max(first - _SPIN_LOOKBACK, 0) : first], recording.spin_cycles[name])
         calls[name].append(Call(_busy_us(launches), launches, is_left_running, clock_mhz))
     return calls
@@ -100,6 +101,17 @@ def _is_left_running(first_marker: Event, between: Sequence[Event], last_marker:
         if outlasts_call or runs_ahead:
             return True
     return False
+
+
+def _is_continued(events: Sequence[Event], last_marker: int) -> bool:
+    """Returns whether the next launch after a call comes from another host thread, and so is not the checker's."""
+    threads = {}
+    for event in events[last_marker - 1 : last_marker + _LAUNCH_LOOKAHEAD]:
+        if event["cat"] in _HOST_CATEGORIES and "Launch" in event["name"]:
+            threads[_correlation(event)] = event.get("tid")
+        if len(threads) == 2:
+            break
+    return len(set(threads.values())) > 1
 
 
 def summarize(calls: Sequence[Call]) -> dict[str, Any]:

@@ -7,11 +7,16 @@ from typing import Any
 Implementations = dict[str, Callable[[], Any]]
 Announce = Callable[[str], None]  # is told whose code is about to run, so that a crash or a hang is blamed on it
 BUILD = ""  # stands for an implementation's name while the inputs are built
+# Begins the name of a stage that the reference may not survive, such as a run on negative inputs. If it crashes, the
+# workload is measured again without that stage, and nothing is reported.
+OPTIONAL = "(optional) "
 
 
 class Workload(ABC):
     name: str
     tolerance: float | None = None  # None means the default of the dtype
+    absolute_tolerance: float = 0.0
+    matched_share: float = 1.0  # of the elements, which must be within the tolerance
     check: Callable[[Any, Any], Any] | None = None  # judges a returned value against the reference's
     # In a problem, each solution is a model of its own. It must return the reference's dtypes, but need not keep the
     # reference's internal state, such as a batch norm's running mean.

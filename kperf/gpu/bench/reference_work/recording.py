@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache
 from typing import Any, NamedTuple
@@ -10,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from kperf.gpu.bench.dispatch import OpMode
 from kperf.gpu.bench.reference_work import kinds, probing
 from kperf.gpu.bench.reference_work.byte_sets import Layout
 from kperf.gpu.bench.reference_work.steps import Recording, Step, Storage, View, views_in
@@ -30,18 +29,11 @@ def describe_failure(error: Exception) -> str:
 
 def record(call: Callable[[], Any], has_formula: Callable[[str], bool]) -> Recording:
     recorder = _Recorder(has_formula)
-    with _without_compilation(), _EscapeWatcher(recorder.recording), recorder:
+    with recorder.active(), _EscapeWatcher(recorder.recording):
         returned = call()
     with recorder.guarded():
         recorder.finish(returned)
     return recorder.recording
-
-
-def _without_compilation() -> Any:
-    """Makes compiled functions run eagerly, since a generated kernel passes no dispatcher."""
-    if "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance"):
-        return torch.compiler.set_stance("force_eager")
-    return contextlib.nullcontext()
 
 
 class _EscapeWatcher(TorchFunctionMode):  # type: ignore[misc]
@@ -97,7 +89,7 @@ def _is_composite(overload: str) -> bool:
     return has_kernel(overload, "CompositeImplicitAutograd") and not has_kernel(overload, "CUDA")
 
 
-class _Recorder(TorchDispatchMode):  # type: ignore[misc]
+class _Recorder(OpMode):
     def __init__(self, has_formula: Callable[[str], bool]) -> None:
         super().__init__()
         self.recording = Recording()
@@ -107,10 +99,6 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
         self._storages: dict[StorageWeakRef, Storage] = {}
         self._leaves: dict[int, Any] = {}  # the tensors that may get a gradient
         self._zeroed: set[Storage] = set()  # filled with zeros, and not used since
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # PyTorch would import Dynamo for this, which takes seconds
 
     @contextlib.contextmanager
     def guarded(self) -> Iterator[None]:

@@ -1,0 +1,1 @@
+"""Checks that an implementation does what the reference does, on every call."""
