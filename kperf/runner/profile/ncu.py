@@ -56,13 +56,11 @@ def capture(
         return []
     wanted = ncu_launches.narrowest_filter(trace, subjects)
     notify(_announcement(wanted, traced))
-    line = [ncu, *wanted.flags(), "--kill", "on", "--clock-control", "none", "--apply-rules", "no"]
-    line += ["--import-source", "yes", "--profile-from-start", "off" if api_range else "on"]
-    patience_s = _patience_s(trace, wanted, traced)
+    flags = [*wanted.flags(), "--kill", "on", "--profile-from-start", "off" if api_range else "on"]
+    capabilities = {gpu.capability for gpu in trace.gpus.values()}
+    capability = capabilities.pop() if len(capabilities) == 1 else None
     try:
-        with scratch.folder() as private:
-            report = _report(line, _metric_flags(trace), command, patience_s, traced.export, private, notify)
-            pages = _pages(report, command, traced.export, notify)
+        pages = collect([ncu, *flags], command, capability, traced.export, notify, _patience_s(trace, wanted, traced))
         profiled = _parsed(pages[0])
     except KperfError as error:
         notify(f"warning: the trace has no counters. {error}")
@@ -77,6 +75,23 @@ def capture(
     return pages
 
 
+def collect(
+    ncu: Sequence[str],
+    command: Sequence[str],
+    capability: str | None,
+    export: Path,
+    notify: Callable[[str], None],
+    patience_s: float = math.inf,
+) -> list[Path]:
+    """Runs the command under `ncu`, which has the flags that select the launches, and returns the pages."""
+    line = [*ncu, "--clock-control", "none", "--apply-rules", "no", "--import-source", "yes"]
+    # The metrics that kperf reads need far fewer passes than the full set.
+    metric_flags = ("--metrics", ",".join(ncu_collection.metrics(capability))) if capability else _ALL_METRICS
+    with scratch.folder() as private:
+        report = _report(line, metric_flags, command, patience_s, export, private, notify)
+        return _pages(report, command, export, notify)
+
+
 def _parsed(path: Path) -> Trace:
     trace = formats.parse(path)
     assert isinstance(trace, Trace)
@@ -88,14 +103,6 @@ def _announcement(wanted: ncu_launches.Filter, traced: Traced) -> str:
     launches = "1 launch" if len(wanted.launches) == 1 else f"{len(wanted.launches)} launches"
     text = f"Running the command again under ncu, until it has profiled {launches} of {kernels}."
     return text + " If it is a server, send it the same requests again." if traced.ended.finished_by else text
-
-
-def _metric_flags(trace: Trace) -> Sequence[str]:
-    """Returns the flags that collect only what kperf reads, which needs far fewer passes than the full set."""
-    capabilities = {gpu.capability for gpu in trace.gpus.values()}
-    if len(capabilities) != 1 or not (capability := capabilities.pop()):
-        return _ALL_METRICS
-    return "--metrics", ",".join(ncu_collection.metrics(capability))
 
 
 def _patience_s(trace: Trace, wanted: ncu_launches.Filter, traced: Traced) -> float:

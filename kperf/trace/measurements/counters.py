@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -44,9 +44,16 @@ def of_trace(trace: Trace) -> Counted:
     return Counted(trace.format, trace.launches.row, trace.counters, trace.source_lines)
 
 
-def _blocks(symbol: Symbol) -> int:
+def blocks_of(symbol: Symbol) -> int:
     """Returns the number of blocks in the grid, which is all that rocprofv3's counter file records of it."""
     return math.prod(map(int, symbol.grid.split("x"))) if symbol.grid else 0
+
+
+def is_same_work(profiled_ns: Any, traced_ns: Any) -> Any:
+    """Returns whether a kernel's time under the counter profiler fits its traced time. It takes arrays too."""
+    return (_MIN_TIME_RATIO * traced_ns - _COLD_CACHE_NS <= profiled_ns) & (
+        profiled_ns <= _MAX_TIME_RATIO * traced_ns + _COLD_CACHE_NS
+    )
 
 
 def _spellings(name: str) -> tuple[str, str]:
@@ -85,7 +92,7 @@ def joined(trace: Trace, sources: Sequence[Trace]) -> tuple[Counted, str]:
         launches = source.launches
         for index, time_ns, row in zip(launches.symbol, launches.end - launches.start, launches.row, strict=True):
             symbol = source.symbols[index]
-            offered[_spellings(symbol.name)[1], _blocks(symbol)].append(_ProfiledLaunch(symbol, time_ns, len(rows)))
+            offered[_spellings(symbol.name)[1], blocks_of(symbol)].append(_ProfiledLaunch(symbol, time_ns, len(rows)))
             if row in source.source_lines:
                 source_lines[len(rows)] = source.source_lines[row]
             rows.append({name: values[row] for name, values in source.counters.items()})
@@ -96,7 +103,7 @@ def joined(trace: Trace, sources: Sequence[Trace]) -> tuple[Counted, str]:
     for index, members in split(trace.launches.symbol).items():
         symbol = trace.symbols[index]
         full, short = _spellings(symbol.name)
-        same_config = offered.get((short, _blocks(symbol)), [])
+        same_config = offered.get((short, blocks_of(symbol)), [])
         similar = [launch for launch in same_config if _may_be_same_kernel(symbol, launch.symbol)]
         candidates = [launch for launch in similar if _spellings(launch.symbol.name)[0] == full]
         if not candidates and _is_unambiguous(symbol, trace, similar):
@@ -106,9 +113,7 @@ def joined(trace: Trace, sources: Sequence[Trace]) -> tuple[Counted, str]:
         times, candidate_rows = np.array(sorted((launch.time_ns, launch.row) for launch in candidates)).T
         # Geometric means of neighbouring times are the boundaries between the candidates.
         nearest = np.searchsorted(np.sqrt(times[1:] * times[:-1].astype(float)), duration[members])
-        min_ns = _MIN_TIME_RATIO * duration[members] - _COLD_CACHE_NS
-        max_ns = _MAX_TIME_RATIO * duration[members] + _COLD_CACHE_NS
-        fits = (min_ns <= times[nearest]) & (times[nearest] <= max_ns)
+        fits = is_same_work(times[nearest], duration[members])
         counter_row[members[fits]] = candidate_rows[nearest[fits]]
         if not fits.any():
             rejected.add(short)
