@@ -156,7 +156,7 @@ def test_counters_give_the_cause_and_its_source_line(cli, profilers):
     flags = Path("ncu-flags").read_text()
     assert flags.startswith(
         f"--kernel-id ::regex:^({slow})$:^(1)$ --launch-skip-before-match 0 --launch-count 9 --kill on "
-        "--clock-control none "
+        "--profile-from-start on --clock-control none "
     )
     assert f" --metrics {','.join(ncu_collection.metrics('9.0'))} " in flags
 

@@ -23,7 +23,7 @@ _NOISE_SHARE = 1 / 8  # of the tolerance, which for 16 bits is about one unit in
 _NOISE_PAIRS = 2
 _NOISE_PAIRS_IF_SMALL = 8  # a small result has no neighbors over which to average
 _SMALL_ELEMENTS = 32
-_ROUNDING_FLIPS_FACTOR = 2  # an implementation may round this many times as many integers differently as noise does
+_UNEXPLAINED_FLIPS_SHARE = 0.25  # of the integers that round differently; a few runs with noise do not find all
 
 
 class Uncheckable(Exception):
@@ -107,8 +107,8 @@ class Judge:
         if (deviation := self._deviation(key, amount)) is None:
             return False
         differences = errors.distance(actual, expected)
-        if differences.max() <= 1 and deviation.max() == 1:  # rounded values, as in quantization
-            return bool(differences.sum() <= _ROUNDING_FLIPS_FACTOR * deviation.sum())
+        if differences.max() <= 1:  # rounded values, as in quantization
+            return bool((differences > deviation).sum() <= _UNEXPLAINED_FLIPS_SHARE * differences.sum())
         return bool((differences <= deviation).all())
 
     @functools.cached_property
