@@ -271,9 +271,9 @@ class Database:
         return Check(result.verdict, result.failures, result.warnings, result.rows())
 
     def history(self, label: str, shape: str | None = None, **where: Any) -> pd.DataFrame:
-        """Returns a measurement over commits; `step` marks where it changed."""
+        """Returns a measurement over commits; `step` marks where it changed. For a problem, returns its attempts."""
         with self._store.reading() as connection:
-            return history.history(connection, label, Filter(**where), Rules(), shape)
+            return history.of_label(connection, label, Filter(**where), Rules(), shape)
 
     # The site is imported on use, since its figures and templates take a while to load.
 
@@ -316,6 +316,7 @@ class Database:
         self,
         file: str | Path,
         *,
+        solutions: str | Path | Iterable[str | Path] = (),
         select: Iterable[str] = (),
         compile: bool = False,
         warm: bool = False,
@@ -323,12 +324,22 @@ class Database:
         timeout_s: float = 120,
         **options: Any,
     ) -> pd.DataFrame:
-        """Checks, times and stores a file's benchmarks. `attrs["problems"]` lists wrong results and failures."""
+        """Checks, times and stores a file's benchmarks, or the solutions of a problem or of a folder of problems.
+
+        `attrs` has the `problems` (wrong results and failures), the `warnings`, the `attempts` and a suite's `score`.
+        """
         from kperf.runner.bench import bench_sweeps, workflow
 
-        bench_options = bench_sweeps.BenchOptions(str(file), _several(select), compile, warm, timeout_s)
-        result = workflow.bench(self._store, bench_options, ingest.Request.of(options), repeat=repeat)
-        result.workloads.attrs |= {"problems": result.problems, "warnings": result.warnings}
+        paths = tuple(map(str, [solutions] if isinstance(solutions, str | Path) else solutions))
+        bench_options = bench_sweeps.BenchOptions(str(file), _several(select), compile, warm, timeout_s, paths)
+        request = ingest.Request.of(options)
+        result = workflow.bench(lambda: (self._store, request), bench_options, repeat=repeat)
+        result.workloads.attrs |= {
+            "problems": result.problems,
+            "warnings": result.warnings,
+            "attempts": [attempt.row() for attempt in result.attempts],
+            "score": result.score and result.score._asdict(),
+        }
         return result.workloads
 
     def ab(

@@ -145,16 +145,19 @@ def check(budgets: Path | None, markdown: Path | None, **arguments: Any) -> None
 @_threshold_options
 @row_options
 def history(label: str, shape: str | None, min_change: float, tick_ns: float, **where: Any) -> None:
-    """Find the commits at which a measurement changed."""
-    from kperf.compare.history import history as history_of
-    from kperf.present import changes
+    """Find the commits at which a measurement changed.
+
+    For a problem that `kperf bench` has solutions of, list the attempts.
+    """
+    from kperf.compare.history import of_label
+    from kperf.present import bench, changes
     from kperf.queries.selection import Filter, current_runs, outdated
     from kperf.stats.difference import Rules
 
     with open_store().reading() as connection:
-        rows = history_of(connection, label, Filter(**where), Rules(min_change, tick_ns), shape)
+        rows = of_label(connection, label, Filter(**where), Rules(min_change, tick_ns), shape)
         notes = outdated(current_runs(connection, where["run"]))
-    emit(rows, lambda: changes.history(rows))
+    emit(rows, lambda: bench.history(rows) if "attempt" in rows else changes.history(rows))
     note(*notes)
 
 

@@ -11,6 +11,7 @@ from kperf.cli.common import (
     SECONDS,
     emit,
     emit_summary,
+    is_human_readable,
     note,
     open_store,
     summary_options,
@@ -54,11 +55,11 @@ _EXIT_INTERRUPTED = 130
     type=SECONDS,
     default=120,
     show_default=True,
-    help="Time limit for one call, including compilation, in seconds.",
+    help="Time limit for one call, including compilation, in seconds. A solution's C++ or CUDA build gets 900.",
 )
-@click.option("--run", help="The run's name.  [default: the file's stem]")
+@click.option("--run", help="The run's name.  [default: the file's stem, or PROBLEM-attempt-N]")
 @click.option("--hardware", help="The hardware profile.  [default: detected from the GPU]")
-@click.option("--commit", help="The commit that is measured.  [default: HEAD]")
+@click.option("--commit", help="The commit that is measured.  [default: HEAD, or none for a solution]")
 @click.option("--tag", "tags", multiple=True, help="A tag for the run; may be repeated.")
 @click.option(
     "--ops",
@@ -69,12 +70,12 @@ _EXIT_INTERRUPTED = 130
 @traces_option
 @summary_options
 def bench(repeat: int, traces_dir: Path | None, **arguments: Any) -> None:
-    """Check and time FILE's @kperf.benchmark functions.
+    """Check and time benchmarks, or solutions of a problem.
 
-    Each implementation is checked for correctness and timed, and the results are stored. Exits with 1 if a result is
-    wrong or an implementation fails. After Ctrl-C, the finished workloads are still stored.
+    FILE has @kperf.benchmark functions, or is a KernelBench problem, a definition.json, or a folder of problems. Each
+    implementation is checked for correctness and timed, and the results are stored. Exits with 1 if a result is wrong
+    or an implementation fails. After Ctrl-C, the finished workloads are still stored.
     """
-    from kperf.present import implementations, result_summaries
     from kperf.runner.bench import workflow
     from kperf.runner.bench.bench_sweeps import BenchOptions
     from kperf.runner.rounds import OUT
@@ -86,18 +87,22 @@ def bench(repeat: int, traces_dir: Path | None, **arguments: Any) -> None:
         click.get_current_context().exit(0 if sweep.rows else 1)
     progress = _BenchProgress()
     result = workflow.bench(
-        open_store(),
+        lambda: (open_store(), request_of(arguments)),
         options,
-        request_of(arguments),
         repeat=repeat,
         traces_dir=traces_dir,
         on_progress=progress.update,
         on_stored=progress.finish,
     )
+    from kperf.present import bench as bench_page  # only now, so that the process starts before pandas is imported
+
     if wants_summary():
-        emit_summary(result_summaries.bench(*result))
-    elif not result.workloads.empty:
-        emit(result.workloads, lambda: implementations.blocks(result.workloads, False))
+        emit_summary(bench_page.summary(result))
+    else:
+        emit(result.workloads, lambda: bench_page.page(result))
+        if not is_human_readable():
+            note(*map(bench_page.attempt_sentence, result.attempts))
+            note(*([bench_page.score_sentence(result.score)] if result.score else []))
     click.get_current_context().exit(1 if result.problems else 0)
 
 
@@ -117,15 +122,16 @@ class _BenchProgress:
         self._bar.start()
         self._bar.update(self._task, description=escape(run), total=len(sweep.workloads or ()), completed=sweep.done)
 
-    def finish(self, sweep: "Sweep", runs: list["Summary"]) -> None:
+    def finish(self, sweeps: list["Sweep"], runs: list["Summary"]) -> None:
         from kperf.cli import summary
 
-        self._bar.stop()
-        self._bar.reset(self._task)
-        for run in runs:
-            note(*(f"warning: {warning}" for warning in summary.warnings(run)), summary.lines(run)[0])
-        if not runs:
-            note(*(f"error: {problem}" for problem in sweep.problems()))
+        if self._bar.live.is_started:
+            self._bar.stop()
+        stored = {warning for run in runs for warning in run.warnings}
+        unstored = [problem for sweep in sweeps for problem in sweep.problems() if problem not in stored]
+        warnings = [*sweeps[0].catalog.warnings, *(warning for run in runs for warning in summary.warnings(run))]
+        note(*(f"warning: {warning}" for warning in dict.fromkeys(warnings)))
+        note(*(summary.lines(run)[0] for run in runs), *(f"error: {problem}" for problem in unstored))
 
 
 @click.command(context_settings={"allow_interspersed_args": False})

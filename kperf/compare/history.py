@@ -9,7 +9,7 @@ from typing import NamedTuple
 import pandas as pd
 from sqlalchemy import Connection, select
 
-from kperf.compare import commits, matching
+from kperf.compare import attempts, commits, matching
 from kperf.db import schema
 from kperf.name_matching import choose
 from kperf.queries import jobs
@@ -30,6 +30,22 @@ UNCONFIRMED = "unconfirmed"
 
 def labels(connection: Connection) -> list[str]:
     return list(connection.scalars(select(schema.measurement.c.label).distinct().order_by("label")))
+
+
+def of_label(connection: Connection, label: str, where: Filter, rules: Rules, shape: str | None = None) -> pd.DataFrame:
+    """Returns the attempts if the label names problems, and otherwise its `history` over commits.
+
+    Solutions that were measured with `--commit` at several commits are followed over those.
+    """
+    found = [attempts.stored(connection, name) for name in _chosen_labels(connection, label)]
+    if not all(found):
+        return history(connection, label, where, rules, shape)
+    measurements = _measurements(connection, label, where, shape)  # each attempt's run has the reference's
+    commits_of_runs = select(schema.run.c.commit_sha).where(schema.run.c.name.in_(set(measurements["run"]))).distinct()
+    if len(set(connection.scalars(commits_of_runs)) - {None}) > 1:
+        return history(connection, label, where, rules, shape)
+    table = pd.concat([attempts.history(of_problem, shape) for of_problem in found], ignore_index=True)
+    return table[table["run"].isin(measurements["run"])]
 
 
 def history(connection: Connection, label: str, where: Filter, rules: Rules, shape: str | None = None) -> pd.DataFrame:
@@ -60,14 +76,17 @@ def history(connection: Connection, label: str, where: Filter, rules: Rules, sha
     return frame(chain(*histories), ["series", *SERIES, *_POINT, *_DETAILS])
 
 
-def _measurements(connection: Connection, label: str, where: Filter, shape: str | None) -> pd.DataFrame:
+def _chosen_labels(connection: Connection, label: str) -> list[str]:
     stored = schema.measurement.c.label
     if connection.scalar(select(stored).where(stored == label).limit(1)):  # listing the labels reads every night
-        chosen = [label]
-    else:
-        all_labels = labels(connection)
-        same_kernel = [name for name in all_labels if name.endswith(f"::{label}") or name.startswith(f"{label}[")]
-        chosen = same_kernel or choose("label", label, all_labels)
+        return [label]
+    all_labels = labels(connection)
+    same_kernel = [name for name in all_labels if name.endswith(f"::{label}") or name.startswith(f"{label}[")]
+    return list(same_kernel or choose("label", label, all_labels))
+
+
+def _measurements(connection: Connection, label: str, where: Filter, shape: str | None) -> pd.DataFrame:
+    chosen = _chosen_labels(connection, label)
     sql = f"SELECT {matching.COLUMNS} FROM all_kernels WHERE label = :label AND correct IS NOT FALSE ORDER BY id"
     table = pd.concat([query(connection, sql, label=name) for name in chosen], ignore_index=True)
     table = narrowed(table, where, "run", "hardware", "model", "regime")

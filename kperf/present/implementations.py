@@ -55,7 +55,7 @@ def standing(table: pd.DataFrame) -> list[str]:
     if bands:
         standings = ", ".join(f"{band} in {band_counts[band]:,}" for band in bands)
         sentences.append(f"Of {count(len(table), 'workload')}, {subject} is {standings}.")
-    missing_by_op = table.loc[table["ratio_band"] == implementations.MISSING, "op"].value_counts()
+    missing_by_op = table.loc[table["id"].isna(), "op"].value_counts()
     if len(missing_by_op):
         listed = ", ".join(f"{number} of {op}" for op, number in missing_by_op.head(_MAX_NAMED_OPS).items())
         if len(missing_by_op) > _MAX_NAMED_OPS:

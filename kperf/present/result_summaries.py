@@ -1,10 +1,8 @@
-"""The summaries of the commands that compare or measure: compare, check, bench, ab and try."""
+"""The summaries of the commands that compare or measure: compare, check, ab and try."""
 
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
-
-import pandas as pd
 
 from kperf.compare.gate import Gate
 from kperf.compare.run_comparison import Comparison
@@ -20,7 +18,6 @@ _OF_A_COMPARED_ROW = ("label", "program", "regime", "shape", "workload", "impl",
 _OF_A_BUDGET = ("budget", "limit", "value")
 _OF_AN_ARM = ("overall_verdict", "overall_change_pct", "overall_low_pct", "overall_high_pct")
 _OF_A_CELL = ("screen", "params", "arm", "reference", "median_us", "geomean_change_pct", *_CHANGE, *_OF_AN_ARM)
-_OF_A_WORKLOAD = ("op", "workload", "dtype", "subject", "time_us", "best_other", "best_other_us", "ratio", "sol_pct")
 _OF_A_REMEDY = (
     "remedy",
     "flags",
@@ -82,25 +79,6 @@ def check(gate: Gate) -> Summary:
         items=items,
         warnings=[*gate.warnings, *gate.notes, *(gate.comparison.notes if gate.comparison else ())],
         next=[shlex.join(["kperf", "history", label]) for label in dict.fromkeys(slower)],
-    )
-
-
-def bench(workloads: pd.DataFrame, problems: Sequence[str], warnings: Sequence[str], is_checked: bool) -> Summary:
-    """`problems` are the implementations that are wrong or failed. `is_checked` says that all others were checked."""
-    rows = sorted(records(workloads), key=lambda row: (row["correct"] is not False, row["ratio"] or float("inf")))
-    if problems:
-        verdict, headline = "fail", problems[0]
-    elif is_checked and rows:
-        verdict, headline = "pass", f"All results are correct, on {count(len(rows), 'workload')}."
-    else:
-        verdict, headline = "inconclusive", "Nothing failed, but not every result was checked."
-    furthest = min((row for row in rows if row["sol_pct"]), key=lambda row: row["sol_pct"], default=None)
-    return Summary(
-        verdict,
-        headline,
-        items=[*_failures(problems), *({name: row[name] for name in (*_OF_A_WORKLOAD, "bound", "id")} for row in rows)],
-        warnings=[warning for warning in warnings if warning not in problems],
-        next=[f"kperf explain {furthest['id']}"] if furthest else [],
     )
 
 

@@ -22,6 +22,7 @@ _INTEGERS = {
 _BOOLEANS = {
     *("is_current", "agrees", "is_empty", "full_names", "comparable", "leftover", "inferred"),
     *("sets_pace", "is_straggler", "includes_waiting", "is_outlier", "in_outlier", "correct", "is_rival"),
+    *("host_limited", "is_best"),
 }
 _FLOAT_SUFFIXES = ("_us", "_pct", "_gbs", "ratio", "tflops", "_per_s", "requests", "waves", "_mhz")
 

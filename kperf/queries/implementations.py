@@ -1,9 +1,11 @@
 """Compares the subject (the implementation under test) with its alternatives, per workload and per op."""
 
+import json
 import re
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from operator import itemgetter
 from typing import NamedTuple
 
@@ -12,12 +14,14 @@ from sqlalchemy import Connection
 
 from kperf.db import profiles
 from kperf.name_matching import choose
+from kperf.parsing import files
 from kperf.queries.frames import Record, frame, id_list, query, records
 from kperf.queries.selection import Filter, chosen_runs
 from kperf.records import shapes
 from kperf.roofline.hardware import Profile
 
 MISSING = "missing"
+HOST_KEYS = ("wall_us", "host_us", "host_limited")
 _VIEW_COLUMNS = (
     "run op workload dtype subject time_us best_other best_other_us ratio tflops sol_pct bound id hardware shape flags"
     " correct"
@@ -58,8 +62,9 @@ def of_runs(connection: Connection, run_ids: list[int], op: str | None = None) -
     subjects = {row["id"]: row for row in records(view)}
     known_profiles = profiles.catalog(connection).profiles
     by_workload: dict[tuple[int, int], list[Record]] = {}
+    keys = record_keys(connection, run_ids, [*HOST_KEYS, "notes", "unchecked"])
     for row in _results(connection, run_ids):
-        by_workload.setdefault((row["run_id"], row["contest"]), []).append(row)
+        by_workload.setdefault((row["run_id"], row["contest"]), []).append(row | _bench_keys(row, keys[row["id"]]))
     rows: list[Record] = []
     for results in by_workload.values():
         subject_rows = [row | subjects[row["id"]] for row in results if row["id"] in subjects]
@@ -71,8 +76,9 @@ def of_runs(connection: Connection, run_ids: list[int], op: str | None = None) -
             "alternatives": {row["impl"]: row["time_us"] for row in reversed(alternatives)},
         }
         for row in subject_rows:
-            ratio_band = "wrong" if row["correct"] is False else _ratio_band(row["ratio"], comparable)
-            sol_band = _sol_band(row, known_profiles.get(row["hardware"]))
+            best_other = next((other for other in alternatives if other["impl"] == row["best_other"]), None)
+            ratio_band = "wrong" if row["correct"] is False else _ratio_band(_fair_ratio(row, best_other), comparable)
+            sol_band = "not rated" if row["is_unchecked"] else _sol_band(row, known_profiles.get(row["hardware"]))
             rows.append(row | shared_columns | {"ratio_band": ratio_band, "sol_band": sol_band})
         if not subject_rows:
             names = {name: results[0][name] for name in ("run", "op", "workload", "dtype", "subject", "shape")}
@@ -80,7 +86,44 @@ def of_runs(connection: Connection, run_ids: list[int], op: str | None = None) -
     if op is not None:
         chosen = choose("op", op, {row["op"] for row in rows})
         rows = [row for row in rows if row["op"] in chosen]
-    return frame(rows, [*_VIEW_COLUMNS.split(), "ratio_band", "sol_band", "alternatives", "wrong"])
+    return frame(
+        rows,
+        [*_VIEW_COLUMNS.split(), "ratio_band", "sol_band", "alternatives", "wrong", "floor_us", *HOST_KEYS, "problem"],
+    )
+
+
+def record_keys(connection: Connection, run_ids: Iterable[int], names: Iterable[str]) -> dict[int, Record]:
+    """Returns the values of these keys, by measurement. The names are the program's own."""
+    listed = ", ".join(f"'{name}'" for name in names)
+    table = query(
+        connection,
+        "SELECT m.id, k.key, k.value, k.is_json FROM measurement m JOIN measurement_key k ON k.measurement_id = m.id "
+        f"WHERE m.run_id IN ({id_list(run_ids)}) AND k.key IN ({listed})",
+    )
+    keys: dict[int, Record] = defaultdict(dict)
+    for row in records(table):
+        with suppress(ValueError):  # redaction may have broken it
+            keys[row["id"]][row["key"]] = json.loads(row["value"]) if row["is_json"] else row["value"]
+    return keys
+
+
+def _bench_keys(row: Record, keys: Record) -> Record:
+    """Returns what `kperf bench` adds to a record. In another file, keys of these names may hold anything."""
+    times = {name: keys.get(name) if files.is_number(keys.get(name)) else None for name in ("wall_us", "host_us")}
+    problem = keys.get("notes") if row["correct"] is False else keys.get("unchecked")
+    return times | {
+        "host_limited": keys.get("host_limited") is True,
+        "is_unchecked": "unchecked" in keys and not row["comparable"],
+        "problem": problem and str(problem),
+    }
+
+
+def _fair_ratio(row: Record, best_other: Record | None) -> float | None:
+    """Returns the ratio that decides the band. A subject that waits for the host is ahead only if its wall time is."""
+    ratio: float | None = row["ratio"]
+    if ratio and best_other and row["host_limited"] and row["wall_us"] and best_other["wall_us"]:
+        return min(ratio, float(best_other["wall_us"] / row["wall_us"]))
+    return ratio
 
 
 def _results(connection: Connection, run_ids: list[int]) -> list[Record]:
@@ -125,7 +168,7 @@ def _sol_band(row: Record, profile: Profile | None) -> str:
 
 def timed(table: pd.DataFrame) -> pd.DataFrame:
     """Returns the workloads that the subject ran."""
-    return table[table["ratio_band"] != MISSING]
+    return table[table["id"].notna()]
 
 
 def per_op(table: pd.DataFrame) -> pd.DataFrame:

@@ -4,12 +4,15 @@ import re
 import tempfile
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from kperf.db.store import Store
 from kperf.redaction import redact
 
+if TYPE_CHECKING:
+    from kperf.db.store import Store
 
-def new_folder(store: Store, name: str, parent: Path | None = None) -> Path:
+
+def new_folder(store: "Store", name: str, parent: Path | None = None) -> Path:
     """Returns a new folder that is private and ignored by git, since captures contain paths and program output."""
     parent = parent or (store.path.parent if store.path else Path()) / "kperf-traces"
     parent.mkdir(parents=True, exist_ok=True)

@@ -136,6 +136,8 @@ def _with_subject(path: Path, reading: Reading, wanted: str | None) -> Reading:
     if not spellings:
         return reading
     if wanted and wanted.casefold() not in spellings:
+        if wanted == reading.subject and rows[0].keys.get("subject_failed"):  # `kperf bench` has only its rivals' times
+            return replace(reading, measurements=rows)
         listed = ", ".join(spellings.values())
         raise InputError.at(
             path, None, f"has no implementation {wanted!r}{suggest(wanted, spellings)}; it has {listed}"

@@ -106,7 +106,7 @@ def _find(excerpt: list[str], line: int, running_files: list[str]) -> str | None
             if wanted[line - 1] in text:
                 shift = index - (line - 1)
                 overlap = range(max(-shift, 0), min(len(wanted), len(lines) - shift))
-                matches.append((sum(wanted[other] == lines[other + shift] for other in overlap), path, index + 1))
+                matches.append((sum(wanted[other] in lines[other + shift] for other in overlap), path, index + 1))
     if not matches:
         return None
     _, path, number = max(matches, key=lambda match: match[0])

@@ -1,84 +1,74 @@
-"""Benchmarks a file in fresh processes, and stores each one's results as a run."""
+"""Benchmarks a file or a problem in fresh processes, and stores each one's results as a run.
 
+pandas and SQLAlchemy take a second to import, so they are imported while the first process starts.
+"""
+
+import shutil
+import tempfile
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING
 
-import pandas as pd
-
-from kperf import vcs
-from kperf.db.store import Store
-from kperf.queries import implementations
-from kperf.redaction import redact
 from kperf.runner import run_names
-from kperf.runner.bench import bench_sweeps
+from kperf.runner.bench import bench_sweeps, snapshots
 from kperf.runner.bench.bench_sweeps import BenchOptions, Sweep
-from kperf.workflows import folders, ingest
-from kperf.workflows.summary import Summary
+from kperf.workflows import folders
 
-
-class BenchResult(NamedTuple):
-    workloads: pd.DataFrame  # rows of the view `implementations`
-    problems: list[str]  # wrong results and failures
-    warnings: list[str]
-    is_checked: bool  # every result was compared with a reference
+if TYPE_CHECKING:
+    from kperf.compare.bench_result import BenchResult
+    from kperf.db.store import Store
+    from kperf.runner.bench.recording import Recording
+    from kperf.workflows.ingest import Request
+    from kperf.workflows.summary import Summary
 
 
 def bench(
-    store: Store,
+    open_database: "Callable[[], tuple[Store, Request]]",
     options: BenchOptions,
-    request: ingest.Request,
     *,
     repeat: int = 1,
     traces_dir: Path | None = None,
-    on_progress: Callable[[str, Sweep], None] = lambda run, sweep: None,
-    on_stored: Callable[[Sweep, list[Summary]], None] = lambda sweep, runs: None,
-) -> BenchResult:
+    on_progress: Callable[[str, Sweep], None] = lambda title, sweep: None,
+    on_stored: "Callable[[list[Sweep], list[Summary]], None]" = lambda sweeps, runs: None,
+) -> "BenchResult":
     """Runs the benchmarks. After an interrupt, the finished workloads are still stored."""
     catalog = bench_sweeps.check(options)
-    ingest.prepare(store, request)  # so that a mistake is reported before a long sweep
-    request = replace(request, commit=request.commit or vcs.head())
-    name = _run_name(options, request.run)
-    runs = run_names.repeated(name, repeat)
-    folder = folders.new_folder(store, name, traces_dir)
-    sweeps = [Sweep(options, catalog=catalog) for _ in runs]
-    run_ids = []
-    for run, sweep in zip(runs, sweeps, strict=True):
-        stem = folder / folders.file_name(run)
+    sources = snapshots.take(catalog)
+    titles = run_names.repeated(bench_sweeps.run_name(options, catalog, None), repeat)
+    sweeps = [Sweep(options, catalog=catalog) for _ in titles]
+    recording: Recording | None = None
+
+    def prepare() -> None:
+        nonlocal recording
+        from kperf.runner.bench.recording import Recording
+
+        recording = recording or Recording(*open_database(), sweeps, sources, traces_dir)
+
+    with tempfile.TemporaryDirectory(prefix="kperf-") as log_folder:
+
+        def run(title: str, sweep: Sweep) -> None:
+            log = Path(log_folder, f"{folders.file_name(title)}.log")
+            bench_sweeps.run(sweep, log, partial(on_progress, title), meanwhile=prepare)
+
         try:
-            bench_sweeps.run(sweep, stem.with_name(f"{stem.name}.log"), partial(on_progress, run))
+            for title, sweep in zip(titles, sweeps, strict=True):
+                run(title, sweep)
+            prepare()
+            assert recording
+            recording.judge(run)
         finally:
-            stored = _store(store, sweep, stem, run, request)
-            run_ids += [summary.run_id for summary in stored]
-            on_stored(sweep, stored)
-    with store.reading() as connection:
-        workloads = implementations.of_runs(connection, run_ids)
-    return BenchResult(
-        workloads,
-        problems=[problem for sweep in sweeps for problem in sweep.problems()],
-        warnings=[warning for sweep in sweeps for warning in sweep.warnings()],
-        is_checked=not any(row["unchecked"] for sweep in sweeps for row in sweep.rows),
-    )
+            if recording:
+                for log in Path(log_folder).iterdir():
+                    shutil.move(log, recording.folder)
+                recording.save()
+            on_stored(sweeps, recording.runs if recording else [])
+    return recording.result()
 
 
 def write_results(options: BenchOptions, run: str | None, folder: Path) -> Sweep:
     """Runs the benchmarks once, and only writes their result files."""
     sweep = Sweep(options, catalog=bench_sweeps.check(options))
     bench_sweeps.run(sweep, folder / "bench.log", lambda sweep: None)
-    bench_sweeps.write(sweep, folder / folders.file_name(_run_name(options, run)))
+    bench_sweeps.write(sweep, folder / folders.file_name(bench_sweeps.run_name(options, sweep.catalog, run)))
     return sweep
-
-
-def _run_name(options: BenchOptions, given: str | None) -> str:
-    return redact(given or Path(options.file).stem)
-
-
-def _store(store: Store, sweep: Sweep, stem: Path, run: str, request: ingest.Request) -> list[Summary]:
-    """Stores one run for each subject that the file benchmarks."""
-    paths = bench_sweeps.write(sweep, stem)
-    return [
-        ingest.one(store, path, replace(request, run=run if len(paths) == 1 else f"{run}.{subject}"))
-        for subject, path in paths.items()
-    ]

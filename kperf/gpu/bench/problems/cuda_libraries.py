@@ -3,7 +3,10 @@
 import importlib.util
 import os
 import re
+import shutil
+import subprocess
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -18,7 +21,27 @@ _LIBRARY_OF_HEADER = {
     "cufft.h": "cufft",
     "cusparse.h": "cusparse",
 }
-_WHEEL_FOLDERS = ("cudnn", "cublas", "curand", "cufft", "cusparse")  # under `nvidia`, which also has cu13 and the like
+_WHEEL_FOLDERS = (
+    "cudnn",
+    "cublas",
+    "curand",
+    "cufft",
+    "cusparse",
+    "cusolver",
+)  # under `nvidia`, which also has cu13 and the like
+
+
+def complete_toolkit(cpp_extension: Any) -> None:
+    """Repairs two common setups: an nvcc that is a wrapper outside its toolkit, and a toolkit without its libraries."""
+    home = cpp_extension.CUDA_HOME
+    if home and not Path(home, "include", "cuda_runtime.h").exists() and (nvcc := shutil.which("nvcc")):
+        steps = subprocess.run([nvcc, "--dryrun", "-c", "empty.cu"], capture_output=True, text=True, check=False)
+        if top := re.search(r"^#\$ _HERE_=(.*)", steps.stderr, re.M):
+            cpp_extension.CUDA_HOME = str(Path(top[1]).parent)
+    # PyTorch's CUDA headers include cusparse.h and the like. This variable's folders are searched last.
+    wheel_includes = [str(folder / "include") for folder in _wheel_folders() if (folder / "include").is_dir()]
+    if searched := list(filter(None, [os.environ.get("CPLUS_INCLUDE_PATH"), *wheel_includes])):
+        os.environ["CPLUS_INCLUDE_PATH"] = os.pathsep.join(searched)
 
 
 def flags(text: str, stated_link_flags: list[str], uses_cuda: bool) -> tuple[list[str], list[str]]:
@@ -40,17 +63,18 @@ def flags(text: str, stated_link_flags: list[str], uses_cuda: bool) -> tuple[lis
         elif flag.startswith("-l") and (library := _in_wheels(flag[2:])):
             # PyTorch has loaded this copy already, and a wheel has no unversioned name for -l to find.
             link_flags += [str(library), f"-Wl,-rpath,{library.parent}"]
-            if not list(Path(CUDA_HOME, "include").glob(f"{flag[2:]}*.h")):
-                includes.append(str(library.parent.with_name("include")))
         else:
             link_flags.append(flag)
     return includes, link_flags
 
 
-def _in_wheels(library: str) -> Path | None:
+def _wheel_folders() -> list[Path]:
     nvidia = Path(torch.__file__).parent.with_name("nvidia")
-    folders = (f"cu{str(torch.version.cuda).partition('.')[0]}", *_WHEEL_FOLDERS)
-    return next((path for folder in folders for path in (nvidia / folder / "lib").glob(f"lib{library}.so.*")), None)
+    return [nvidia / name for name in (f"cu{str(torch.version.cuda).partition('.')[0]}", *_WHEEL_FOLDERS)]
+
+
+def _in_wheels(library: str) -> Path | None:
+    return next((path for folder in _wheel_folders() for path in (folder / "lib").glob(f"lib{library}.so.*")), None)
 
 
 def _cutlass_includes() -> list[str]:

@@ -21,6 +21,7 @@ from kperf.gpu.bench.problems import cuda_libraries, solutions
 from kperf.gpu.bench.problems.solutions import BUILDING_FILE, CompileOptions, Source
 
 _CUDA_INCLUDE = re.compile(r"#\s*include\s*[<\"](?:cu|.*/cuda/)")
+_OLD_STANDARD = re.compile(r"--?std=c\+\+1[147]")  # PyTorch adds the one that its headers need, which is no older
 _ARCHITECTURE_SPECIFIC = ("9.0", "10.0")  # their `a` targets add instructions such as wgmma
 
 
@@ -80,6 +81,7 @@ def cache_torch_builds() -> Any:
     """Makes `load` and `load_inline` build in kperf's cache, and returns their module."""
     from torch.utils import cpp_extension
 
+    cuda_libraries.complete_toolkit(cpp_extension)
     cpp_extension.load = _cached(cpp_extension.load, cpp_extension)
     cpp_extension.load_inline = _cached(cpp_extension.load_inline, cpp_extension)
     return cpp_extension
@@ -93,6 +95,8 @@ def _cached(load: Callable[..., Any], cpp_extension: Any) -> Callable[..., Any]:
         arguments = inspect.signature(load).bind(*positional, **keywords).arguments
         arguments["verbose"] = False  # or the compiler's errors would be missing from the exception
         arguments.pop("build_directory", None)
+        for key in arguments.keys() & {"extra_cflags", "extra_cuda_cflags"}:
+            arguments[key] = [flag for flag in arguments[key] or () if not _OLD_STANDARD.fullmatch(flag)]
         name = arguments["name"]
         paths = arguments.get("sources", [])
         texts = [Path(path).read_bytes() for path in ([paths] if isinstance(paths, str) else paths)]
@@ -132,6 +136,7 @@ def build(source: Source) -> Any:
     paths = [str(folder / name) for name in code if name.endswith(solutions.COMPILED_SUFFIXES)]
     options = source.spec.compile_options or CompileOptions(cuda_cflags=["-O3"], ld_flags=[])
     uses_cuda = any(path.endswith(".cu") for path in paths) or bool(_CUDA_INCLUDE.search(all_text))
+    cpp_extension = cache_torch_builds()
     includes, link_flags = cuda_libraries.flags(all_text, options.ld_flags, uses_cuda)
     flags = {
         "extra_cflags": options.cflags,
@@ -140,14 +145,16 @@ def build(source: Source) -> Any:
         "extra_ldflags": link_flags,
     }
     if uses_tvm_ffi:
-        return _build_with_tvm_ffi(paths, flags)
+        return _build_with_tvm_ffi(paths, flags, cpp_extension.CUDA_HOME)
     stated_name = re.search(r"PYBIND11_MODULE\(\s*(?!TORCH_EXTENSION_NAME)(\w+)", all_text)
-    return cache_torch_builds().load(stated_name[1] if stated_name else "solution", paths, with_cuda=uses_cuda, **flags)
+    return cpp_extension.load(stated_name[1] if stated_name else "solution", paths, with_cuda=uses_cuda, **flags)
 
 
-def _build_with_tvm_ffi(paths: list[str], flags: dict[str, list[str]]) -> Any:
+def _build_with_tvm_ffi(paths: list[str], flags: dict[str, list[str]], cuda_home: str | None) -> Any:
     if not importlib.util.find_spec("tvm_ffi"):
         raise KperfError("its binding is TVM-FFI, which is not installed: pip install apache-tvm-ffi")
+    if cuda_home:
+        os.environ["CUDA_HOME"] = cuda_home
     with _building(paths, flags) as folder:
         if architecture := _architecture():
             os.environ["TVM_FFI_CUDA_ARCH_LIST"] = architecture
