@@ -17,6 +17,7 @@ from kperf.errors import InputError, KperfError
 from kperf.gpu.bench.problems import catalog
 from kperf.gpu.bench.problems.catalog import Catalog
 from kperf.gpu.bench.problems.solutions import BUILDING_FILE
+from kperf.gpu.bench.workloads import OPTIONAL
 from kperf.parsing.toml_writing import toml_table
 from kperf.redaction import redact, secret_values
 from kperf.runner import processes
@@ -72,6 +73,7 @@ class Sweep:
         return [
             workloads[index] | {"impl": impl or None, "problem": problem}
             for (index, impl), problem in self.failed.items()
+            if not impl.startswith(OPTIONAL)
         ]
 
     def problems(self) -> list[str]:
