@@ -43,7 +43,7 @@ def main():
         [wheel] = folder.glob("*.whl")
         names = zipfile.ZipFile(wheel).namelist()
         assert {name.split("/")[0] for name in names if ".dist-info" not in name} == {"kperf"}
-        assert "kperf/py.typed" in names
+        assert {"kperf/py.typed", "kperf/SKILL.md"} <= set(names)
         venv.create(folder / "env", with_pip=True)
         pip = folder / "env/bin/pip"
         run(pip, "install", "--quiet", wheel, cwd=folder)

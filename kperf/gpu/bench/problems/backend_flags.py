@@ -66,6 +66,8 @@ def apply(flags: Flags) -> None:
 class OwnFlags:
     """The settings of one solution, which hold only while its code runs."""
 
+    __slots__ = ("calls", "own", "shared")  # hides them from the checker, which restores what a call can reach
+
     def __init__(self, shared: Flags) -> None:
         self.shared = shared
         self.own = shared
