@@ -1,6 +1,7 @@
 """`kperf bench` on problems and their solutions, for real on CPU PyTorch."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -217,6 +218,7 @@ def test_a_definition_runs_with_every_kind_of_input_and_the_solutions_that_lie_w
         ({}, {"axes": {}}, "workload.jsonl:2: the axis 'rows' has no size"),
         ({}, {"axes": {"row": 1}}, "workload.jsonl:2: the definition has no axis 'row' (did you mean 'rows'?)"),
         ({}, {"inputs": {"factor": {"type": "scalar"}}}, "workload.jsonl:2: the scalar input 'factor' has no 'value'"),
+        ({}, {"inputs": INPUTS | {"bias": {"type": "zeros"}}}, "Invalid enum value 'zeros' - at `$.inputs.bias.type`"),
         ({}, {"tolerance": {"max_rtol": -1}}, "workload.jsonl:2: is not a valid workload"),
         ({"axes": DEFINITION["axes"] | {"half": {"type": "expr", "expression": "width"}}}, {}, "depends on itself"),
     ],
@@ -259,6 +261,26 @@ ninja: build stopped"""
     assert failures.log_and_describe(RuntimeError(output)) == (
         'mine.py:6: error: identifier "y" is undefined | list.h:7: error: z.h: No such file or directory'
     )
+
+
+@pytest.mark.skipif(not (shutil.which("ninja") and shutil.which("c++")), reason="it needs ninja and a C++ compiler")
+def test_inline_extensions_of_one_name_are_built_apart(cli):
+    inline = """
+import ctypes
+from torch.utils.cpp_extension import load_inline
+SOURCE = '''
+extern "C" int factor() { return FACTOR; }
+'''
+library = load_inline("same", SOURCE, no_implicit_headers=True, is_python_module=False, verbose=True)
+factor = ctypes.CDLL(library).factor()
+"""
+    solution = inline + SOLUTION.replace(".relu()", ".relu() * factor")
+    factors = {"one.py": "1", "two.py": "2", "typo.py": "undeclared"}
+    files({"p.py": PROBLEM, **{name: solution.replace("FACTOR", factor) for name, factor in factors.items()}})
+    summary = summary_of(cli, "p.py", *(f"--solution={name}" for name in factors), code=1)
+    attempts = [item for item in summary["items"] if "outcome" in item]
+    assert [attempt["outcome"] for attempt in attempts] == ["correct", "wrong", "failed"]
+    assert attempts[2]["note"].startswith("it did not build: typo.py:5: error: ")
 
 
 @pytest.fixture

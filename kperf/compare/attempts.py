@@ -176,13 +176,15 @@ def stored(connection: Connection, label: str) -> list[Attempt]:
     return attempts
 
 
-def best_for(attempt: Attempt, earlier: Iterable[Attempt]) -> Attempt | None:
+def best_for(attempt: Attempt, earlier: Sequence[Attempt]) -> Attempt | None:
     """Returns the attempt to beat: the best on the same problem and GPU that ran all of this one's workloads."""
+    refuted = {(other.sha256, other.problem_sha256) for other in earlier if other.outcome == WRONG}
     champions = {
         frozenset(other.timings): other  # the last one for each set of workloads
         for other in earlier
         if other.verdict in (FIRST, NEW_BEST)
         and (other.problem_sha256, other.gpu, other.regime) == (attempt.problem_sha256, attempt.gpu, attempt.regime)
+        and (other.sha256, other.problem_sha256) not in refuted
         and other.timings.keys() >= attempt.timings.keys()
     }
     if not attempt.timings:  # it did not run

@@ -37,7 +37,7 @@ def attempt_sentence(attempt: Attempt) -> str:
         attempts.FIRST: "It is the one to beat",
         attempts.NEW_BEST: "It is the new best",
         attempts.SLOWER: "It is slower than the best",
-        attempts.UNCHANGED: "It is the best again",
+        attempts.UNCHANGED: "It is the best, measured again",
     }.get(str(attempt.verdict), "It is not proven faster than the best")
     return f"{start} is correct: {_figures(attempt.row())}. {': '.join(filter(None, (verdict, attempt.note)))}."
 

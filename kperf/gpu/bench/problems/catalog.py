@@ -36,10 +36,10 @@ class Problem:
 
     def add_solution(self, name: str, path: Path) -> str:
         """Adds the solution under a name that no other implementation has, and returns that name."""
-        taken = {REFERENCE, f"{REFERENCE}-compile", *self.solutions}
+        taken = {REFERENCE, f"{REFERENCE}-compile", *map(str.casefold, self.solutions)}
         name = "_".join(name.split())
         numbered = (f"{name}-{number}" for number in range(2, len(taken) + 2))
-        name = next(candidate for candidate in (name, *numbered) if candidate not in taken)
+        name = next(candidate for candidate in (name, *numbered) if candidate.casefold() not in taken)
         self.solutions[name] = str(path)
         return name
 

@@ -55,17 +55,24 @@ def flags(text: str, stated_link_flags: list[str], uses_cuda: bool) -> tuple[lis
     headers = re.findall(r"#\s*include\s*[<\"]([^>\"]+)", text)
     includes = _cutlass_includes() if any(header.startswith(("cutlass/", "cute/")) for header in headers) else []
     implied = [f"-l{_LIBRARY_OF_HEADER[header]}" for header in headers if header in _LIBRARY_OF_HEADER]
-    stubs = Path(CUDA_HOME, "lib64", "stubs")
     link_flags = []
     for flag in [*stated_link_flags, *(flag for flag in dict.fromkeys(implied) if flag not in stated_link_flags)]:
-        if flag == "-lcuda":  # a container often has the driver's library only as libcuda.so.1
-            link_flags.append(str(stubs / "libcuda.so") if (stubs / "libcuda.so").exists() else "-l:libcuda.so.1")
+        if flag == "-lcuda":
+            link_flags += _driver_library(Path(CUDA_HOME))
         elif flag.startswith("-l") and (library := _in_wheels(flag[2:])):
             # PyTorch has loaded this copy already, and a wheel has no unversioned name for -l to find.
             link_flags += [str(library), f"-Wl,-rpath,{library.parent}"]
         else:
             link_flags.append(flag)
     return includes, link_flags
+
+
+def _driver_library(cuda_home: Path) -> list[str]:
+    """A container often has the driver's library only under its versioned name, and outside the linker's folders."""
+    if (stub := cuda_home / "lib64" / "stubs" / "libcuda.so").exists():
+        return [str(stub)]
+    torch.cuda.is_available()  # loads it
+    return re.findall(r"/\S*/libcuda\.so\S*", Path("/proc/self/maps").read_text())[:1]
 
 
 def _wheel_folders() -> list[Path]:

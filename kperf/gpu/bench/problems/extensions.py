@@ -6,9 +6,11 @@ import importlib.util
 import inspect
 import os
 import re
+import shutil
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from copy import deepcopy
 from functools import cache, wraps
 from pathlib import Path
 from typing import Any
@@ -22,6 +24,8 @@ from kperf.gpu.bench.problems.solutions import BUILDING_FILE, CompileOptions, So
 
 _CUDA_INCLUDE = re.compile(r"#\s*include\s*[<\"](?:cu|.*/cuda/)")
 _OLD_STANDARD = re.compile(r"--?std=c\+\+1[147]")  # PyTorch adds the one that its headers need, which is no older
+_FULL_HEADER = re.compile(r"(#\s*include\s*)[<\"]torch/(?:extension|torch)\.h[>\"]")
+_NEEDS_FULL_HEADER = re.compile(r"PYBIND11|pybind11|\bpy::|torch::(?:nn|autograd|jit)|TORCH_LIBRARY")
 _ARCHITECTURE_SPECIFIC = ("9.0", "10.0")  # their `a` targets add instructions such as wgmma
 
 
@@ -100,20 +104,55 @@ def _cached(load: Callable[..., Any], cpp_extension: Any) -> Callable[..., Any]:
         name = arguments["name"]
         paths = arguments.get("sources", [])
         texts = [Path(path).read_bytes() for path in ([paths] if isinstance(paths, str) else paths)]
-        with _building(sorted(arguments.items()), texts) as folder:
-            if folder not in loaded:
-                cpp_extension.JIT_EXTENSION_VERSIONER.entries.pop(name, None)  # or a second use would rename it
-                library = load(**arguments | {"build_directory": str(folder), "is_python_module": False})
-                is_module = arguments.get("is_python_module", True)
-                loaded[folder] = _import_library(name, folder) if is_module else library
-        return loaded[folder]
+        # Attempts that differ only in their inline CUDA source share a folder, so their bindings are compiled once.
+        shared = sorted((key, value) for key, value in arguments.items() if key != "cuda_sources")
+        with _building(shared, texts) as folder:
+            library = _cache_folder(folder.name, arguments.get("cuda_sources")) / f"{name}.so"
+            may_include_own_headers = bool(paths or arguments.get("extra_include_paths"))  # ninja knows if they changed
+            if library not in loaded and (may_include_own_headers or not library.exists()):
+                compile_in(folder, arguments)
+                shutil.copy(folder / library.name, library.with_suffix(".partial"))
+                library.with_suffix(".partial").replace(library)
+        if library not in loaded:
+            loaded[library] = _import_library(library, arguments.get("is_python_module", True))
+        return loaded[library]
+
+    def compile_in(folder: Path, arguments: dict[str, Any]) -> None:
+        *quicker, exact = _with_lighter_headers(arguments)
+        for variant in quicker:
+            with suppress(RuntimeError):
+                return compile_once(folder, variant)
+        return compile_once(folder, exact)
+
+    def compile_once(folder: Path, arguments: dict[str, Any]) -> None:
+        cpp_extension.JIT_EXTENSION_VERSIONER.entries.pop(arguments["name"], None)  # or a second use would rename it
+        # The library must be loaded only from its own path: loading a path again gives what was first there.
+        import_module = cpp_extension._import_module_from_library
+        cpp_extension._import_module_from_library = lambda *arguments: None
+        try:
+            load(**deepcopy(arguments), build_directory=str(folder))  # load_inline changes its lists
+        finally:
+            cpp_extension._import_module_from_library = import_module
 
     return load_cached
 
 
-def _import_library(name: str, folder: Path) -> Any:
+def _with_lighter_headers(arguments: dict[str, Any]) -> list[dict[str, Any]]:
+    """Returns the arguments to try in turn. nvcc needs far longer for `torch/extension.h` than for the tensor types."""
+    stated = arguments.get("cuda_sources") or []
+    sources = [stated] if isinstance(stated, str) else list(stated)
+    lighter = [_FULL_HEADER.sub(r"\1<torch/types.h>", source) for source in sources]
+    if lighter == sources or any(map(_NEEDS_FULL_HEADER.search, sources)):
+        return [arguments]
+    return [arguments | {"cuda_sources": lighter}, arguments]
+
+
+def _import_library(library: Path, is_python_module: bool) -> Any:
     """Imports it under a name of its own, since pybind11 would return an earlier attempt's module of that name."""
-    specification = importlib.util.spec_from_file_location(f"kperf_{folder.name}.{name}", folder / f"{name}.so")
+    if not is_python_module:
+        torch.ops.load_library(str(library))
+        return str(library)
+    specification = importlib.util.spec_from_file_location(f"kperf_{library.parent.name}.{library.stem}", library)
     assert specification
     assert specification.loader
     module = importlib.util.module_from_spec(specification)
