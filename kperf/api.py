@@ -273,7 +273,7 @@ class Database:
     def history(self, label: str, shape: str | None = None, **where: Any) -> pd.DataFrame:
         """Returns a measurement over commits; `step` marks where it changed. For a problem, returns its attempts."""
         with self._store.reading() as connection:
-            return history.of_label(connection, label, Filter(**where), Rules(), shape)
+            return history.of_label(connection, label, Filter(**where), Rules(), shape, self._store.located)
 
     # The site is imported on use, since its figures and templates take a while to load.
 

@@ -9,7 +9,7 @@ import torch
 
 import kperf
 from kperf.gpu.bench import failures
-from kperf.gpu.bench.problems import catalog, definition_workloads
+from kperf.gpu.bench.problems import backend_flags, catalog, definition_workloads
 from kperf.queries.frames import records
 from kperf.runner.bench import bench_sweeps
 from tests.support import write
@@ -110,7 +110,7 @@ def summary_of(cli, *words, code=0):
     return json.loads(cli("bench", *words, "--format", "summary", code=code).stdout)
 
 
-def test_each_solution_has_its_own_result_and_failures_name_their_line(cli):
+def test_each_solution_has_its_own_result_and_failures_name_their_line(cli, monkeypatch):
     solutions = {
         "right": "torch.set_float32_matmul_precision('high')\n" + SOLUTION,
         "wrong": SOLUTION.replace(".relu()", ""),
@@ -133,6 +133,7 @@ def test_each_solution_has_its_own_result_and_failures_name_their_line(cli):
         "unnamed": "it did not build: unnamed.py does not define ModelNew (did you mean 'ModelNow'?)",
         "crashes": "its process was killed by SIGSEGV",
     }
+    monkeypatch.chdir("kperf-traces")  # the copies are found from any folder
     history = cli.rows("history", "1_Linear")
     assert [row["outcome"] for row in history] == ["correct", "wrong", *["failed"] * 5]
     assert [Path(row["solution_copy"]).read_text() for row in history] == list(solutions.values())
@@ -243,6 +244,25 @@ def test_only_a_stated_absolute_tolerance_applies():
         (0.1, 0.5, 0.9),
         (0.01, 0, 1),
     ]
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "value"),
+    [
+        (torch.backends.cuda.matmul, "allow_tf32", True),
+        (torch.backends.cuda.matmul, "fp32_precision", "tf32"),
+        (torch.backends, "fp32_precision", "tf32"),
+        (torch.backends.cudnn, "allow_tf32", False),
+        (torch.backends.cudnn, "benchmark", True),
+    ],
+)
+def test_a_setting_that_a_call_changes_holds_only_in_that_solutions_calls(owner, name, value):
+    shared = backend_flags.read()
+    flags = backend_flags.OwnFlags(shared)
+    flags.call(lambda: setattr(owner, name, value))
+    assert backend_flags.read() == shared
+    assert [flags.call(lambda: getattr(owner, name)) for _ in range(5)] == [value] * 5
+    assert backend_flags.read() == shared
 
 
 def test_a_compilers_errors_name_the_line_of_the_string_in_the_solution():

@@ -154,8 +154,9 @@ def history(label: str, shape: str | None, min_change: float, tick_ns: float, **
     from kperf.queries.selection import Filter, current_runs, outdated
     from kperf.stats.difference import Rules
 
-    with open_store().reading() as connection:
-        rows = of_label(connection, label, Filter(**where), Rules(min_change, tick_ns), shape)
+    store = open_store()
+    with store.reading() as connection:
+        rows = of_label(connection, label, Filter(**where), Rules(min_change, tick_ns), shape, store.located)
         notes = outdated(current_runs(connection, where["run"]))
     emit(rows, lambda: bench.history(rows) if "attempt" in rows else changes.history(rows))
     note(*notes)

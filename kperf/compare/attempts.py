@@ -2,8 +2,9 @@
 
 import statistics
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import NamedTuple
 
 import pandas as pd
@@ -67,7 +68,7 @@ class Attempt:
     verdict: str | None = None
     note: str | None = None  # why it is not correct, or the evidence for its verdict
     change_pct: float | None = None  # of its time, against the best attempt before it
-    copy: str | None = None  # the path of the copy of its source, as the database stores paths
+    copy: str | None = None  # the path of the copy of its source
     run: str = ""
     gpu: str | None = None
     regime: str = ""
@@ -139,8 +140,11 @@ def timings_of(rows: Iterable[Record], solution: str) -> dict[str, Timing]:
     }
 
 
-def stored(connection: Connection, label: str) -> list[Attempt]:
-    """Returns the attempts at a problem, oldest first, also those whose run a later one of its name replaced."""
+def stored(connection: Connection, label: str, locate: Callable[[str], Path]) -> list[Attempt]:
+    """Returns the attempts at a problem, oldest first, also those whose run a later one of its name replaced.
+
+    `locate` turns a path that the database stores into one that can be opened.
+    """
     rows = records(
         query(
             connection,
@@ -162,6 +166,7 @@ def stored(connection: Connection, label: str) -> list[Attempt]:
     for its_rows in by_attempt.values():
         first = its_rows[0]
         fields: Record = {name: first.get(key) for name, key in _KEYS.items()}
+        fields["copy"] = str(locate(str(fields["copy"])))
         attempts.append(
             Attempt(
                 label,

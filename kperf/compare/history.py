@@ -4,6 +4,7 @@ import statistics
 from collections.abc import Callable, Collection
 from functools import cache
 from itertools import chain
+from pathlib import Path
 from typing import NamedTuple
 
 import pandas as pd
@@ -32,12 +33,14 @@ def labels(connection: Connection) -> list[str]:
     return list(connection.scalars(select(schema.measurement.c.label).distinct().order_by("label")))
 
 
-def of_label(connection: Connection, label: str, where: Filter, rules: Rules, shape: str | None = None) -> pd.DataFrame:
+def of_label(
+    connection: Connection, label: str, where: Filter, rules: Rules, shape: str | None, locate: Callable[[str], Path]
+) -> pd.DataFrame:
     """Returns the attempts if the label names problems, and otherwise its `history` over commits.
 
     Solutions that were measured with `--commit` at several commits are followed over those.
     """
-    found = [attempts.stored(connection, name) for name in _chosen_labels(connection, label)]
+    found = [attempts.stored(connection, name, locate) for name in _chosen_labels(connection, label)]
     if not all(found):
         return history(connection, label, where, rules, shape)
     measurements = _measurements(connection, label, where, shape)  # each attempt's run has the reference's

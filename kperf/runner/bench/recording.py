@@ -58,7 +58,7 @@ class Recording:
         for problem in self.catalog.problems:
             if problem.solutions and (parts := self._parts(problem)):
                 with self.store.reading() as connection:
-                    earlier = attempts.stored(connection, redact(problem.name))
+                    earlier = attempts.stored(connection, redact(problem.name), self.store.located)
                 last_number = max((attempt.number for attempt in earlier), default=0)
                 new = [
                     self._attempt(problem, name, number, parts)
@@ -80,7 +80,7 @@ class Recording:
             sha256=source.sha256(),
             problem_sha256=snapshot.problem_sha256,
             number=number,
-            copy=self.store.stored_path(copy_folder / source.path.name),
+            copy=str(copy_folder / source.path.name),
             gpu=parts[0].machine["gpu"]["name"] if gpu_rows else None,
             regime=bench_sweeps.WARM if gpu_rows and self.options.warm else "",
             timings=attempts.timings_of(rows, name),
@@ -95,7 +95,7 @@ class Recording:
         for place, attempt in enumerate(correct):
             best = attempts.best_for(attempt, [*earlier, *correct[:place]])
             if verdicts.first_look(attempt, best) and best and place == 0:
-                self.challenges.append(verdicts.challenge(attempt, best, problem, self.store.located(str(best.copy))))
+                self.challenges.append(verdicts.challenge(attempt, best, problem, Path(str(best.copy))))
 
     def save(self) -> None:
         """Stores every run. After an interrupt, an attempt that looked faster stays `not proven`."""
@@ -115,7 +115,8 @@ class Recording:
             for attempt in self.attempts:
                 if attempt.label == problem.name:
                     run = name if self.request.run and is_alone else f"{name}-attempt-{attempt.number}"
-                    self._save(run, [part.with_subject(attempt.solution) for part in parts], attempt.record_keys())
+                    keys = replace(attempt, copy=self.store.stored_path(Path(str(attempt.copy)))).record_keys()
+                    self._save(run, [part.with_subject(attempt.solution) for part in parts], keys)
 
     def _save(self, name: str, sweeps: Sequence[Sweep], keys: Record) -> None:
         """Stores a run for each process, and for each subject that it benchmarks."""
@@ -133,12 +134,10 @@ class Recording:
         labels = list(dict.fromkeys(workload["label"] for workload in self.sweeps[0].workloads or ()))
         with self.store.reading() as connection:
             workloads = bench_result.workload_rows(connection, [run.run_id for run in self.runs], self.failures)
-            stored = {label: attempts.stored(connection, redact(label)) for label in self.snapshots}
+            stored = {label: attempts.stored(connection, redact(label), self.store.located) for label in self.snapshots}
         # The stored attempts also have their SOL. One whose problem could not run at all has no run.
-        new = [
-            next((other for other in stored[attempt.label] if other.copy == attempt.copy), attempt)
-            for attempt in self.attempts
-        ]
+        by_identity = {(other.label, other.number, other.sha256): other for found in stored.values() for other in found}
+        new = [by_identity.get((attempt.label, attempt.number, attempt.sha256), attempt) for attempt in self.attempts]
         best = {attempt.label: attempts.best_for(attempt, stored.get(attempt.label, ())) for attempt in new}
         problems = [problem for sweep in self.sweeps for problem in sweep.problems()]
         problems += [
