@@ -319,6 +319,7 @@ class Database:
         solutions: str | Path | Iterable[str | Path] = (),
         select: Iterable[str] = (),
         compile: bool = False,
+        counters: bool = False,
         warm: bool = False,
         repeat: int = 1,
         timeout_s: float = 120,
@@ -331,7 +332,10 @@ class Database:
         from kperf.runner.bench import bench_sweeps, workflow
 
         paths = tuple(map(str, [solutions] if isinstance(solutions, str | Path) else solutions))
-        bench_options = bench_sweeps.BenchOptions(str(file), _several(select), compile, warm, timeout_s, paths)
+        ops = str(options["ops"]) if options.get("ops") else None
+        bench_options = bench_sweeps.BenchOptions(
+            str(file), _several(select), compile, warm, timeout_s, paths, counters, ops
+        )
         request = ingest.Request.of(options)
         result = workflow.bench(lambda: (self._store, request), bench_options, repeat=repeat)
         result.workloads.attrs |= {

@@ -45,6 +45,7 @@ _EXIT_INTERRUPTED = 130
     help="Run only the workloads that match these words, such as 'norm N=4096'.",
 )
 @click.option("--compile", is_flag=True, help="Also time torch.compile of the reference.")
+@click.option("--counters", is_flag=True, help="Run ncu on the subject's main kernel, and say why it is slow.")
 @click.option("--warm", is_flag=True, help="Do not flush the L2 cache before each call.")
 @click.option(
     "--repeat", type=click.IntRange(1), default=1, help="Number of fresh processes, stored as RUN-1, RUN-2, …"
@@ -80,7 +81,8 @@ def bench(repeat: int, traces_dir: Path | None, **arguments: Any) -> None:
     from kperf.runner.bench.bench_sweeps import BenchOptions
     from kperf.runner.rounds import OUT
 
-    options = BenchOptions(**{name: arguments.pop(name) for name in BenchOptions._fields})
+    given = {name: arguments.pop(name) for name in BenchOptions._fields if name != "ops"}
+    options = BenchOptions(**given, ops=arguments["ops"] and str(arguments["ops"]))
     if out_dir := os.environ.get(OUT):  # this is an arm of `kperf ab`, which reads the result files itself
         sweep = workflow.write_results(options, arguments["run"], Path(out_dir))
         note(*sweep.problems())

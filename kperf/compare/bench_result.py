@@ -7,10 +7,21 @@ import pandas as pd
 from sqlalchemy import Connection
 
 from kperf.compare.attempts import REFERENCE, Attempt, Score
-from kperf.queries import implementations
+from kperf.queries import implementations, provenance
 from kperf.queries.frames import Record, frame, id_list, query, records
 
 FAILED = "failed"  # the band of an implementation that crashed, hung or did not build
+CAUSE_COLUMNS = (
+    "remedy",
+    "cause",
+    "change",
+    "evidence",
+    "site",
+    "source_line",
+    "gain_us",
+    "gain_low_us",
+    "gain_high_us",
+)
 
 
 class BenchResult(NamedTuple):
@@ -48,6 +59,26 @@ def workload_rows(connection: Connection, run_ids: list[int], failures: Sequence
             rows.append(failed_row)
         failed_row |= {"ratio_band": FAILED, "problem": failure["problem"]}
     return frame(rows, [*map(str, table.columns), "reference_us", "speedup", "kernels"])
+
+
+def with_causes(connection: Connection, run_ids: list[int], workloads: pd.DataFrame) -> pd.DataFrame:
+    """Adds why each subject's main kernel is slow, and what a fix saves in one call."""
+    causes = {row_id: cause for run_id in run_ids for row_id, cause in provenance.causes(connection, run_id).items()}
+    rows = records(workloads)
+    for row in rows:
+        if cause := causes.get(row["id"]):
+            row |= {
+                "remedy": cause.remedy,
+                "cause": cause.text.title,
+                "change": cause.text.change,
+                "evidence": cause.text.evidence,
+                "site": cause.line and cause.line.site,
+                "source_line": cause.line and cause.line.text.strip(),
+                "gain_us": cause.saved_us,
+                "gain_low_us": cause.saved_low_us,
+                "gain_high_us": cause.saved_high_us,
+            }
+    return frame(rows, [*map(str, workloads.columns), *CAUSE_COLUMNS])
 
 
 def _kernels(connection: Connection, run_ids: list[int]) -> dict[int, list[Record]]:

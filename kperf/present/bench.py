@@ -8,12 +8,12 @@ import pandas as pd
 
 from kperf.compare import attempts
 from kperf.compare.attempts import Attempt, Score
-from kperf.compare.bench_result import FAILED, BenchResult
+from kperf.compare.bench_result import CAUSE_COLUMNS, FAILED, BenchResult
 from kperf.present import implementations
-from kperf.present.document import Block, Heading, Table
+from kperf.present.document import Block, Heading, Table, WithCode
 from kperf.present.summary import Summary
 from kperf.queries.frames import Record, records
-from kperf.wording import count, duration, percent, speedup
+from kperf.wording import count, duration, estimate, percent, speedup
 
 _OF_A_WORKLOAD = (
     *("op", "workload", "dtype", "subject", "time_us", "wall_us", "reference_us", "speedup", "best_other"),
@@ -79,9 +79,23 @@ def page(result: BenchResult) -> list[Block]:
     unexplained = [row for row in rows if row["problem"] and (row["op"], row["subject"]) not in attempted]
     if unexplained:
         blocks += [Heading("Not ranked:", 3), Table.of(unexplained, ["op", "workload", "dtype", "subject", "problem"])]
+    for row in rows:
+        blocks += _cause_blocks(row) if row.get("cause") else []
     if result.score:
         return [*blocks, score_sentence(result.score)]
     return [*blocks, *(_best_sentence(best.row()) for best in result.best if best not in result.attempts)]
+
+
+def _cause_blocks(row: Record) -> list[Block]:
+    workload = " ".join(filter(None, (row["op"], row["workload"], row["dtype"])))
+    gain = f"{estimate(row['gain_us'])} ({estimate(row['gain_low_us'])} to {estimate(row['gain_high_us'])})"
+    return [
+        Heading(f"{row['subject']} on {workload}", 3),
+        WithCode(f"{row['cause']}. {row['evidence']}"),
+        *([": ".join(filter(None, (row["site"], row["source_line"])))] if row["site"] else []),
+        WithCode(f"Change: {row['change']}"),
+        f"Gain: about {gain} of its {duration(row['time_us'])}.",
+    ]
 
 
 def summary(result: BenchResult) -> Summary:
@@ -127,6 +141,8 @@ def _best_item(best: Attempt) -> Record:
 
 def _workload_item(row: Record) -> Record:
     item = {name: row[name] for name in _OF_A_WORKLOAD}
+    if row.get("cause"):
+        item |= {name: row[name] for name in CAUSE_COLUMNS}
     if row["host_limited"]:
         item |= {"host_limited": True, "host_us": row["host_us"]}
     if len(row["alternatives"]) > 1:

@@ -32,6 +32,8 @@ class Cause(NamedTuple):
 
     text: Text
     saved_us: float
+    saved_low_us: float
+    saved_high_us: float
     remedy: str
     line: SourceLine | None  # the line at fault
 
@@ -112,10 +114,17 @@ def _shared_finding(connection: Connection, regime: Regime, row: Row) -> Finding
 def _cause(regime: Regime, row: Row, has_finding: bool) -> Cause | None:
     if not (gain := row_gains.of_row(regime, row)):
         return None
-    saved_us = gain.saved_us.likely * (regime.steps or 1) / row.weight
+    low_us, saved_us, high_us = (time_us * (regime.steps or 1) / row.weight for time_us in gain.saved_us)
     if not has_finding and saved_us < _NOTABLE_GAIN * row.time_us:
         return None
-    return Cause(findings.text_of(gain), saved_us, gain.change.remedy, gain.change.figures.get("line"))
+    return Cause(findings.text_of(gain), saved_us, low_us, high_us, gain.change.remedy, gain.change.figures.get("line"))
+
+
+def causes(connection: Connection, run_id: int) -> dict[int | None, Cause]:
+    """Returns the cause of each row with ncu's counters that has a notable gain, by its id."""
+    regimes = advised.run(connection, run_id).regimes
+    counted = [(regime, row) for regime in regimes for row in regime.rows if row.counted.source == "ncu"]
+    return {row.id: cause for regime, row in counted if (cause := _cause(regime, row, has_finding=False))}
 
 
 def with_links(connection: Connection, rows: pd.DataFrame) -> pd.DataFrame:

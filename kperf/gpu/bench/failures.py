@@ -3,7 +3,7 @@
 import re
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from kperf.errors import KperfError
@@ -66,7 +66,7 @@ def _compiler_errors(output: str, running_files: list[str]) -> str:
 def _source_place(path: str, line: int, running_files: list[str]) -> str:
     """`load_inline` compiles generated files, whose lines come from strings in the user's Python file."""
     is_generated = not _is_users(path) and Path(path).name in ("main.cpp", "cuda.cu")
-    return (is_generated and _find(_lines(path), line, running_files)) or _place(path, line)
+    return (is_generated and _find(lines_of(path), line, running_files)) or _place(path, line)
 
 
 def _triton_error(error: BaseException, running_files: list[str]) -> str | None:
@@ -87,7 +87,7 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__
 
 
-def _lines(path: str) -> list[str]:
+def lines_of(path: str) -> list[str]:
     try:
         return Path(path).read_text(encoding="utf-8", errors="replace").split("\n")
     except OSError:
@@ -95,13 +95,18 @@ def _lines(path: str) -> list[str]:
 
 
 def _find(excerpt: list[str], line: int, running_files: list[str]) -> str | None:
-    """Returns the place in the user's files of a line of the excerpt. Among equal lines, its neighbours decide."""
+    found = locate(excerpt, line, dict.fromkeys([*running_files, *reversed(_user_files)]))
+    return _place(*found) if found else None
+
+
+def locate(excerpt: list[str], line: int, paths: Iterable[str]) -> tuple[str, int] | None:
+    """Returns the file and line that a line of the excerpt came from. Among equal lines, its neighbours decide."""
     wanted = [text.strip() for text in excerpt]
     if not (0 < line <= len(wanted) and wanted[line - 1]):
         return None
     matches = []
-    for path in dict.fromkeys([*running_files, *reversed(_user_files)]):
-        lines = [text.strip() for text in _lines(path)]
+    for path in paths:
+        lines = [text.strip() for text in lines_of(path)]
         for index, text in enumerate(lines):
             if wanted[line - 1] in text:
                 shift = index - (line - 1)
@@ -110,4 +115,4 @@ def _find(excerpt: list[str], line: int, running_files: list[str]) -> str | None
     if not matches:
         return None
     _, path, number = max(matches, key=lambda match: match[0])
-    return _place(path, number)
+    return path, number

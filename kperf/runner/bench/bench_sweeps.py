@@ -38,6 +38,8 @@ class BenchOptions(NamedTuple):
     warm: bool = False
     timeout_s: float = _DEFAULT_TIMEOUT_S  # for one call, including its compilation
     solutions: tuple[str, ...] = ()
+    counters: bool = False
+    ops: str | None = None  # a file of extra op formulas
 
 
 @dataclass
@@ -51,6 +53,11 @@ class Sweep:
     failed: dict[tuple[int, str], str] = field(default_factory=dict)  # by workload and implementation
     machine: Record = field(default_factory=dict)
     catalog: Catalog = field(default_factory=Catalog)
+    notes: list[str] = field(default_factory=list)  # on counters that are missing
+
+    def process_plan(self) -> Record:
+        """Returns what a process needs to load the workloads."""
+        return self.plan._asdict() | {"problems": [asdict(problem) for problem in self.catalog.problems]}
 
     def take(self, event: Record) -> None:
         """Adds an event that the benchmark process has reported."""
@@ -122,7 +129,7 @@ class Sweep:
                     self.failed[later, impl] = f"it was skipped after it failed on {workloads[index]['workload']}"
 
     def warnings(self) -> list[str]:
-        warnings = self.problems() + self.catalog.warnings
+        warnings = self.problems() + self.catalog.warnings + self.notes
         if self.workloads and (remaining := len(self.workloads) - self.done):
             warnings.append(f"The sweep was interrupted, with {count(remaining, 'workload')} left.")
         for reason in dict.fromkeys(row["unchecked"] for row in self.rows if row["unchecked"]):
@@ -242,8 +249,7 @@ class _Monitor:
 def _run_process(sweep: Sweep, folder: Path, log: Path, monitor: _Monitor) -> None:
     """Runs the remaining workloads in one process. If it crashes or hangs, records which implementation was running."""
     progress = {"first": sweep.done, "failed": list(sweep.failed)}
-    problems = [asdict(problem) for problem in sweep.catalog.problems]
-    (folder / "plan").write_text(json.dumps(sweep.plan._asdict() | progress | {"problems": problems}))
+    (folder / "plan").write_text(json.dumps(sweep.process_plan() | progress))
     (folder / "doing").touch()
     earlier_failures = len(sweep.failed)
     try:

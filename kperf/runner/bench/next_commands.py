@@ -31,7 +31,7 @@ def after(
         for row in records(workloads)
         if row["sol_pct"] and row["correct"] and (row["op"], row["subject"]) not in not_correct
     ]
-    below = [row for row in rated if row["sol_band"] == "below"]
+    below = [row for row in rated if row["sol_band"] == "below" and not options.counters]
     if furthest := max(below, key=lambda row: row["time_us"] - row["floor_us"], default=None):
         command = _bench(options, catalog, furthest["op"], furthest["subject"])
         commands.append([*command, *_selection(furthest, catalog), "--counters"])

@@ -133,7 +133,10 @@ class Recording:
     def result(self) -> BenchResult:
         labels = list(dict.fromkeys(workload["label"] for workload in self.sweeps[0].workloads or ()))
         with self.store.reading() as connection:
-            workloads = bench_result.workload_rows(connection, [run.run_id for run in self.runs], self.failures)
+            run_ids = [run.run_id for run in self.runs]
+            workloads = bench_result.workload_rows(connection, run_ids, self.failures)
+            if self.options.counters:
+                workloads = bench_result.with_causes(connection, run_ids, workloads)
             stored = {label: attempts.stored(connection, redact(label), self.store.located) for label in self.snapshots}
         # The stored attempts also have their SOL. One whose problem could not run at all has no run.
         by_identity = {(other.label, other.number, other.sha256): other for found in stored.values() for other in found}

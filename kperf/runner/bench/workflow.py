@@ -57,6 +57,10 @@ def bench(
             prepare()
             assert recording
             recording.judge(run)
+            if options.counters:
+                from kperf.runner.bench import counters
+
+                counters.add(sweeps[0], sources, recording.folder)
         finally:
             if recording:
                 for log in Path(log_folder).iterdir():

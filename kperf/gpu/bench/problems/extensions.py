@@ -30,9 +30,8 @@ _ARCHITECTURE_SPECIFIC = ("9.0", "10.0")  # their `a` targets add instructions s
 
 
 def _cache_folder(*contents: Any) -> Path:
-    root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kperf" / "builds"
     key = repr((contents, torch.__version__, torch.__file__, sys.version))
-    folder = root / hashlib.sha256(key.encode()).hexdigest()[:24]
+    folder = solutions.builds_folder() / hashlib.sha256(key.encode()).hexdigest()[:24]
     folder.mkdir(parents=True, exist_ok=True)
     return folder
 
@@ -101,6 +100,7 @@ def _cached(load: Callable[..., Any], cpp_extension: Any) -> Callable[..., Any]:
         arguments.pop("build_directory", None)
         for key in arguments.keys() & {"extra_cflags", "extra_cuda_cflags"}:
             arguments[key] = [flag for flag in arguments[key] or () if not _OLD_STANDARD.fullmatch(flag)]
+        arguments["extra_cuda_cflags"] = _with_line_information(arguments.get("extra_cuda_cflags", []))
         name = arguments["name"]
         paths = arguments.get("sources", [])
         texts = [Path(path).read_bytes() for path in ([paths] if isinstance(paths, str) else paths)]
@@ -111,8 +111,11 @@ def _cached(load: Callable[..., Any], cpp_extension: Any) -> Callable[..., Any]:
             may_include_own_headers = bool(paths or arguments.get("extra_include_paths"))  # ninja knows if they changed
             if library not in loaded and (may_include_own_headers or not library.exists()):
                 compile_in(folder, arguments)
+                _copy_inline_source(folder, library.parent)
                 shutil.copy(folder / library.name, library.with_suffix(".partial"))
                 library.with_suffix(".partial").replace(library)
+            elif library not in loaded:  # ncu reads the source where it was compiled
+                _copy_inline_source(library.parent, folder)
         if library not in loaded:
             loaded[library] = _import_library(library, arguments.get("is_python_module", True))
         return loaded[library]
@@ -135,6 +138,16 @@ def _cached(load: Callable[..., Any], cpp_extension: Any) -> Callable[..., Any]:
             cpp_extension._import_module_from_library = import_module
 
     return load_cached
+
+
+def _with_line_information(cuda_flags: list[str]) -> list[str]:
+    """Lets `--counters` name a source line. The flag does not change the machine code."""
+    return cuda_flags if torch.version.hip else [*cuda_flags, "-lineinfo"]
+
+
+def _copy_inline_source(source_folder: Path, target_folder: Path) -> None:
+    with suppress(FileNotFoundError):
+        shutil.copy(source_folder / "cuda.cu", target_folder)
 
 
 def _with_lighter_headers(arguments: dict[str, Any]) -> list[dict[str, Any]]:
@@ -184,6 +197,7 @@ def build(source: Source) -> Any:
         "extra_ldflags": link_flags,
     }
     if uses_tvm_ffi:
+        flags["extra_cuda_cflags"] = _with_line_information(options.cuda_cflags)
         return _build_with_tvm_ffi(paths, flags, cpp_extension.CUDA_HOME)
     stated_name = re.search(r"PYBIND11_MODULE\(\s*(?!TORCH_EXTENSION_NAME)(\w+)", all_text)
     return cpp_extension.load(stated_name[1] if stated_name else "solution", paths, with_cuda=uses_cuda, **flags)

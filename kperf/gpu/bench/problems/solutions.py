@@ -1,6 +1,7 @@
 """Reads a solution: a solution JSON, or a source file with the files beside it that it uses."""
 
 import hashlib
+import os
 import re
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
@@ -64,6 +65,10 @@ class Source:
     def sha256(self) -> str:
         """Returns a hash of the contents, which does not change when the solution's file is renamed."""
         return hashlib.sha256("\0".join(self.on_disk.values()).encode()).hexdigest()
+
+
+def builds_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kperf" / "builds"
 
 
 def read(path: Path) -> Source:
