@@ -153,6 +153,21 @@ def test_a_calls_time_is_that_in_which_any_of_its_launches_runs(inside, time_us,
     assert (call.time_us, call.is_left_running, call.clock_mhz) == (time_us, is_left_running, 1980)
 
 
+@pytest.mark.parametrize(("own_thread", "next_thread", "is_left_running"), [(2, 1, False), (1, 2, True)])
+def test_another_thread_may_launch_during_a_call_as_autograd_does_but_not_after_it(
+    own_thread, next_thread, is_left_running
+):
+    kernels = {1: "heaviside_kernel<short>", 2: "own", 3: "heaviside_kernel<short>", 4: "next"}
+    threads = {1: 1, 2: own_thread, 3: 1, 4: next_thread}
+    events = [launch(number, 10 * number, 10 * number + 5, name) for number, name in kernels.items()]
+    events += [
+        launch(number, 0, 1, "cudaLaunchKernel", category="cuda_runtime") | {"tid": threads[number]}
+        for number in kernels
+    ]
+    [call] = timing_analysis.calls_by_implementation(timing_analysis.Recording(events, ["mine"], {"mine": 1}))["mine"]
+    assert call.is_left_running == is_left_running
+
+
 def test_the_python_api_returns_the_workloads_and_the_problems(cli):
     wrong = SLEEPS.replace("time.sleep(ms / 1e3) or x + 1", "x + 2")
     workloads = kperf.Database(cli.db).bench(benchmark(wrong), select="short bf16", run="api", tags="t")

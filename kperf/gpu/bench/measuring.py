@@ -132,7 +132,7 @@ class Measurement:
             _cache().fill_with(map(reach.tensors.get, reach.tensors_of(name)) if self.plan["warm"] else ())
 
         is_on_gpu = checker.is_on_gpu or (torch.cuda.is_initialized() and not checker.state.reach.tensors)
-        wall = timing.WallTimer(prepare_gpu if is_on_gpu else None)
+        wall = timing.WallTimer(prepare_gpu if is_on_gpu else None, checker.rehearse)
         for _ in timing.WALL_ROUNDS if is_on_gpu else timing.TIMED_ROUNDS:
             checker.run_round(wall.measure)
         timed = {name: list(map(Call, times_us)) for name, times_us in wall.host_us.items()}

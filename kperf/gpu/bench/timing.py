@@ -1,6 +1,7 @@
 """Times single calls: by the wall clock, or under the profiler on a GPU."""
 
 import json
+import math
 import statistics
 import tempfile
 from collections import defaultdict
@@ -22,6 +23,8 @@ _AMD_CACHE_BYTES = 256 << 20  # AMD GPUs have an Infinity Cache of up to this si
 _CYCLES_PER_US = 2000
 _SPIN_MARGIN_US = 100
 _MAX_SPIN_US = 2000
+# After the checker's work the host takes several times as long to issue a call as in a loop. That matters if it is short.
+_MAX_REHEARSED_US = 3000
 
 
 @dataclass
@@ -44,7 +47,7 @@ class Rounds:
 
 
 TIMED_ROUNDS = Rounds(least=3, usual=7, most=40, budget_s=0.2, patience_s=3)
-WALL_ROUNDS = Rounds(least=2, usual=5, most=9, budget_s=0.05, patience_s=0.5)
+WALL_ROUNDS = Rounds(least=3, usual=5, most=9, budget_s=0.05, patience_s=0.5)
 
 
 class Cache:
@@ -66,14 +69,17 @@ class Cache:
 class WallTimer:
     """Measures how long the host takes to issue a call, and how long until the GPU has finished it."""
 
-    def __init__(self, prepare_gpu: Callable[[str], None] | None) -> None:
+    def __init__(self, prepare_gpu: Callable[[str], None] | None, rehearse: Callable[[str], None]) -> None:
         self.prepare_gpu = prepare_gpu
+        self.rehearse = rehearse
         self.host_us: dict[str, list[float]] = defaultdict(list)
         self.wall_us: dict[str, list[float]] = defaultdict(list)
 
     def measure(self, name: str, call: Callable[[], Any]) -> Any:
         synchronize = torch.cuda.synchronize  # the call may replace it
         if self.prepare_gpu:
+            if min(self.wall_us[name], default=math.inf) < _MAX_REHEARSED_US:
+                self.rehearse(name)
             self.prepare_gpu(name)
             synchronize()
         start_ns = perf_counter_ns()

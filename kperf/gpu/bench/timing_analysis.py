@@ -107,7 +107,8 @@ def _is_continued(events: Sequence[Event], last_marker: int) -> bool:
     """Returns whether the next launch after a call comes from another host thread, and so is not the checker's."""
     threads = {}
     for event in events[last_marker - 1 : last_marker + _LAUNCH_LOOKAHEAD]:
-        if event["cat"] in _HOST_CATEGORIES and "Launch" in event["name"]:
+        is_calls_own = _correlation(event) < _correlation(events[last_marker])  # autograd launches from its own thread
+        if event["cat"] in _HOST_CATEGORIES and "Launch" in event["name"] and not is_calls_own:
             threads[_correlation(event)] = event.get("tid")
         if len(threads) == 2:
             break

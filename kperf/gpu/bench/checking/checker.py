@@ -25,6 +25,7 @@ Measure = Callable[[str, Callable[[], Any]], Any]  # makes one call of an implem
 _NOISE_STAGE = f"{OPTIONAL}the reference with noise"
 _VARIATION_SLACK = 4  # other distributions look for a wrong formula, and may be worse conditioned
 _CALLS_THAT_MAY_ADD_THREADS = 2  # a pool may start its workers one by one
+_REHEARSALS = 3
 _SCALE_STEPS = 64  # an input that cannot be redrawn is scaled in steps that even bf16 can tell apart
 
 
@@ -135,6 +136,15 @@ class Checker:
         self.announce(blamed or name)  # undoes any tampering before the checker's own ops run
         return outcomes.take(self.state, name, returned, keeps_structure=bool(self.workload.check))
 
+    def rehearse(self, name: str) -> None:
+        """Calls an implementation on other values than this round's, so that its code is in the CPU's caches."""
+        paths = [*self.state.inputs(), *self.state.private(name)]
+        for _ in range(_REHEARSALS):
+            self.state.halve(paths)
+            with suppress(Exception):  # it need not accept these values
+                self.state.calls[name]()
+            self.state.restore(paths)
+
     def run_optional(self, stage: str, measure: Measure, seed: int = 0) -> Outcome | None:
         """Runs the reference in a way that it may not support, and returns None if it does not."""
         if stage in self.failed:
@@ -223,7 +233,7 @@ class Checker:
         """Runs each call on other values than those of its round, and returns the fingerprints of the outcomes."""
         fingerprints = {}
         for name in self.state.calls:
-            self.state.halve()
+            self.state.halve(self.state.initial)
             fingerprints[name] = self.run(name).fingerprint(only_returned=True)
         self.state.restore(self.state.initial)
         return fingerprints

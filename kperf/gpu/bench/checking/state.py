@@ -100,9 +100,10 @@ class State:
             self._transform_largest(transform)
         return True
 
-    def halve(self) -> None:
-        """Halves the floating-point tensors, until the next `restore`."""
-        for path, initial in self.initial.items():
+    def halve(self, paths: Iterable[Path]) -> None:
+        """Halves those that are floating-point, until the next `restore`."""
+        for path in paths:
+            initial = self.initial[path]
             if initial.is_floating_point() and path not in self.scratch:
                 tensors.write(self.reach.tensors[path], initial.float() / 2)
 

@@ -95,7 +95,7 @@ def _read_json(path: Path, text: str) -> Source:
         if not _is_inside(source.path):
             raise InputError.at(path, None, f"the source {source.path!r} leaves its folder; use a relative path")
         name = str(PurePosixPath(source.path))
-        if source.content is None:
+        if source.content is None or (not source.content and (path.parent / name).is_file()):
             code[name] = on_disk[name] = files.read_text(path.parent / name)
         else:
             code[name] = source.content
