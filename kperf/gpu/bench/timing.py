@@ -23,7 +23,7 @@ _AMD_CACHE_BYTES = 256 << 20  # AMD GPUs have an Infinity Cache of up to this si
 _CYCLES_PER_US = 2000
 _SPIN_MARGIN_US = 100
 _MAX_SPIN_US = 2000
-# After the checker's work the host takes several times as long to issue a call as in a loop. That matters if it is short.
+# After the checker's work, the host takes several times as long to issue a short call as it does in a loop.
 _MAX_REHEARSED_US = 3000
 
 
