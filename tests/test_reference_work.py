@@ -25,6 +25,11 @@ def counts(call, *arguments):
     return work["bytes"] - work["written_bytes"], work["written_bytes"], work["flops"]
 
 
+def test_a_tensor_that_is_set_to_a_storage_reads_that_storage():
+    x, weight = randn(M, K), randn(K, N)
+    assert counts(lambda: x @ torch.empty(0).set_(weight.untyped_storage()).view(K, N)) == counts(lambda: x @ weight)
+
+
 def test_a_fused_layer_moves_only_its_inputs_and_its_output():
     x, weight, bias = randn(M, K), randn(N, K), randn(N)
     assert work_of(lambda: F.gelu(F.linear(x, weight, bias)) * 2) == {

@@ -10,7 +10,7 @@ from kperf.wording import count
 NONE_YET = "There are no implementations. Ingest a timing table: `kperf ingest FILE --hardware GPU --subject NAME`."
 BANDS = (
     "The ratio is the best alternative's time over the subject's. "
-    "The subject is ahead at 1.05 or more, and behind below 0.95. "
+    "The subject is ahead at 1.05 or more, and behind below 0.95. Where the host limits it, wall time counts too. "
     "At the ceiling means 80 % of the speed of light or more; latency-bound rows are not rated. "
     "An implementation whose result is wrong is never ranked."
 )
@@ -71,7 +71,9 @@ def sweep_title(sweep: implementations.Sweep) -> str:
 
 def workloads_table(table: pd.DataFrame) -> Table:
     wide, alternatives = implementations.widened(table)
-    return Table.of(records(wide), ["id", *workload_columns(alternatives)])
+    rows = [row | {"wall_us": row["wall_us"] if row["host_limited"] else None} for row in records(wide)]
+    wall = ["wall_us"] if any(row["wall_us"] for row in rows) else []
+    return Table.of(rows, ["id", *workload_columns([*wall, *alternatives])])
 
 
 def blocks(table: pd.DataFrame, only_summary: bool) -> list[Block]:

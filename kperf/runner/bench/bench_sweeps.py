@@ -316,8 +316,9 @@ def _record(row: Record, gpu: Record, is_warm: bool) -> Record:
     }
     if row["max_error"] is not None and not math.isfinite(row["max_error"]):
         record["max_error"] = None
-    if "launches" not in row:
-        return record | {"no_floor": ON_CPU}
+    placed = {"hardware": gpu.get("name"), "regime": WARM if is_warm else None}
+    if "launches" not in row:  # a wrong one may have skipped its work, and belongs beside the rows that did not
+        return record | {"no_floor": ON_CPU} | (placed if gpu and row["correct"] is False else {})
     if "launch" in row:
         record["launch"] = row["launch"] | {key: gpu[key] for key in ("sms", "capability")}
-    return record | {"hardware": gpu["name"], "regime": WARM if is_warm else None}
+    return record | placed

@@ -199,9 +199,9 @@ class Checker:
         values = expected.values()
         self._result_sizes = {place: value.itemsize for (kind, place), value in values.items() if kind == "returned"}
         self.written_bytes = _written_bytes(expected, self.state)
-        judge = self._judge(expected)
-        self._poison_output_buffers(judge)
-        if not self.workload.is_problem:  # a problem's solutions are built before its inputs
+        if not self.workload.is_problem:  # a problem returns its results, and its solutions are built before its inputs
+            judge = self._judge(expected)
+            self._poison_output_buffers(judge)
             self._poison_prepared_results(judge)
 
     def _poison_output_buffers(self, judge: Judge) -> None:

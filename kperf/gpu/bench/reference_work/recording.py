@@ -114,6 +114,8 @@ class _Recorder(OpMode):
         if self.recording.problem or function.namespace in ("prim", "profiler"):
             return function(*args, **kwargs)
         schema = _schema(function)
+        if schema.op == "aten::set_":  # it only points a tensor at a storage, as cuDNN's RNNs do with their weights
+            return function(*args, **kwargs)
         if schema.is_composite and not self._has_formula(schema.op):
             with self:  # in inference mode, ops such as `linear` arrive whole
                 return function._op_dk(_COMPOSITE, *args, **kwargs)
