@@ -8,6 +8,7 @@ import pytest
 from kperf.gpu.bench import timing_analysis
 from kperf.gpu.bench.problems import solutions
 from kperf.records.counters import SourceLine
+from kperf.runner import processes
 from kperf.runner.bench import bench_sweeps, counters
 from tests.support import write
 from tests.test_bench import launch
@@ -33,8 +34,12 @@ def measured(tmp_path, monkeypatch):
         sweep.take({"done": 0})
 
     monkeypatch.setattr(bench_sweeps, "run", run)
+    run_process = processes.run  # it would copy ncu's output to stderr, which is no file under Click's runner
+    monkeypatch.setattr(
+        processes, "run", lambda command, log, **options: run_process(command, tmp_path / "log", **options)
+    )
     install_profilers(tmp_path, monkeypatch)
-    write("sums.py", "import kperf\n")
+    write(tmp_path / "sums.py", "import kperf\n")
     return rows
 
 
@@ -63,6 +68,6 @@ def test_a_line_of_inline_cuda_is_named_in_the_solutions_own_file(tmp_path, monk
     solutions.write(
         {"cuda.cu": "#include <cuda.h>\nvoid a() {\ny = x;\n}\nvoid b() {\ny = x;\n}"}, solutions.builds_folder()
     )
-    write("mine.py", 'import torch\n\nSOURCE = """\nvoid a() {\n  y = x;\n}\nvoid b() {\n  y = x;\n}"""')
+    write(tmp_path / "mine.py", 'import torch\n\nSOURCE = """\nvoid a() {\n  y = x;\n}\nvoid b() {\n  y = x;\n}"""')
     line = SourceLine(str(solutions.builds_folder() / "cuda.cu"), 6, "y = x;", 100)
     assert counters._in_users_file(line, ["mine.py"]).site == "mine.py:8"

@@ -66,6 +66,7 @@ def with_causes(connection: Connection, run_ids: list[int], workloads: pd.DataFr
     causes = {row_id: cause for run_id in run_ids for row_id, cause in provenance.causes(connection, run_id).items()}
     rows = records(workloads)
     for row in rows:
+        row["has_counters"] = row["id"] in causes
         if cause := causes.get(row["id"]):
             row |= {
                 "remedy": cause.remedy,
@@ -78,7 +79,7 @@ def with_causes(connection: Connection, run_ids: list[int], workloads: pd.DataFr
                 "gain_low_us": cause.saved_low_us,
                 "gain_high_us": cause.saved_high_us,
             }
-    return frame(rows, [*map(str, workloads.columns), *CAUSE_COLUMNS])
+    return frame(rows, [*map(str, workloads.columns), "has_counters", *CAUSE_COLUMNS])
 
 
 def _kernels(connection: Connection, run_ids: list[int]) -> dict[int, list[Record]]:

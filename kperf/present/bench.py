@@ -81,6 +81,8 @@ def page(result: BenchResult) -> list[Block]:
         blocks += [Heading("Not ranked:", 3), Table.of(unexplained, ["op", "workload", "dtype", "subject", "problem"])]
     for row in rows:
         blocks += _cause_blocks(row) if row.get("cause") else []
+    if without_cause := [row for row in rows if row.get("has_counters") and not row["cause"]]:
+        blocks.append(f"In {count(len(without_cause), 'workload')}, the counters show nothing that would save 10 %.")
     if result.score:
         return [*blocks, score_sentence(result.score)]
     return [*blocks, *(_best_sentence(best.row()) for best in result.best if best not in result.attempts)]
@@ -141,8 +143,8 @@ def _best_item(best: Attempt) -> Record:
 
 def _workload_item(row: Record) -> Record:
     item = {name: row[name] for name in _OF_A_WORKLOAD}
-    if row.get("cause"):
-        item |= {name: row[name] for name in CAUSE_COLUMNS}
+    if row.get("has_counters"):
+        item |= {name: row[name] for name in CAUSE_COLUMNS} | {"has_counters": True}
     if row["host_limited"]:
         item |= {"host_limited": True, "host_us": row["host_us"]}
     if len(row["alternatives"]) > 1:

@@ -120,11 +120,11 @@ def _cause(regime: Regime, row: Row, has_finding: bool) -> Cause | None:
     return Cause(findings.text_of(gain), saved_us, low_us, high_us, gain.change.remedy, gain.change.figures.get("line"))
 
 
-def causes(connection: Connection, run_id: int) -> dict[int | None, Cause]:
-    """Returns the cause of each row with ncu's counters that has a notable gain, by its id."""
+def causes(connection: Connection, run_id: int) -> dict[int | None, Cause | None]:
+    """Returns the cause of each row with ncu's counters, by its id. It is None if no fix has a notable gain."""
     regimes = advised.run(connection, run_id).regimes
     counted = [(regime, row) for regime in regimes for row in regime.rows if row.counted.source == "ncu"]
-    return {row.id: cause for regime, row in counted if (cause := _cause(regime, row, has_finding=False))}
+    return {row.id: _cause(regime, row, has_finding=False) for regime, row in counted}
 
 
 def with_links(connection: Connection, rows: pd.DataFrame) -> pd.DataFrame:
