@@ -16,7 +16,8 @@ from kperf.db import readonly
 from kperf.db.store import Store
 from kperf.errors import InputError, KperfError
 from kperf.ingest.budgets import read_budgets
-from kperf.models.limit import Limit
+from kperf.models import model_config
+from kperf.models.serving import Limit, Requests
 from kperf.present import advice as advice_text
 from kperf.present import experiments as experiment_text
 from kperf.present import explanation, perfetto
@@ -82,15 +83,16 @@ def limit(
     *,
     kv_dtype: str | None = None,
     tp: int = 1,
+    ep: int = 1,
+    prefix: int = 0,
+    draft: int = 0,
+    families: str | Path | None = None,
     db: str | Path | None = None,
 ) -> pd.DataFrame:
-    """Returns the fastest decode step that a model allows, for each GPU and batch size."""
+    """Returns the fastest decode step and first token that a model allows, for each GPU and batch size."""
+    model = model_config.read(Path(config), kv_dtype, tp, ep, Path(families) if families else None)
     sizes = [batch] if isinstance(batch, int) else list(batch)
-    if min(context, tp, *sizes) < 1:
-        raise KperfError("batch, context and tp must be at least 1")
-    _, limits = model_limits.decode_limits(
-        Path(config), _profiles(db), _several(hardware), sizes, context, kv_dtype, tp
-    )
+    limits = model_limits.limits(model, _profiles(db), _several(hardware), sizes, Requests(context, prefix, draft))
     return pd.DataFrame(limits, columns=list(Limit._fields))
 
 

@@ -14,7 +14,15 @@ from kperf.parsing import files
 READER = 7  # raise it with any change to the code that gives other measurements for the same file
 ADVICE = 2  # raise it with any change to the code that gives other findings for the same measurements
 
-_READER_DATA = ("aten*.toml", "libraries.toml", "models.toml", "multiprocessors.toml", "ops.toml", "vocabulary.toml")
+_READER_DATA = (
+    "aten*.toml",
+    "blocks.toml",
+    "libraries.toml",
+    "models.toml",
+    "multiprocessors.toml",
+    "ops.toml",
+    "vocabulary.toml",
+)
 _ADVICE_DATA = ("efficiencies.toml", "remedies.toml")
 _PROSE_KEYS = ("assumes", "no_floor", "origin")  # that they are set matters, but their wording does not
 

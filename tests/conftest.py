@@ -5,6 +5,7 @@ import shutil
 import socket
 import subprocess
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import psycopg
@@ -13,6 +14,7 @@ from hypothesis import HealthCheck, settings
 
 from scripts.dev import find_postgres
 from tests.browser import chromium, proxy, serving, watched_page
+from tests.model_support import described
 from tests.support import Cli, unavailable
 
 settings.register_profile(
@@ -114,3 +116,9 @@ def address(demo):
 def page(browser, address):
     with watched_page(browser, address) as opened:
         yield opened
+
+
+@pytest.fixture
+def read_model(tmp_path):
+    """Describes a model from its config, which it saves in the test's folder."""
+    return partial(described, tmp_path)

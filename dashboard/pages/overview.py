@@ -12,7 +12,7 @@ from kperf.dashboard import scope as scopes
 from kperf.dashboard.figures import serving
 from kperf.db.store import Connection
 from kperf.present import advice, findings
-from kperf.present.step import model_limit
+from kperf.present.step import expected_model_us, model_limit
 from kperf.queries import inventory, step, timeline, what_if
 from kperf.queries.frames import records
 from kperf.records.runs import Finding, Regime
@@ -71,11 +71,14 @@ def _model_limit_card(line: Timeline) -> Any:
         return ui.notice(text, "warn")
     step_us = line.real_step_us
     step_title = "The step, with no profiler" if line.untraced_step_us else "The step"
-    scale_us = max(step_us, floor_us)
+    expected_us = expected_model_us(line)
+    scale_us = max(step_us, floor_us, expected_us or 0)
     meters = [
         (step_title, [ui.bar(step_us, scale_us, "pale")], duration(step_us)),
         (f"The model's {line.model_roof} floor", [ui.bar(floor_us, scale_us)], duration(floor_us)),
     ]
+    if expected_us:
+        meters.insert(1, ("Expected, at the same peaks", [ui.bar(expected_us, scale_us)], duration(expected_us)))
     return ui.card("The model's limit", html.P(ui.prose(text)), ui.meters(meters))
 
 

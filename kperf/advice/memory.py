@@ -3,14 +3,14 @@
 from typing import Any
 
 from kperf.advice.step import AnalysedStep
-from kperf.models import limit
+from kperf.roofline import identity
 
 _USABLE_SHARE = 0.9  # of the GPU's memory; fragmentation and the CUDA context take the rest
 _ASSUMED_PEAK_SHARE = 0.3  # of the GPU's memory, for a trace that does not record the step's peak
 
 
 def _capacity_bytes(step: AnalysedStep) -> float | None:
-    return limit.memory_bytes(step.profile) if step.profile else None
+    return identity.memory_bytes(step.profile) if step.profile else None
 
 
 def share_that_fits(step: AnalysedStep, more_bytes: float) -> float:

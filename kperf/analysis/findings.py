@@ -77,11 +77,13 @@ def _with_limit(line: Timeline, profile: Profile | None) -> Timeline:
     if not (line.model_bytes and line.model_flops):
         return line
     if profile:
-        memory_us, compute_us = limit.floors_us(round(line.model_bytes), json.loads(line.model_flops), profile)
+        flops = json.loads(line.model_flops)
+        memory_us, compute_us = limit.floors_us(round(line.model_bytes), flops, profile)
         floor_us, roof = max((memory_us, "memory"), (compute_us or 0, "compute"))
         if 0 < floor_us <= _TIMING_ERROR * line.steady_busy_us:
-            return replace(line, model_floor_us=floor_us, model_roof=roof)
-    return replace(line, model_floor_us=None, model_roof=None)
+            expected_us = limit.least_us(round(line.model_expected_bytes or line.model_bytes), flops, profile)
+            return replace(line, model_floor_us=floor_us, model_roof=roof, model_expected_us=expected_us)
+    return replace(line, model_floor_us=None, model_roof=None, model_expected_us=None)
 
 
 def text_of(gain: Gain) -> remedies.Text:

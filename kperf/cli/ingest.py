@@ -56,6 +56,8 @@ read_options = options(
     ),
     click.option("--kv-dtype", help="With --model-config: the data type of the KV cache."),
     click.option("--tp", type=click.IntRange(1), help="With --model-config: the tensor-parallel size."),
+    click.option("--ep", type=click.IntRange(1), help="With --model-config: the expert-parallel size."),
+    click.option("--families", type=FILE, help="With --model-config: a file that describes further model families."),
     click.option("--ops", type=FILE, envvar="KPERF_OPS", help="A file of extra op formulas.  [default: $KPERF_OPS]"),
     click.option("--dtype", help="The data type, for traces and benchmark results that state none."),
     click.option(

@@ -50,7 +50,8 @@ def replace_findings(connection: Connection, run: Run) -> None:
     for position, timeline in enumerate(run.timelines):
         if timeline.samples or timeline.model_bytes:
             is_this_timeline = (table.c.run_id == run.id) & (table.c.position == position)
-            values = {name: getattr(timeline, name) for name in ("untraced_step_us", "model_floor_us", "model_roof")}
+            computed = ("untraced_step_us", "model_floor_us", "model_roof", "model_expected_us")
+            values = {name: getattr(timeline, name) for name in computed}
             connection.execute(table.update().where(is_this_timeline).values(values))
 
 

@@ -116,6 +116,7 @@ timeline = Table(
     *_optional(BigInteger, "kept_steps"),
     *_optional(Double, "kept_span_us kept_busy_us kept_other_us kept_host_us"),
     *_optional(Text, "ignored_idle"),
+    *_optional(Double, "model_expected_bytes model_expected_us"),
     CheckConstraint("steps > 0 AND busy_us >= 0 AND span_us >= 0 AND other_us >= 0", name="amounts"),
 )
 

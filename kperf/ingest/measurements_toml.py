@@ -73,7 +73,7 @@ REGIME |= dict.fromkeys(
     ("busy_us", "span_us", "other_us", "host_us", "p50_us", "p99_us", "untraced_step_us"), _DURATION
 )
 REGIME |= dict.fromkeys(("between_us", "counted_bytes", "clock_mhz", "model_bytes", "model_tokens"), _AMOUNT)
-REGIME |= {"peak_memory_bytes": _AMOUNT, "stack": _TEXT, "model_note": _TEXT}
+REGIME |= {"model_expected_bytes": _AMOUNT, "peak_memory_bytes": _AMOUNT, "stack": _TEXT, "model_note": _TEXT}
 REGIME["model_flops"] = (lambda value: _decodes(value, dict[str, float]), "JSON of FLOPs by peak class")
 REGIME |= dict.fromkeys(("requests", "tokens_per_s", "graph_pct"), _AMOUNT) | {"inferred": _FLAG}
 _STEP = {**dict.fromkeys(("number", "requests", "tokens"), _INDEX), "is_outlier": _FLAG}

@@ -9,7 +9,7 @@ import numpy as np
 from gguf import GGUFReader, GGUFValueType
 
 from kperf.errors import InputError
-from kperf.models.model_families import LARGEST_SIZE, MOST_LAYERS
+from kperf.models.config_keys import LARGEST_SIZE, MOST_LAYERS
 from kperf.parsing import files
 from kperf.records import dtypes
 

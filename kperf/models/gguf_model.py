@@ -5,8 +5,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kperf.errors import InputError
-from kperf.models.decoder import ROLES, Attention, Layer, Model, Weight
-from kperf.models.model_families import MOST_LAYERS, Family, Keys, families, layer_kinds, window_of
+from kperf.models.config_keys import MOST_LAYERS, Keys
+from kperf.models.decoder import ROLES, Attention, Block, Layer, Model, State, Weight
+from kperf.models.families import Family
+from kperf.models.formulas import Config, Scope
 from kperf.models.sharding import peak_class, sharded
 from kperf.parsing import files
 
@@ -24,6 +26,11 @@ _FEED_FORWARD = {
     **{f"ffn_{name}_shexp": f"shared_{name}_proj" for name in _MLP},
     **{"ffn_gate_up_exps": "experts_up_proj", "ffn_gate_inp": "router", "ffn_gate_inp_shexp": "shared_router"},
 }
+_RECURRENT = {
+    **{"attn_qkv": "linear_qkv_proj", "attn_gate": "linear_z_proj", "ssm_in": "in_proj", "ssm_conv1d": "conv1d"},
+    **{"ssm_ba": "linear_ba_proj", "ssm_beta": "b_proj", "ssm_alpha": "a_proj", "ssm_out": "out_proj"},
+}
+_REPLICATED = ("q_a_proj", "kv_a_proj", "router", "shared_router")
 _NOT_PARAMETERS = ("rope_", "exp_probs_b")  # transformers keeps these as buffers
 
 
@@ -42,7 +49,7 @@ def parts(path: Path) -> list[Path]:
     return paths
 
 
-def read(path: Path, kv_dtype: str | None, tp: int) -> Model:
+def read(path: Path, families: dict[str, Family], kv_dtype: str | None, tp: int, ep: int) -> Model:
     from kperf.models import gguf_header
 
     headers = [gguf_header.read(part) for part in parts(path)]
@@ -50,7 +57,7 @@ def read(path: Path, kv_dtype: str | None, tp: int) -> Model:
     general = Keys(path, headers[0][0])
     if general.count("split.count") > len(headers):
         raise InputError.at(path, None, "is one part of a model; name the parts as in NAME-00001-of-00002.gguf")
-    family, keys = _family(general)
+    family, keys = _family(general, families)
     # The draft layers for multi-token prediction come last, and a plain step does not run them.
     count = keys.size("block_count", maximum=MOST_LAYERS)
     count -= keys.size("nextn_predict_layers", 0, minimum=0, maximum=count - 1)
@@ -85,13 +92,13 @@ def read(path: Path, kv_dtype: str | None, tp: int) -> Model:
         vector_bytes=vectors,
         embedding_dtype=embedding.dtype,
     )
-    undescribed = sum(tensor.bytes for _, tensor in used) - sharded(path, unsharded, 1, is_tied).stored_bytes
-    return sharded(path, unsharded, tp, is_tied, undescribed)
+    undescribed = sum(tensor.bytes for _, tensor in used) - sharded(path, unsharded, 1, 1, is_tied).stored_bytes
+    return sharded(path, unsharded, tp, ep, is_tied, undescribed)
 
 
-def _family(general: Keys) -> tuple[Family, Keys]:
+def _family(general: Keys, families: dict[str, Family]) -> tuple[Family, Keys]:
     name = general.text("general.architecture")
-    known = {architecture: family for family in families().values() for architecture in family.gguf}
+    known = {architecture: family for family in families.values() for architecture in family.gguf}
     if name not in known:
         problem = f"is {name!r:.60}, which kperf cannot describe. It knows {', '.join(sorted(known))}"
         raise general.fault("general.architecture", problem)
@@ -109,13 +116,13 @@ def _windows(family: Family, keys: Keys, count: int) -> list[tuple[int | None, b
     if keys.has("attention.sliding_window"):
         stated = dict.fromkeys(("sliding_window", "attention_chunk_size"), keys.count("attention.sliding_window"))
     if isinstance(keys.values.get(key := "attention.sliding_window_pattern"), list):
-        slides = keys.per_layer(key, int, count)
+        slides = [keys.entry(key, layer, int) for layer in range(count)]
         stated["layer_types"] = ["sliding_attention" if slide else "full_attention" for slide in slides]
     elif keys.has(key):
         stated["sliding_window_pattern"] = keys.size(key)
-    config = Keys(keys.path, family.defaults | stated)
-    windows = [(window_of(kind, config), kind) for kind in layer_kinds(family, config, count)]
-    return [(window, bool(window) and kind == "chunked_attention") for window, kind in windows]
+    config = Config(Keys(keys.path, stated), family.keys, family.defaults)
+    scopes = (Scope(config, family.let | {"layers": count}, layer) for layer in range(count))
+    return [(scope.value("window") or None, scope.value("window and kind == 'chunked_attention'")) for scope in scopes]
 
 
 def _weight(role: str, tensor: "Tensor", bias: "Tensor | None") -> Weight:
@@ -126,36 +133,77 @@ def _weight(role: str, tensor: "Tensor", bias: "Tensor | None") -> Weight:
 
 
 def _layer(keys: Keys, index: int, block: dict[str, "Tensor"], window: int | None, is_chunked: bool) -> Layer:
-    is_linear = any(name.startswith("ssm_") for name in block)
-    roles = _FEED_FORWARD if is_linear else _ATTENTION | _FEED_FORWARD
-    by_role = {
+    is_recurrent = any(name.startswith("ssm_") for name in block)
+    mixer_roles = _RECURRENT if is_recurrent else _ATTENTION
+    mixer = _weights(block, mixer_roles)
+    feed_forward = _weights(block, _FEED_FORWARD)
+    unknown = next(
+        (
+            f"the tensor {name}"
+            for name, tensor in block.items()
+            if _is_matrix(name, tensor) and name.rpartition(".")[0] not in mixer_roles | _FEED_FORWARD
+        ),
+        None,
+    )
+    blocks = []
+    if is_recurrent:
+        divisible = (_with_parts(weight) for weight in mixer.values())
+        blocks.append(Block("recurrent", tuple(divisible), state=_state(keys)))
+    elif mixer:
+        attention = None
+        try:
+            attention = _attention(keys, index, mixer)._replace(window=window, chunked=is_chunked)
+        except KeyError as error:
+            unknown = unknown or f"attention without {error.args[0]}"
+        weights = tuple(_with_parts(mixer[role], attention) for role in ROLES if role in mixer)
+        blocks.append(Block("attention", weights, attention))
+    return Layer((*blocks, _feed_forward(keys, feed_forward)), unknown)
+
+
+def _is_matrix(name: str, tensor: "Tensor") -> bool:
+    """Mamba stores some of its vectors with a dimension for their groups."""
+    return len(tensor.shape) > 1 and not name.startswith(("ssm_a", "ssm_d", "ssm_norm"))
+
+
+def _weights(block: dict[str, "Tensor"], roles: dict[str, str]) -> dict[str, Weight]:
+    return {
         role: _weight(role, block[f"{name}.weight"], block.get(f"{name}.bias"))
         for name, role in roles.items()
         if f"{name}.weight" in block
     }
-    unknown_tensors = [
-        name for name, tensor in block.items() if len(tensor.shape) > 1 and name.rpartition(".")[0] not in roles
-    ]
-    unknown = f"the tensor {unknown_tensors[0]}" if unknown_tensors else None
-    if is_linear:
-        unknown = "linear attention"
+
+
+def _with_parts(weight: Weight, attention: Attention | None = None) -> Weight:
+    """Says how tensor parallelism divides the weight: by heads in attention, and otherwise anywhere."""
+    if weight.role in _REPLICATED:
+        return weight
+    split = "k" if weight.role.endswith(("o_proj", "out_proj", "down_proj")) else "n"
+    parts = weight.k if split == "k" else weight.n
+    if attention:
+        parts = attention.kv_heads if weight.role in ("k_proj", "v_proj") else attention.heads
+    return weight._replace(parts=parts, split=split)
+
+
+def _feed_forward(keys: Keys, by_role: dict[str, Weight]) -> Block:
     for prefix in ("", "experts_"):
         up = by_role.get(f"{prefix}up_proj")
         down = by_role.get(f"{prefix}down_proj")
         if up and down and up.n == 2 * down.k and f"{prefix}gate_proj" not in by_role:
             by_role |= {role: up._replace(role=role, n=down.k) for role in (f"{prefix}gate_proj", up.role)}
-    attention = None
-    if not is_linear:
-        try:
-            attention = _attention(keys, index, by_role)._replace(window=window, chunked=is_chunked)
-        except KeyError as error:
-            unknown = unknown or f"attention without {error.args[0]}"
-    weights = (by_role[role] for role in ROLES if role in by_role)
+    weights = (_with_parts(by_role[role]) for role in ROLES if role in by_role)
     routed = (
         weight._replace(top_k=keys.size("expert_used_count", maximum=weight.experts)) if weight.experts else weight
         for weight in weights
     )
-    return Layer(tuple(routed), attention, unknown)
+    return Block("mlp", tuple(routed))
+
+
+def _state(keys: Keys) -> State:
+    """llama.cpp describes linear attention with Mamba's keys, and keeps the state in fp32."""
+    inner = keys.size("ssm.inner_size")
+    state_size = keys.size("ssm.state_size")
+    convolved = inner + 2 * keys.count("ssm.group_count") * state_size
+    return State(inner * state_size, "fp32", convolved * (keys.size("ssm.conv_kernel") - 1), parts=inner)
 
 
 def _attention(keys: Keys, index: int, by_role: dict[str, Weight]) -> Attention:

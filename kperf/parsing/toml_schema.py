@@ -15,7 +15,7 @@ from kperf.parsing import files
 from kperf.parsing.toml_layout import Place, lines_of_keys
 
 # One file may serve several options, so each option ignores the others' tables.
-_TABLES = ("site", "op", "aten", "budget", "hardware", "source")
+_TABLES = ("site", "op", "aten", "budget", "hardware", "source", "family", "block")
 _TYPO_SIMILARITY = 0.8  # a key this close to a field is a typo, and does not go into `rest`
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 
 from kperf.analysis.assessment import Assessment, Bottleneck, Outside
+from kperf.models import limit
 from kperf.records.runs import Regime
 from kperf.records.steps import WARM_UP, Step, Timeline, Wait
 from kperf.wording import count, duration, listed_ranks, percent, size
@@ -173,11 +174,24 @@ def model_limit(line: Timeline) -> str | None:
     else:
         work, peak = f"compute {sum(json.loads(line.model_flops).values()) / 1e12:.3g} TFLOP", "peak FLOP rate"
     without = f", not counting {line.model_note}" if line.model_note else ""
-    return (
+    bound = (
         f"The model must {work} per step{without}. That takes at least {duration(line.model_floor_us)}, "
-        f"for at most {1e6 * line.model_tokens / line.model_floor_us:,.0f} tokens/s. "
-        f"The step reaches {percent(min(100 * line.model_floor_us / line.real_step_us, 100))} of the {peak}."
+        f"for at most {1e6 * line.model_tokens / line.model_floor_us:,.0f} tokens/s."
     )
+    reached = f"{percent(min(100 * line.model_floor_us / line.real_step_us, 100))} of the {peak}"
+    if not (expected_us := expected_model_us(line)):
+        return f"{bound} The step reaches {reached}."
+    beaten = " The step is faster than that, so the routing is skewed." if line.real_step_us < expected_us else ""
+    return (
+        f"{bound} The step reaches at least {reached}. With uniform routing and every state written back, "
+        f"it would move {size(line.model_expected_bytes or 0)}, which takes {duration(expected_us)}.{beaten}"
+    )
+
+
+def expected_model_us(line: Timeline) -> float | None:
+    """Returns the model's expected step at the hardware's peaks, unless that is hardly more than its floor."""
+    is_notable = (line.model_expected_us or 0) > limit.NOTABLE_RATIO * (line.model_floor_us or 0)
+    return line.model_expected_us if is_notable else None
 
 
 def traffic(line: Timeline) -> str | None:

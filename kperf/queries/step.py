@@ -18,7 +18,7 @@ COLUMNS = [
     *("host_wait_us", "untraced_step_us", "p50_us", "p99_us", "requests", "tokens_per_s", "inferred", "graph_pct"),
     *("wall_us", "run_id", "line", "job", "rank", "sets_pace", "between_us", "stack"),
     *("counted_bytes", "clock_mhz", "model_bytes", "model_floor_us", "model_roof", "model_tokens_per_s"),
-    *("peak_memory_bytes", "steady_steps", "step_with_outliers_us"),
+    *("peak_memory_bytes", "steady_steps", "step_with_outliers_us", "model_expected_bytes", "model_expected_us"),
 ]
 
 

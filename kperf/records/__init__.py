@@ -269,8 +269,8 @@ class Reading:
     problems: list[Problem] = field(default_factory=list)  # the tests that did not pass
 
 
-FILES = ("sites", "ops", "model_config", "meta")  # the options that name a file
-MODEL_OPTIONS = ("batch", "context", "kv_dtype", "tp")  # which go with a model's config
+FILES = ("sites", "ops", "model_config", "families", "meta")  # the options that name a file
+MODEL_OPTIONS = ("batch", "context", "kv_dtype", "tp", "ep", "families")  # which go with a model's config
 FILE_LISTS = ("shapes_from", "counters_from", "test_results")  # the options that name several files
 TABLE_OPTIONS = ("column", "where", "unit", "op")  # which apply to benchmark results
 
@@ -316,6 +316,8 @@ class ReadOptions:
     context: str | None = None
     kv_dtype: str | None = None
     tp: str | None = None
+    ep: str | None = None
+    families: Path | None = None
     column: str | None = None  # this and `where` hold several values, which `pairs` splits
     where: str | None = None
     unit: str | None = None
@@ -330,7 +332,7 @@ class ReadOptions:
         converters: dict[str, Any] = dict.fromkeys(("dtype", "kv_dtype"), lambda name: dtypes.canonical(str(name)))
         converters |= dict.fromkeys(FILE_LISTS, _paths) | dict.fromkeys(FILES, Path)
         converters |= {name: partial(_pairs_text, name) for name in ("column", "where")}
-        for name in ("batch", "context", "tp"):
+        for name in ("batch", "context", "tp", "ep"):
             if given.get(name) is not None and not re.fullmatch(r"[1-9]\d{0,8}", str(given[name])):
                 raise KperfError(f"--{name} is a whole number from 1, not {given[name]!r}")
         if given.get("loop") not in (None, *LOOPS):

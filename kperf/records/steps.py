@@ -89,6 +89,8 @@ class Timeline:
     model_note: str | None = None  # what that leaves out
     model_floor_us: float | None = None
     model_roof: str | None = None
+    model_expected_bytes: float | None = None  # with uniform routing, where `model_bytes` is a bound
+    model_expected_us: float | None = None
     listed: Sequence[Step] = ()  # a stored run is loaded without them
     left_out: Sequence[Step] = ()  # the outliers, or the step with a stall
     waits: Sequence[Wait] = ()

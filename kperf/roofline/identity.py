@@ -23,6 +23,7 @@ class Device(msgspec.Struct, forbid_unknown_fields=True):
     sms: int
     memory_gib: int
     capability: str
+    reported_mib: int | None = None  # what the driver reports, if that is less
     shares_memory: bool = False  # with the CPU, so the size that the driver reports is only a setting
     wgps: int | None = None  # pairs of compute units, which HIP counts on RDNA
 
@@ -50,6 +51,13 @@ class Device(msgspec.Struct, forbid_unknown_fields=True):
 @cache
 def devices() -> dict[str, Device]:
     return msgspec.convert(files.read_toml(files.DATA / "hardware.toml")["device"], dict[str, Device])
+
+
+def memory_bytes(profile: Profile) -> int | None:
+    """Returns the memory that the driver reports. A user's profile gets that of the bundled one whose GPU it names."""
+    named = filter(None, map(Catalog().find, (profile.name, *profile.reported_names)))
+    device = next(filter(None, (devices().get(known.name) for known in named)), None)
+    return (device.reported_mib or device.memory_gib * 2**10) * 2**20 if device else None
 
 
 def is_vague(name: str) -> bool:

@@ -63,7 +63,7 @@ def analyse(
     `shape_sources` holds the launches of `--shapes-from` with their ops, and `counter_sources` the traces of
     `--counters-from`.
     """
-    passes_of = model and partial(stages.segments, len(model.model.layers))
+    passes_of = model and partial(stages.segments, sum(bool(layer.attention) for layer in model.model.layers))
     analysis = _analyse(ordered, options, shape_sources, counter_sources, model, passes_of)
     if analysis.matched and not analysis.matched.kernels and (analysis.placed.steps.range == NONE).any():
         # A config that does not fit must not name the steps either.

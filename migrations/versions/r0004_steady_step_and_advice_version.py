@@ -25,6 +25,7 @@ COLUMNS: dict[str, dict[str, Any]] = {
         "kept_steps": sa.BigInteger,
         **dict.fromkeys(("kept_span_us", "kept_busy_us", "kept_other_us", "kept_host_us"), sa.Double),
         "ignored_idle": sa.Text,
+        **dict.fromkeys(("model_expected_bytes", "model_expected_us"), sa.Double),
     },
     "timeline_wait": {"kept_us": sa.Double},
 }
@@ -41,7 +42,8 @@ VIEWS = {
             t.between_us, t.stack, t.counted_bytes, t.clock_mhz, t.model_bytes, t.model_floor_us, t.model_roof,
             1000000 * t.model_tokens / t.model_floor_us AS model_tokens_per_s, t.peak_memory_bytes,
             CASE WHEN t.steps IS NOT NULL THEN t.kept_steps END AS steady_steps,
-            t.span_us / COALESCE(t.steps, 1) AS step_with_outliers_us, t.ignored_idle
+            t.span_us / COALESCE(t.steps, 1) AS step_with_outliers_us, t.ignored_idle,
+            t.model_expected_bytes, t.model_expected_us
         FROM timeline t JOIN run r ON r.id = t.run_id
         LEFT JOIN job_rank k ON k.run_id = t.run_id AND k.line = t.position
         LEFT JOIN job_run x ON x.run_id = t.run_id
@@ -50,7 +52,7 @@ VIEWS = {
         SELECT run, process, device, regime, steps, step_us, busy_us, idle_pct, other_us, host_wait_us,
             untraced_step_us, p50_us, p99_us, requests, tokens_per_s, inferred, between_us, stack, counted_bytes,
             clock_mhz, model_bytes, model_floor_us, model_roof, model_tokens_per_s, peak_memory_bytes,
-            steady_steps, step_with_outliers_us, ignored_idle
+            steady_steps, step_with_outliers_us, ignored_idle, model_expected_bytes, model_expected_us
         FROM all_regimes WHERE is_current AND steps IS NOT NULL""",
     "waits": """
         SELECT t.run, t.process, t.device, t.regime, w.cause, w.site,

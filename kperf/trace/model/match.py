@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kperf.models.decoder import Load, Model
+from kperf.models.decoder import ROLES, Load, Model
 from kperf.records import shapes
 from kperf.records.steps import LLAMA_CPP
 from kperf.trace.arrays import runs, split
@@ -82,6 +82,8 @@ def claim(trace: Trace, lane: Ints, placed: Placement, calls: Calls, given: Mode
         return unmatched._replace(
             outcome=f"--model-config matched nothing: kperf cannot describe {', '.join(unknown)}."
         )
+    if reason := _unmatchable(model):
+        return unmatched._replace(outcome=f"--model-config gives the step's limit, but matches no kernels {reason}.")
     if not given.peaks:
         return unmatched._replace(outcome="--model-config matched nothing, since the GPU is unknown; pass --hardware.")
     try:
@@ -97,6 +99,19 @@ def claim(trace: Trace, lane: Ints, placed: Placement, calls: Calls, given: Mode
     calls, share = _apply_claims(trace, placed, calls, matches)
     outcome = f"--model-config matched {share:.1f} % of the GPU time to the ops of {len(model.layers)} layers."
     return Matched(calls, outcome, {step: loads[step] for step in counts}, counts, _kernels(trace, matches))
+
+
+def _unmatchable(model: Model) -> str | None:
+    """Returns why the kernels cannot be matched, which takes layers of dense attention, each followed by an MLP."""
+    if model.ep > 1:
+        return "under expert parallelism"
+    for block in model.blocks:
+        is_sparse = block.attention and (block.attention.top_k or block.attention.is_shared)
+        if block.state or is_sparse or any(weight.role not in ROLES for weight in block.weights):
+            return f"in a model whose block `{block.name}` has kernels of its own"
+    if not all(layer.attention and len(layer.blocks) > 1 for layer in model.layers):
+        return "in a model whose layers lack attention or an MLP"
+    return None
 
 
 def _match_lane(

@@ -7,7 +7,7 @@ from functools import cached_property
 from statistics import median
 from typing import NamedTuple
 
-from kperf.models.decoder import Layer, Load, Model
+from kperf.models.decoder import Block, Layer, Load, Model
 from kperf.trace.model import fitting, ggml, layouts, passes
 from kperf.trace.model.fitting import Misfit, Peaks
 from kperf.trace.model.layouts import Layout, Slot
@@ -221,7 +221,7 @@ def _begins_like(key: Hashable, layer: Layer) -> bool:
     side, weights = key
     if side != "before":
         return False
-    return layouts.before_attention(layer._replace(weights=weights)) == layouts.before_attention(layer)
+    return layouts.before_attention(Layer((Block("", weights),))) == layouts.before_attention(layer)
 
 
 def _fused_expert_layouts(layer: Layer) -> list[layouts.Layout]:

@@ -20,7 +20,9 @@ from kperf.trace.tables import NONE, Trace
 
 def read(options: ReadOptions) -> Model | None:
     if options.model_config:
-        return model_config.read(options.model_config, options.kv_dtype, int(options.tp or 1))
+        return model_config.read(
+            options.model_config, options.kv_dtype, int(options.tp or 1), int(options.ep or 1), options.families
+        )
     if unused := next((name for name in MODEL_OPTIONS if getattr(options, name)), None):
         raise KperfError(f"--{unused.replace('_', '-')} goes with --model-config")
     return None
@@ -73,6 +75,7 @@ def _limited(timeline: Timeline, model: Model, steps: list[tuple[Load, int]] | N
     return replace(
         timeline,
         model_bytes=fmean(passes * works[load].bytes for load, passes in steps),
+        model_expected_bytes=fmean(passes * works[load].expected_bytes for load, passes in steps),
         model_flops=json.dumps(flops),
         model_tokens=fmean(passes * load.tokens for load, passes in steps),
         model_note=", ".join(dict.fromkeys(part for work in works.values() for part in work.left_out)) or None,
