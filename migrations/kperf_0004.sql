@@ -161,7 +161,7 @@ CREATE TABLE timeline (
 	steps BIGINT,
 	busy_us DOUBLE NOT NULL,
 	span_us DOUBLE,
-	other_us DOUBLE, host_us DOUBLE, p50_us DOUBLE, p99_us DOUBLE, requests DOUBLE, tokens_per_s DOUBLE, graph_pct DOUBLE, untraced_step_us DOUBLE, inferred BOOLEAN DEFAULT 0 NOT NULL, between_us DOUBLE, counted_bytes DOUBLE, clock_mhz DOUBLE, model_bytes DOUBLE, model_tokens DOUBLE, model_floor_us DOUBLE, peak_memory_bytes DOUBLE, stack TEXT, model_flops TEXT, model_note TEXT, model_roof TEXT, comm_us DOUBLE DEFAULT '0' NOT NULL, has_frames BOOLEAN DEFAULT 0 NOT NULL, kept_steps BIGINT, kept_span_us DOUBLE, kept_busy_us DOUBLE, kept_other_us DOUBLE, kept_host_us DOUBLE, ignored_idle TEXT,
+	other_us DOUBLE, host_us DOUBLE, p50_us DOUBLE, p99_us DOUBLE, requests DOUBLE, tokens_per_s DOUBLE, graph_pct DOUBLE, untraced_step_us DOUBLE, inferred BOOLEAN DEFAULT 0 NOT NULL, between_us DOUBLE, counted_bytes DOUBLE, clock_mhz DOUBLE, model_bytes DOUBLE, model_tokens DOUBLE, model_floor_us DOUBLE, peak_memory_bytes DOUBLE, stack TEXT, model_flops TEXT, model_note TEXT, model_roof TEXT, comm_us DOUBLE DEFAULT '0' NOT NULL, has_frames BOOLEAN DEFAULT 0 NOT NULL, kept_steps BIGINT, kept_span_us DOUBLE, kept_busy_us DOUBLE, kept_other_us DOUBLE, kept_host_us DOUBLE, ignored_idle TEXT, model_expected_bytes DOUBLE, model_expected_us DOUBLE,
 	CONSTRAINT pk_timeline PRIMARY KEY (run_id, position),
 	CONSTRAINT ck_timeline_amounts CHECK (steps > 0 AND busy_us >= 0 AND span_us >= 0 AND other_us >= 0),
 	CONSTRAINT fk_timeline_run_id FOREIGN KEY(run_id) REFERENCES run (id) ON DELETE CASCADE
@@ -364,9 +364,9 @@ CREATE TABLE "measurement_floor" (
 	flags TEXT NOT NULL,
 	recoverable_total_us DOUBLE,
 	CONSTRAINT pk_measurement_floor PRIMARY KEY (measurement_id),
+	CONSTRAINT fk_measurement_floor_measurement_id FOREIGN KEY(measurement_id) REFERENCES measurement (id) ON DELETE CASCADE,
 	CONSTRAINT ck_measurement_floor_reason CHECK (floor_us IS NOT NULL OR floor_note IS NOT NULL),
 	CONSTRAINT ck_measurement_floor_times CHECK (floor_us >= 0 AND recoverable_us >= 0),
-	CONSTRAINT fk_measurement_floor_measurement_id FOREIGN KEY(measurement_id) REFERENCES measurement (id) ON DELETE CASCADE,
 	CONSTRAINT ck_measurement_floor_bound CHECK (roof IN ('memory', 'compute', 'link') AND bound IN ('memory', 'compute', 'link', 'latency'))
 );
 CREATE TABLE run_setting (
@@ -505,7 +505,8 @@ CREATE VIEW all_regimes AS
             t.between_us, t.stack, t.counted_bytes, t.clock_mhz, t.model_bytes, t.model_floor_us, t.model_roof,
             1000000 * t.model_tokens / t.model_floor_us AS model_tokens_per_s, t.peak_memory_bytes,
             CASE WHEN t.steps IS NOT NULL THEN t.kept_steps END AS steady_steps,
-            t.span_us / COALESCE(t.steps, 1) AS step_with_outliers_us, t.ignored_idle
+            t.span_us / COALESCE(t.steps, 1) AS step_with_outliers_us, t.ignored_idle,
+            t.model_expected_bytes, t.model_expected_us
         FROM timeline t JOIN run r ON r.id = t.run_id
         LEFT JOIN job_rank k ON k.run_id = t.run_id AND k.line = t.position
         LEFT JOIN job_run x ON x.run_id = t.run_id
@@ -514,7 +515,7 @@ CREATE VIEW regimes AS
         SELECT run, process, device, regime, steps, step_us, busy_us, idle_pct, other_us, host_wait_us,
             untraced_step_us, p50_us, p99_us, requests, tokens_per_s, inferred, between_us, stack, counted_bytes,
             clock_mhz, model_bytes, model_floor_us, model_roof, model_tokens_per_s, peak_memory_bytes,
-            steady_steps, step_with_outliers_us, ignored_idle
+            steady_steps, step_with_outliers_us, ignored_idle, model_expected_bytes, model_expected_us
         FROM all_regimes WHERE is_current AND steps IS NOT NULL;
 CREATE VIEW waits AS
         SELECT t.run, t.process, t.device, t.regime, w.cause, w.site,

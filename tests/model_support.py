@@ -62,7 +62,12 @@ KIMI_LAYERS = {"kda_layers": [1, 2, 3, 5, 6], "full_attn_layers": [4, 7]}
 MINIMAX_M3 = {"moe_layer_freq": [0, 0, 1, 1, 1, 1, 1], "dense_intermediate_size": 320, "shared_intermediate_size": 80}
 MINIMAX_M3["sparse_attention_config"] = {"sparse_attention_freq": [0, 0, 1, 1, 1, 1, 1], "sparse_num_index_heads": 2}
 STEP = {"layer_types": ["full_attention", *["sliding_attention"] * 6], "sliding_window": 64, "share_expert_dim": 80}
-STEP |= {"attention_bias": False, "mlp_bias": False, "moe_layers_enum": "2,4,5", "attention_other_setting": {"num_attention_heads": 48}}
+STEP |= {
+    "attention_bias": False,
+    "mlp_bias": False,
+    "moe_layers_enum": "2,4,5",
+    "attention_other_setting": {"num_attention_heads": 48},
+}
 GEMMA_4 = {
     "enable_moe_block": True,
     "num_experts": 6,

@@ -86,7 +86,9 @@ def test_parameters_are_those_of_transformers(name, read_model):
         parameters, full_config = counted(config)
         assert read_model(full_config.to_dict()).parameters == parameters
     small = [] if name in ("nemotron_h", "mamba2") else [minimal | SMALL]  # their other defaults would not fit
-    tied = [] if name in ("nemotron_h", "kimi_linear") else [varied | {"tie_word_embeddings": True}]  # transformers never ties them
+    tied = (
+        [] if name in ("nemotron_h", "kimi_linear") else [varied | {"tie_word_embeddings": True}]
+    )  # transformers never ties them
     for config in (*small, *tied, varied | {"tie_word_embeddings": False}):
         model = read_model(config)
         assert (model.parameters, model.stored_bytes) == (counted(config)[0], 2 * model.parameters)

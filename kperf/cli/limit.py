@@ -63,10 +63,11 @@ def limit(
     families: Path | None,
     **lengths: int,
 ) -> None:
-    """Compute a model's peak decode speed and least time to first token on each GPU.
+    """Compute a model's peak decode speed on each GPU.
 
-    It also reports whether the model fits in memory. CONFIG is a Hugging Face config.json, a model's folder or a GGUF
-    file. No trace is needed and nothing is stored; the database is used only for its hardware profiles.
+    It also gives the least time to the first token, and says whether the model fits in memory. CONFIG is a Hugging Face
+    config.json, a model's folder or a GGUF file. No trace is needed and nothing is stored; the database is used only
+    for its hardware profiles.
     """
     from kperf.models import model_config
     from kperf.models.serving import Limit, Requests

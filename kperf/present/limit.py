@@ -109,9 +109,9 @@ def _first_token(requests: Requests, limits: Sequence[Limit]) -> str:
 
 
 def _what_is_expected(model: Model) -> str:
-    sentences = ["The least times are bounds, and the expected ones are at the same peaks."]
+    sentences = []
     if any(weight.experts for layer in model.layers for weight in layer.weights):
-        sentences.append("A bound sends all tokens to the same experts; an expected time routes them uniformly.")
+        sentences.append("A least time sends all tokens to the same experts. An expected time routes them uniformly.")
     if any(block.state for block in model.blocks):
-        sentences.append("An expected time also writes the recurrent state back in every step.")
-    return " ".join(sentences)
+        sentences.append("An expected time includes writing the recurrent state back in every step.")
+    return " ".join([*sentences, "Both are at the hardware's peaks."])
