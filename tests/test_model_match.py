@@ -145,6 +145,27 @@ def test_experts_run_as_one_kernel_as_two_or_in_a_loop(cli, experts, labels):
     assert sum(row["bytes"] for row in routed) == pytest.approx(2 * 3 * 4096 * 14336 * 2, rel=0.01)
 
 
+def test_a_step_that_beats_uniform_routing_keeps_its_limit(cli):
+    layer = [("gemv", 50), ("flash_fwd", 4), ("gemv", 34), ("gemv", 0), ("topk", 0), ("fmoe_bf16", 705)]
+    mixtral = SMALL | {"model_type": "mixtral", "num_local_experts": 8, "num_experts_per_tok": 2}
+    cli.load(engine(layer), *config(mixtral), "--batch", 16, "--context", 16)
+    [row] = cli.sql("SELECT * FROM regimes")
+    assert row["model_floor_us"] < row["busy_us"] < row["model_expected_us"]
+    unread_experts = 6 - 8 * 0.75**16
+    assert row["model_expected_bytes"] - row["model_bytes"] == pytest.approx(
+        SMALL["num_hidden_layers"] * unread_experts * 3 * 4096 * 14336 * 2
+    )
+    assert "That is the best case, as when all tokens choose the same experts" in cli("advise").stdout
+
+
+def test_a_model_with_linear_attention_gets_its_limit_and_no_matched_kernels(cli):
+    layer = [("gemv", 50), ("flash_fwd", 4), ("gemv", 34), ("gemv", 235), ("gemv", 117)]
+    hybrid = SMALL | {"model_type": "qwen3_5_text", "full_attention_interval": 2, "intermediate_size": 4096}
+    errors = cli("ingest", engine(layer), *config(hybrid), "--batch", 1, "--context", 1024).stderr
+    assert "gives the step's limit, but matches no kernels in a model whose block `gated_delta_net`" in errors
+    assert cli.value("SELECT model_floor_us FROM regimes") > 0
+
+
 def test_latent_attention_reads_one_latent_for_each_token(cli):
     deepseek = SMALL | {"model_type": "deepseek_v3", "first_k_dense_replace": 3, "num_key_value_heads": 32}
     deepseek |= {

@@ -135,9 +135,10 @@ def _how_to_declare_ops(regime: Regime) -> str:
         return "Pass the model's config.json as --model-config, or a trace of the graph capture as --shapes-from."
     if line.stack in (*PYTORCH_STACKS, *ENGINES):
         if line.graph_pct:
+            or_config = "" if line.model_bytes else ", or a decoder's config as --model-config"
             return (
                 "Those kernels come from CUDA graphs: pass a PyTorch trace of the graph capture or of an eager run as "
-                "--shapes-from, or a decoder's config as --model-config."
+                f"--shapes-from{or_config}."
             )
         if regime.run.format != "kineto":
             return "Capture with the PyTorch profiler and `record_shapes=True`."

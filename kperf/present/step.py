@@ -181,10 +181,9 @@ def model_limit(line: Timeline) -> str | None:
     reached = f"{percent(min(100 * line.model_floor_us / line.real_step_us, 100))} of the {peak}"
     if not (expected_us := expected_model_us(line)):
         return f"{bound} The step reaches {reached}."
-    beaten = " The step is faster than that, so the routing is skewed." if line.real_step_us < expected_us else ""
     return (
-        f"{bound} The step reaches at least {reached}. With uniform routing and every state written back, "
-        f"it would move {size(line.model_expected_bytes or 0)}, which takes {duration(expected_us)}.{beaten}"
+        f"{bound} The step reaches at least {reached}. That is the best case, as when all tokens choose the same "
+        f"experts; the expected traffic is {size(line.model_expected_bytes or 0)}, which takes {duration(expected_us)}."
     )
 
 

@@ -5,6 +5,7 @@ from functools import cache
 from itertools import product
 from typing import NamedTuple
 
+from kperf.models import limit
 from kperf.models.decoder import Layer, Load, Model, Weight
 from kperf.records import dtypes
 
@@ -22,8 +23,8 @@ class Slot(NamedTuple):
 
     def active_experts(self, tokens: float) -> float:
         """Returns the expected number of experts that randomly routed tokens reach, or 1 for a dense weight."""
-        first = self.weights[0]
-        return first.experts * (1 - (1 - first.top_k / first.experts) ** tokens) if first.experts else 1
+        _, expected = limit.experts_read(self.weights[0], tokens)
+        return expected
 
     def weight_bytes(self, tokens: float) -> float:
         return self.active_experts(tokens) * sum(weight.bytes for weight in self.weights)
