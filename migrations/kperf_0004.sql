@@ -103,7 +103,7 @@ CREATE TABLE measurement (
 	record_hash TEXT NOT NULL,
 	line_start INTEGER,
 	line_end INTEGER,
-	source_rows TEXT, trimmed_us DOUBLE, total_us DOUBLE, leftover BOOLEAN DEFAULT 0 NOT NULL, assumption TEXT, shared_bytes BIGINT, correct BOOLEAN, max_error DOUBLE, kernel_us DOUBLE, kernel_share DOUBLE, waves DOUBLE, occupancy_pct DOUBLE, blocks BIGINT, threads BIGINT, registers BIGINT, smem_bytes BIGINT, sms BIGINT, capability TEXT, occupancy_limit TEXT, counters TEXT, written_bytes BIGINT,
+	source_rows TEXT, trimmed_us DOUBLE, total_us DOUBLE, leftover BOOLEAN DEFAULT 0 NOT NULL, assumption TEXT, shared_bytes BIGINT, correct BOOLEAN, max_error DOUBLE, kernel_us DOUBLE, kernel_share DOUBLE, waves DOUBLE, occupancy_pct DOUBLE, blocks BIGINT, threads BIGINT, registers BIGINT, smem_bytes BIGINT, sms BIGINT, capability TEXT, occupancy_limit TEXT, counters TEXT, written_bytes BIGINT, expected_bytes BIGINT, expected_flops BIGINT, expected_if TEXT,
 	CONSTRAINT ck_measurement_amounts CHECK (bytes >= 0 AND flops >= 0 AND calls > 0 AND launches > 0),
 	CONSTRAINT ck_measurement_hash CHECK (length(record_hash) = 12),
 	CONSTRAINT ck_measurement_lines CHECK (line_start >= 1 AND line_end >= line_start),
@@ -362,11 +362,11 @@ CREATE TABLE "measurement_floor" (
 	bound TEXT,
 	floor_note TEXT,
 	flags TEXT NOT NULL,
-	recoverable_total_us DOUBLE,
+	recoverable_total_us DOUBLE, expected_memory_us DOUBLE, expected_compute_us DOUBLE, expected_us DOUBLE, expected_note TEXT,
 	CONSTRAINT pk_measurement_floor PRIMARY KEY (measurement_id),
-	CONSTRAINT fk_measurement_floor_measurement_id FOREIGN KEY(measurement_id) REFERENCES measurement (id) ON DELETE CASCADE,
 	CONSTRAINT ck_measurement_floor_reason CHECK (floor_us IS NOT NULL OR floor_note IS NOT NULL),
 	CONSTRAINT ck_measurement_floor_times CHECK (floor_us >= 0 AND recoverable_us >= 0),
+	CONSTRAINT fk_measurement_floor_measurement_id FOREIGN KEY(measurement_id) REFERENCES measurement (id) ON DELETE CASCADE,
 	CONSTRAINT ck_measurement_floor_bound CHECK (roof IN ('memory', 'compute', 'link') AND bound IN ('memory', 'compute', 'link', 'latency'))
 );
 CREATE TABLE run_setting (
@@ -439,32 +439,6 @@ CREATE VIEW plan_matches AS
         FROM measurement_kernel u
         JOIN plan_entry e ON e.short_name = u.short_name
         JOIN "plan" p ON p.id = e.plan_id + 0 AND (NOT p.full_names OR e.name = u.name);
-CREATE VIEW all_kernels AS
-        SELECT m.id, r.name AS run, f.hardware, m.model, m.process, m.device, m.regime, m.phase, m.label, m.shape,
-            m.impl, m.calls, m.launches, m.time_us, m.p10_us, m.p90_us, m.own_us, m.total_own_us,
-            100 * m.total_own_us / NULLIF(m.regime_own_us, 0) AS share_pct, m.traced_share_pct, m.bytes, m.flops,
-            f.memory_floor_us, f.compute_floor_us, f.latency_floor_us, f.floor_us, f.sol_pct, f.roof, f.bound,
-            f.recoverable_us, f.recoverable_pct, f.recoverable_step_us, f.flags, r.source_file, r.source_sha256,
-            m.line_start, m.line_end, m.record_hash, m.run_id, m.kind, m.timing, m.op, m.peak_class, m.workload,
-            m.dtype, f.floor_note, m.steps, m.total_own_us / m.steps AS own_step_us, m.comm_us, m.idle_before_us,
-            m.bytes / m.time_us / 1000 AS rate_gbs, m.flops / m.time_us / 1000000 AS tflops, m.counted_bytes,
-            m.counted_flops, CAST(m.counted_bytes AS DOUBLE PRECISION) / NULLIF(m.bytes, 0) AS traffic_ratio,
-            m.source_rows, r.is_current, r.commit_sha, m.total_us, f.recoverable_total_us, m.leftover,
-            CASE WHEN m.timing = 'benchmark' THEN 1 ELSE COALESCE(m.calls, 1) END AS weight,
-            CASE WHEN m.leftover THEN 0 ELSE COALESCE(m.total_own_us, m.time_us * CASE WHEN m.timing = 'benchmark' THEN 1 ELSE COALESCE(m.calls, 1) END) END AS weight_us,
-            m.trimmed_us, m.correct, m.max_error, m.blocks, m.waves, m.occupancy_pct, m.occupancy_limit, m.threads,
-            m.registers, m.smem_bytes, m.sms, m.counters
-        FROM measurement m
-        JOIN run r ON r.id = m.run_id
-        JOIN measurement_floor f ON f.measurement_id = m.id;
-CREATE VIEW kernels AS SELECT id, run, hardware, model, process, device, regime, phase, label, shape, impl, calls, launches,
-    time_us, p10_us, p90_us, own_us, total_own_us, share_pct, traced_share_pct, bytes, flops, memory_floor_us,
-    compute_floor_us, latency_floor_us, floor_us, sol_pct, roof, bound, recoverable_us, recoverable_pct,
-    recoverable_step_us, flags, source_file, source_sha256, line_start, line_end, record_hash,
-    run_id, kind, timing, op, peak_class, workload, dtype, floor_note, steps, own_step_us, comm_us, idle_before_us,
-    rate_gbs, tflops, counted_bytes, counted_flops, traffic_ratio, source_rows,
-    total_us, recoverable_total_us, leftover, weight, weight_us, trimmed_us,
-    correct, max_error, blocks, waves, occupancy_pct, occupancy_limit, threads, registers, smem_bytes, sms, counters FROM all_kernels WHERE is_current;
 CREATE VIEW implementations AS
         SELECT r.name AS run, m.label AS op, COALESCE(m.workload, m.shape) AS workload, m.dtype, m.impl AS subject,
             m.time_us, o.impl AS best_other, o.time_us AS best_other_us,
@@ -489,12 +463,41 @@ CREATE VIEW plan_sections AS
             THEN 'plan' ELSE 'outside' END AS section, k.id, k.run_id
         FROM "plan" p JOIN all_kernels k
             ON (p.hardware IS NULL OR p.hardware = k.hardware) AND (p.model IS NULL OR p.model = k.model);
-CREATE VIEW plan_kernels AS SELECT s.plan, s.section, k.* FROM plan_sections s JOIN kernels k ON k.id = s.id;
 CREATE VIEW steps AS
         SELECT t.run, t.process, t.device, t.regime, s.number, s.step_us, s.busy_us, s.requests, s.tokens,
             s.start_us, s.between_us, s.is_outlier, s.stall_us
         FROM timeline_step s JOIN all_regimes t ON t.run_id = s.run_id AND t.line = s.line
         WHERE t.is_current;
+CREATE VIEW all_kernels AS
+        SELECT m.id, r.name AS run, f.hardware, m.model, m.process, m.device, m.regime, m.phase, m.label, m.shape,
+            m.impl, m.calls, m.launches, m.time_us, m.p10_us, m.p90_us, m.own_us, m.total_own_us,
+            100 * m.total_own_us / NULLIF(m.regime_own_us, 0) AS share_pct, m.traced_share_pct, m.bytes, m.flops,
+            f.memory_floor_us, f.compute_floor_us, f.latency_floor_us, f.floor_us, f.sol_pct, f.roof, f.bound,
+            f.recoverable_us, f.recoverable_pct, f.recoverable_step_us, f.flags, r.source_file, r.source_sha256,
+            m.line_start, m.line_end, m.record_hash, m.run_id, m.kind, m.timing, m.op, m.peak_class, m.workload,
+            m.dtype, f.floor_note, m.steps, m.total_own_us / m.steps AS own_step_us, m.comm_us, m.idle_before_us,
+            COALESCE(m.expected_bytes, m.bytes) / m.time_us / 1000 AS rate_gbs, COALESCE(m.expected_flops, m.flops) / m.time_us / 1000000 AS tflops, m.counted_bytes,
+            m.counted_flops, CAST(m.counted_bytes AS DOUBLE PRECISION) / NULLIF(COALESCE(m.expected_bytes, m.bytes), 0) AS traffic_ratio,
+            m.source_rows, r.is_current, r.commit_sha, m.total_us, f.recoverable_total_us, m.leftover,
+            CASE WHEN m.timing = 'benchmark' THEN 1 ELSE COALESCE(m.calls, 1) END AS weight,
+            CASE WHEN m.leftover THEN 0 ELSE COALESCE(m.total_own_us, m.time_us * CASE WHEN m.timing = 'benchmark' THEN 1 ELSE COALESCE(m.calls, 1) END) END AS weight_us,
+            m.trimmed_us, m.correct, m.max_error, m.blocks, m.waves, m.occupancy_pct, m.occupancy_limit, m.threads,
+            m.registers, m.smem_bytes, m.sms, m.counters, f.expected_us,
+            100 * f.expected_us / (m.time_us + COALESCE(m.uncounted_us, 0)) AS expected_pct, m.expected_bytes,
+            m.expected_flops, f.expected_note
+        FROM measurement m
+        JOIN run r ON r.id = m.run_id
+        JOIN measurement_floor f ON f.measurement_id = m.id;
+CREATE VIEW kernels AS SELECT id, run, hardware, model, process, device, regime, phase, label, shape, impl, calls, launches,
+    time_us, p10_us, p90_us, own_us, total_own_us, share_pct, traced_share_pct, bytes, flops, memory_floor_us,
+    compute_floor_us, latency_floor_us, floor_us, sol_pct, roof, bound, recoverable_us, recoverable_pct,
+    recoverable_step_us, flags, source_file, source_sha256, line_start, line_end, record_hash,
+    run_id, kind, timing, op, peak_class, workload, dtype, floor_note, steps, own_step_us, comm_us, idle_before_us,
+    rate_gbs, tflops, counted_bytes, counted_flops, traffic_ratio, source_rows,
+    total_us, recoverable_total_us, leftover, weight, weight_us, trimmed_us,
+    correct, max_error, blocks, waves, occupancy_pct, occupancy_limit, threads, registers, smem_bytes, sms, counters,
+    expected_us, expected_pct, expected_bytes, expected_flops, expected_note FROM all_kernels WHERE is_current;
+CREATE VIEW plan_kernels AS SELECT s.plan, s.section, k.* FROM plan_sections s JOIN kernels k ON k.id = s.id;
 CREATE VIEW all_regimes AS
         SELECT r.name AS run, t.process, t.device, t.regime, t.steps, t.kept_span_us / t.kept_steps AS step_us,
             t.kept_busy_us / t.kept_steps AS busy_us,

@@ -49,7 +49,7 @@ def works(pattern, needs=(), **given):
             site = TABLE.site(record(name, schema, given), None, CONTEXT)
             assert site.work, (name, schema, site.no_floor)
             work = bundled().work(site.work)
-            results.add((work.bytes, work.flops))
+            results.add((work.expected_bytes or work.bytes, work.expected_flops or work.flops))
     return results
 
 
@@ -70,11 +70,24 @@ def test_every_listed_op_exists():
 def test_attention_work_in_every_release(pattern, shape, backward, causal):
     given = dict.fromkeys(("query", "key", "value"), shape) | {"is_causal": causal, "custom_mask_type": int(causal)}
     given |= dict.fromkeys(("compute_log_sumexp", "return_debug_mask", "bias_requires_grad"), not causal)
-    given |= {"scale": 0.125, "dropout_p": 0.1, "cum_seq_q": [], "cum_seq_k": []}
+    given |= {"scale": 0.125, "dropout_p": 0.1, "cum_seq_q": [], "cum_seq_k": [], "attn_bias": None}
     pairs = 2 * 4 * (16 * 17 // 2 if causal else 16 * 16)
     tensors, products = (8, 5) if backward else (4, 2)
     results = works(pattern + ("_backward" if backward else "(_forward)?"), **given)
     assert results == {(tensors * 2 * 1024, products * 2 * 8 * pairs)}
+
+
+def test_a_mask_is_found_in_every_release():
+    checked = set()
+    for name, schema in SCHEMAS:
+        mask = next((argument for _, argument in schema if argument in ("attn_bias", "bias")), None)
+        if "attention" in name and mask and TABLE.knows(f"aten::{name}"):
+            given = dict.fromkeys(("query", "key", "value"), (2, 4, 16, 8)) | {"cum_seq_q": [], "cum_seq_k": []}
+            for shape in ([2, 4, 16, 16], None):
+                site = TABLE.site(record(name, schema, given | {mask: shape}), None, CONTEXT)
+                assert site.work.get("masked") == (shape and "1"), (name, schema)
+            checked.add(name)
+    assert len(checked) == 8
 
 
 def test_sliding_windows():

@@ -48,9 +48,10 @@ def test_every_listed_gpu_has_its_data_sheet():
     for row in read_csv(CORPUS / "hardware/peaks.csv"):
         profile = hardware.Catalog().require(row.pop("reported_name"))
         assert profile.l2_bytes == int(row.pop("l2_mib")) << 20
-        assert {key: profile.ceilings[hardware.CEILING_KEYS[key]].datasheet for key in row if row[key]} == {
-            key: float(row[key]) for key in row if row[key]
-        }
+        stated = {key: float(row[key]) for key in row if row[key]}
+        if profile.name in ("rtx-4090", "rtx-5090"):  # the table has the rate with fp32 accumulation
+            stated["fp8_tflops"] *= 2
+        assert {key: profile.ceilings[hardware.CEILING_KEYS[key]].datasheet for key in stated} == stated
 
 
 def test_ceilings_say_where_they_come_from(cli, tmp_path):

@@ -68,7 +68,8 @@ def test_an_estimate_that_the_time_refutes_is_withdrawn(cli):
 
 def test_inductors_own_counts_take_precedence(cli):
     row = generated(cli, "triton_tem_fused_flex_attention_0", [([64, 32], BF16)], kernel_num_gb=0.5, kernel_flop=10**9)
-    assert (row["bytes"], row["flops"], row["peak_class"]) == (5 * 10**8, 10**9, "bf16")
+    assert (row["expected_bytes"], row["expected_flops"], row["peak_class"]) == (5 * 10**8, 10**9, "bf16")
+    assert (row["bytes"], row["flops"]) == (64 * 32 * 2, 0)  # its block mask may hide everything
 
 
 @pytest.mark.parametrize(

@@ -171,7 +171,7 @@ CASES = [
     (f"vllm::rocm_aiter_fused_moe h2x64 e2x64x64 e2x64x32 {ROUTED} i4", 512 + 3 * EXPERT // 2, MOE // 2),
     (f"vllm::rocm_aiter_asm_moe_tkw1 h2x64 e4x64x64 e4x64x32 {ROUTED}", 512 + 3 * EXPERT, MOE),
     ("aiter::fmoe_g1u1 h2x64 e2x64 e4x64x64 e4x64x32 8:2", 256 + 3 * EXPERT, MOE),
-    ("_moe_C::moe_wna16_marlin_gemm h2x64 h4x32 i2x4x64", 256 + 1024 * 15 // 8 + 256, PRODUCT),
+    ("_moe_C::moe_wna16_marlin_gemm h2x64 h4x32 i2x4x64", 256 + 2 * 1024 + 256, PRODUCT),
     ("_moe_C::topk_softmax f4x2 i4x2 i4x2 f4x64", 4 * N + 64, 16),
     ("sgl_kernel::topk_softmax f4x2 i4x2 f4x64 True", 4 * N + 64, 16),
     ("_moe_C::moe_sum h4x2x64 h4x64", 6 * N, 2 * N),
@@ -196,7 +196,8 @@ CASES = [
 @pytest.mark.parametrize(("call", "size", "flops"), CASES, ids=[case[0].split()[0] for case in CASES])
 def test_bytes_and_flops(cli, call, size, flops):
     row = run(cli, call)
-    assert (row["bytes"], row["flops"]) == (size, flops), row["floor_note"]
+    work = row["expected_bytes"] or row["bytes"], row["expected_flops"] or row["flops"]
+    assert work == (size, flops), row["floor_note"]
 
 
 def test_every_entry_has_a_case():
@@ -240,7 +241,7 @@ def test_other_signatures_and_partial_work_have_no_floor(cli, call):
     [
         (f"flash_attn_3::fwd {PACKED} 7:i3 i3 24:True -1 -1 0", "equal length"),
         (f"flash_attn_3::fwd {BATCHED} 24:True -1 -1 0", None),
-        (f"vllm::inplace_fused_experts h2x64 h4x64x64 h4x64x32 {ROUTED}", "uniformly"),
+        (f"vllm::inplace_fused_experts h2x64 h4x64x64 h4x64x32 {ROUTED}", "shows every expert"),
         ("_Linear h32x64 h4x64 @ nvjet_tst", None),
         ("_Linear h32x64 h4x64 @ nvjet_qqtst", "already quantized"),
         (f"{LAYER} > aten::unbind b2x999x16x2x16", "matmuls run in fp8"),

@@ -50,7 +50,10 @@ def plots(table: pd.DataFrame, profiles: list[Profile]) -> Iterator[tuple[str, s
     """Yields a title, a figure and a caption for each plot that has points."""
     for profile in profiles:
         drawn = table.assign(own_pct=_own_pct(table))[(table["hardware"] == profile.name) & _is_drawn(table)]
-        drawn = drawn.assign(bytes=drawn["bytes"].fillna(drawn["counted_bytes"]))
+        drawn = drawn.assign(
+            bytes=drawn["expected_bytes"].fillna(drawn["bytes"]).fillna(drawn["counted_bytes"]),
+            flops=drawn["expected_flops"].fillna(drawn["flops"]),
+        )
         rows = [row for row in records(drawn) if row["bytes"]]
         if with_flops := [row for row in rows if row["flops"]]:
             caption = f"A point's area grows with its own time. {_HOLLOW_NOTE}"
@@ -148,7 +151,9 @@ def _hover(row: Record) -> str:
     else:
         floor = f"floor {duration(row['floor_us'])}, SOL {row['sol_pct']:.1f} %"
     figures = f"{duration(row['time_us'])}, {floor}"
-    gain = f"{duration(row['recoverable_us'])} recoverable per call"
+    if row["expected_us"] is not None:
+        figures += f", expected {duration(row['expected_us'])}"
+    gain = None if row["recoverable_us"] is None else f"{duration(row['recoverable_us'])} recoverable per call"
     return style.lines(
         row["label"], short_shape(row["shape"]), row["impl"], figures, gain, row["peak_class"], row["flags"]
     )

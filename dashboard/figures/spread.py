@@ -9,6 +9,7 @@ _BARS = {
     "time_us": ("median", style.BLUE),
     "p10_us": ("p10", style.BLUE),
     "own_us": ("own time", style.GREEN),
+    "expected_us": ("expected", style.GREY),
     "floor_us": ("floor", style.GREY),
     "latency_floor_us": ("latency floor", style.GREY),
 }

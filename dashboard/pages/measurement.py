@@ -88,10 +88,14 @@ def _summary_card(row: Record, peak_pct: float | None) -> Any:
     efficiency = ("Speed of light", formatted("sol_pct"), f"{row['bound']}-bound" if row["bound"] else "")
     if row["sol_pct"] is None and peak_pct is not None:
         efficiency = ("Bandwidth used", f"{cell('sol_pct', peak_pct)} %", "its speed of light is unknown")
+    expected = []
+    if row["expected_us"] is not None:
+        expected = [("Expected", formatted("expected_us"), f"if {row['expected_note']}")]
     stats = ui.stats(
         ("Time", formatted("time_us"), f"own time {formatted('own_us')}"),
         ("Floor", formatted("floor_us"), f"{row['roof']} roof" if row["roof"] else ""),
         efficiency,
+        *expected,
         ("Recoverable", formatted("recoverable_us"), recoverable_basis),
         share,
     )

@@ -50,7 +50,7 @@ class Advisor:
             AnalysedStep(
                 sample=sample_step,
                 program=program,
-                rows=regime.run.rows,
+                rows=regime.run.rows_at_expected_work,
                 profile=profile,
                 regime=regime.name,
                 is_kernel_benchmark=regime.is_kernel_benchmark,

@@ -63,6 +63,13 @@ def floors_us(regime: Regime) -> float | None:
     return _floors_us(regime, with_floor) or None
 
 
+def expected_us(regime: Regime) -> float | None:
+    """Returns the sum of a step's floors with each row's expected work, or None if no floor is loose."""
+    if not any(row.has_loose_floor for row in regime.rows):
+        return None
+    return _floors_us(regime, (row.at_expected_work() for row in _with_floor(regime.rows)))
+
+
 def judged_share(regime: Regime) -> float:
     """Returns the share of the kernels' time with a whole floor that rests on their op, and not on their traffic."""
     kernels = [row for row in regime.rows if row.kind != "collective"]
@@ -83,7 +90,11 @@ def rests_on_traffic(regime: Regime) -> bool:
 
 def mfu_pct(regime: Regime, step_us: float) -> float | None:
     """Returns the time of the matmuls' FLOPs at the peak of their types, as a share of the step."""
-    matmuls = [row for row in regime.rows if row.family in families.MATRIX]
+    matmuls = [
+        row if row.beats_expected_time else row.at_expected_work()
+        for row in regime.rows
+        if row.family in families.MATRIX
+    ]
     with_floor_us = own_us(regime, _with_floor(matmuls))
     compute_bound_us = own_us(regime, (row for row in matmuls if row.roof == "compute"))
     if not with_floor_us or with_floor_us < _MATMULS_COVERED * own_us(regime, matmuls):
@@ -100,11 +111,22 @@ def unjudged(regime: Regime) -> list[Row]:
     return rows if own_us(regime, rows) > (1 - _COVERED) * own_us(regime, regime.rows) else []
 
 
+def _is_far_below(row: Row) -> bool:
+    return row.kind != "collective" and "overlapped" not in row.flags and usual.is_far_below(row)
+
+
+def unproven(rows: Iterable[Row], total_us: float) -> list[Row]:
+    """Returns the rows that would be slow if they did their least work, if together they are large."""
+    loose = [row for row in rows if row.has_loose_floor and _is_far_below(row)]
+    is_large = sum(row.weight_us for row in loose) >= _LARGE_ROW * total_us
+    return sorted(loose, key=lambda row: -row.weight_us) if is_large else []
+
+
 def slow_rows(rows: Iterable[Row], total_us: float) -> list[list[Row]]:
     """Returns the rows far below what their kind usually reaches, grouped by label, for the large labels only."""
     by_label = defaultdict(list)
-    for row in rows:
-        if row.kind != "collective" and "overlapped" not in row.flags and usual.is_far_below(row):
+    for row in map(Row.at_expected_work, rows):
+        if _is_far_below(row):
             by_label[row.label].append(row)
 
     def group_us(group: list[Row]) -> float:

@@ -15,9 +15,10 @@ _LEAST_PCT = 0.1  # of the GPU's time
 
 def of_regime(regime: Regime) -> list[Gain]:
     """Returns the gains that are worth a finding."""
-    gains = [gain for row in kernel.large(list(regime.rows)) for gain in _from_causes(regime, row)]
+    rows = [row.at_expected_work() for row in regime.rows]
+    gains = [gain for row in kernel.large(rows) for gain in _from_causes(regime, row)]
     explained = {gain.change.row.position for gain in gains if gain.change.row}
-    others = [row for row in regime.rows if row.position not in explained]
+    others = [row for row in rows if row.position not in explained]
     aims = tune.Aims(regime.run.rows, stack_of(regime))
     gains += [_from_tuning(regime, row, aims) for row in tune.ranked(others, aims, regime.busy_us)]
     return [gain for gain in gains if gain.pct is None or gain.pct >= _LEAST_PCT]
@@ -26,6 +27,7 @@ def of_regime(regime: Regime) -> list[Gain]:
 def of_row(regime: Regime, row: Row) -> Gain | None:
     """Returns the change for a row, however small it is beside the rest of its regime."""
     stack = stack_of(regime)
+    row = row.at_expected_work()
     gain = next(_from_causes(regime, row), None)
     if gain is None and row.bound and row.kind != "collective":
         gain = _from_tuning(regime, row, tune.Aims(regime.run.rows, stack))
@@ -34,7 +36,7 @@ def of_row(regime: Regime, row: Row) -> Gain | None:
 
 def cause_of(regime: Regime, row: Row) -> str | None:
     """Returns the id of the remedy for how the row's main kernel is written or launched."""
-    gain = next(_from_causes(regime, row), None)
+    gain = next(_from_causes(regime, row.at_expected_work()), None)
     return gain and gain.change.remedy
 
 

@@ -21,6 +21,7 @@ _NOTABLE = 0.05
 _EXPLAINS_IDLE = 0.25  # a finding that saves this share of the idle time accounts for it
 _MOST = 0.5
 _MIN_STEPS = 3  # with fewer, a CUDA graph that is built in them may be built only once
+_NOTABLY_MORE = 1.05  # from this ratio to the sum of the floors on, the sum of the expected times is named as well
 _PROFILER_SLOWDOWN = 1.05  # from this ratio on, the step with no profiler is named as well
 
 
@@ -37,6 +38,7 @@ class Reason(Enum):
     OUTDATED = auto()  # an older kperf stored too little
     NO_FLOOR = auto()
     SLOW_ROWS = auto()  # they are far below their kind, for no known cause
+    LOOSE_FLOORS = auto()  # rows are far from their floors, but their work may be more than the least
     NO_STEPS = auto()
     NO_SAMPLES = auto()
     COLD = auto()  # its only step is the one in which the kernels are loaded
@@ -94,6 +96,7 @@ class Distance(NamedTuple):
     ratio: float
     is_of_busy_time: bool  # the step is so idle that only the GPU's busy time is compared
     mfu_pct: float | None
+    expected_us: float | None  # the sum with each row's expected work, if some floors are loose
 
 
 @dataclass(frozen=True)
@@ -164,9 +167,8 @@ def assess(regime: Regime) -> Assessment:
     largest_gain_us = max((finding.gain_us for finding in regime.findings), default=0)
     has_large_gain = _has_large_gain(regime.findings)
     open_gaps = _gaps(regime, has_large_gain)
-    minor_gaps = [
-        gap for gap in open_gaps if has_large_gain and gap.reason is Reason.NO_FLOOR and gap.time_us <= largest_gain_us
-    ]
+    of_floors = [gap for gap in open_gaps if gap.reason in (Reason.NO_FLOOR, Reason.LOOSE_FLOORS)]
+    minor_gaps = [gap for gap in of_floors if has_large_gain and gap.time_us <= largest_gain_us]
     gaps = [gap for gap in open_gaps if gap not in minor_gaps]
     is_trace = line is not None and regime.run.format in TRACE_FORMATS
     differs = line is not None and _differs_without_profiler(line)
@@ -239,7 +241,8 @@ def _verdict(regime: Regime, has_large_gain: bool, gaps: Sequence[Gap]) -> Verdi
 def _gaps(regime: Regime, has_large_gain: bool) -> list[Gap]:
     """Returns every reason that the regime is not proven to be near its limit.
 
-    Beside a large gain only missing floors and a mismatch with the timed step are listed. The change moves the rest.
+    Beside a large gain only the rows that no finding could be about and a mismatch with the timed step are listed. The
+    change moves the rest.
     """
     if not is_advised(regime):
         return [Gap(Reason.OTHER_RANK)]
@@ -249,9 +252,11 @@ def _gaps(regime: Regime, has_large_gain: bool) -> list[Gap]:
     if excess_us := timed_excess_us(regime):
         gaps.append(Gap(Reason.TIMED_STEP, excess_us))
     if has_large_gain:
-        return gaps
-    for rows in floor_coverage.slow_rows(regime.rows, regime.step_us * (regime.steps or 1)):
-        gaps.append(Gap(Reason.SLOW_ROWS, floor_coverage.own_us(regime, rows), rows))
+        return gaps + _loose_floors(regime, [row for row in regime.rows if row.beats_expected_time])
+    slow_groups = floor_coverage.slow_rows(regime.rows, regime.step_us * (regime.steps or 1))
+    gaps += [Gap(Reason.SLOW_ROWS, floor_coverage.own_us(regime, rows), rows) for rows in slow_groups]
+    slow_positions = {row.position for rows in slow_groups for row in rows}
+    gaps += _loose_floors(regime, [row for row in regime.rows if row.position not in slow_positions])
     if line := regime.timeline:
         gaps += _gaps_in_time(regime, line, max(excess_us, 0))
     elif regime.total_busy_us and regime.traced_total_us:
@@ -262,6 +267,11 @@ def _gaps(regime: Regime, has_large_gain: bool) -> list[Gap]:
     if not gaps and not (floor_coverage.floors_us(regime) and floor_coverage.is_judged(regime)):
         gaps.append(Gap(Reason.WEAK_FLOORS))
     return gaps
+
+
+def _loose_floors(regime: Regime, candidates: list[Row]) -> list[Gap]:
+    rows = floor_coverage.unproven(candidates, regime.step_us * (regime.steps or 1))
+    return [Gap(Reason.LOOSE_FLOORS, floor_coverage.own_us(regime, rows), rows)] if rows else []
 
 
 def _gaps_in_time(regime: Regime, line: Timeline, unexplained_us: float) -> list[Gap]:
@@ -288,11 +298,18 @@ def _distance(regime: Regime, line: Timeline) -> Distance | None:
     if not floors_us or floor_coverage.rests_on_traffic(regime):
         return None
     floors_us = max(floors_us, line.model_floor_us or 0)  # overlapping kernels count with only a part of theirs
+    expected_us = floor_coverage.expected_us(regime)
+    if expected_us and expected_us < _NOTABLY_MORE * floors_us:
+        expected_us = None
     is_stalled = line.wait_us("unexplained") > _MOST * line.steady_us
     if is_stalled or line.steady_busy_us < _NOTABLE * line.real_step_us:
-        return Distance(floors_us, line.steady_busy_us / floors_us, is_of_busy_time=True, mfu_pct=None)
+        return Distance(
+            floors_us, line.steady_busy_us / floors_us, is_of_busy_time=True, mfu_pct=None, expected_us=None
+        )
     mfu_pct = None if line.model_roof == "memory" else floor_coverage.mfu_pct(regime, line.real_step_us)
-    return Distance(floors_us, line.real_step_us / floors_us, is_of_busy_time=False, mfu_pct=mfu_pct)
+    return Distance(
+        floors_us, line.real_step_us / floors_us, is_of_busy_time=False, mfu_pct=mfu_pct, expected_us=expected_us
+    )
 
 
 def _bottlenecks(line: Timeline, largest_gain_us: float) -> list[Bottleneck]:

@@ -229,7 +229,8 @@ measurement = Table(
     *_optional(Double, "p10_us p90_us trimmed_us own_us total_own_us total_us regime_own_us traced_share_pct"),
     *_optional(Double, "comm_us idle_before_us uncounted_us stated_floor_us stated_pct"),
     *_optional(BigInteger, "bytes shared_bytes written_bytes flops counted_bytes counted_flops"),
-    *_optional(Text, "op peak_class formula no_floor assumption"),
+    *_optional(BigInteger, "expected_bytes expected_flops"),
+    *_optional(Text, "op peak_class formula no_floor assumption expected_if"),
     *_required(Text, "raw_text record_hash"),  # a long text is in `measurement_text` instead
     *_optional(Integer, "line_start line_end"),
     *_optional(Text, "source_rows"),
@@ -261,7 +262,8 @@ measurement_floor = Table(
     *_optional(Text, "hardware"),
     *_optional(Double, "memory_floor_us compute_floor_us latency_floor_us floor_us sol_pct"),
     *_optional(Double, "recoverable_us recoverable_total_us recoverable_pct recoverable_step_us"),
-    *_optional(Text, "roof bound floor_note"),
+    *_optional(Double, "expected_memory_us expected_compute_us expected_us"),
+    *_optional(Text, "roof bound floor_note expected_note"),
     *_required(Text, "flags"),
     CheckConstraint("floor_us >= 0 AND recoverable_us >= 0", name="times"),
     CheckConstraint(

@@ -100,7 +100,8 @@ _GPU |= dict.fromkeys(_GPU_PEAKS, _AMOUNT)
 # Keys that map to the measurement's field of the same name.
 FIELDS: dict[str, Check] = {
     **dict.fromkeys(("label", "shape", "phase", "model", "impl", "workload", "peak_class", "no_floor"), _TEXT),
-    "assumption": _TEXT,
+    **dict.fromkeys(("assumption", "expected_if"), _TEXT),
+    **dict.fromkeys(("expected_bytes", "expected_flops"), _AMOUNT),
     **dict.fromkeys(("time_us", "p10_us", "p90_us", "trimmed_us"), _TIME),
     **dict.fromkeys(("own_us", "total_own_us", "total_us", "comm_us", "idle_before_us", "uncounted_us"), _DURATION),
     **dict.fromkeys(("bytes", "written_bytes", "flops", "counted_bytes", "counted_flops"), _AMOUNT),

@@ -15,6 +15,8 @@ class OpEntry(Schema):
     let: dict[str, Formula] | None = None
     bytes: Formula | None = None
     shared_bytes: Formula | None = None
+    expected: dict[str, Formula] | None = None
+    expected_if: Text | None = None
     flops: Formula | None = None
     matrix: Annotated[bool, described("true or false")] | None = None
     no_floor: Text | None = None

@@ -19,6 +19,10 @@ from kperf.wording import count, duration, estimate, percent, place, speedup
 NO_MEASUREMENTS = "There are no measurements; name a trace, or `kperf ingest` some."
 NEAR_LIMIT = "Nothing large is left."
 _UNDERFILLED_NAMED = 3
+_KEYS_FOR_REAL_WORK = {
+    **dict.fromkeys(("routed_moe", "routed_gemm"), "state the number of experts that a call reads as `active`"),
+    **dict.fromkeys(("attention", "attention_backward"), "replace `masked` by `causal`, `window` or the real `kv_len`"),
+}
 
 
 def untraced(assessment: Assessment) -> str | None:
@@ -32,7 +36,10 @@ def distance(assessment: Assessment) -> str | None:
     if found.is_of_busy_time:
         return f"The GPU is busy for {found.ratio:.1f} times the sum of the step's floors."
     mfu = "" if found.mfu_pct is None else f", and its MFU is {percent(found.mfu_pct)}"
-    return f"The step takes {found.ratio:.1f} times the sum of its floors ({estimate(found.floors_us)}){mfu}."
+    text = f"The step takes {found.ratio:.1f} times the sum of its floors ({estimate(found.floors_us)}){mfu}."
+    if found.expected_us:
+        text += f" With each kernel's expected work in place of its least, that sum is {estimate(found.expected_us)}."
+    return text
 
 
 def verdict(assessment: Assessment) -> list[str]:
@@ -64,11 +71,14 @@ def gap_text(regime: Regime, gap: Gap) -> str:
                     f"`{row.label}` takes {amount}, with {percent(row.peak_pct or 0)} of the memory bandwidth{sms}. "
                     f"kperf finds no cause, and does not know its speed of light. {_how_to_declare_ops(regime)}"
                 )
+            basis = f"the GPU's peak if {row.expected_note}" if row.has_loose_floor else "its speed of light"
             return (
-                f"`{row.label}` takes {amount} at {percent(row.sol_pct)} of its speed of light, where such "
+                f"`{row.label}` takes {amount} at {percent(row.sol_pct)} of {basis}, where such "
                 f"kernels usually reach {percent(100 * typical.likely if typical else 100)}. kperf cannot tell why; "
                 f"{explain} shows its floor."
             )
+        case Reason.LOOSE_FLOORS:
+            return _loose_floors(regime, gap, amount)
         case Reason.IDLE:
             waits = step.command(regime, "steps --waits")
             return f"The GPU is idle for {amount}, and kperf finds no fix for that; {waits} says where."
@@ -112,6 +122,23 @@ def gap_text(regime: Regime, gap: Gap) -> str:
             return f"The records do not list the kernels that take the other {amount}, so those were not judged."
         case Reason.WEAK_FLOORS:
             return "kperf finds no large change, but too few kernels are long enough for their floors to prove that."
+
+
+def _loose_floors(regime: Regime, gap: Gap, amount: str) -> str:
+    row = gap.rows[0]
+    others = f" and {count(len(gap.rows) - 1, 'more row')}" if len(gap.rows) > 1 else ""
+    text = (
+        f"kperf cannot tell whether `{row.label}`{others} could be faster ({amount}). A call takes "
+        f"{duration(row.time_us)}. Its floor is {duration(row.floor_us or 0)}, and it needs "
+        f"{duration(row.expected_us or 0)} if {row.expected_note}"
+    )
+    text += ", so it does less work than that." if row.beats_expected_time else "."
+    if not (row.expected_if and (keys := _KEYS_FOR_REAL_WORK.get(row.op or ""))):
+        return text
+    if regime.run.format not in TRACE_FORMATS:
+        return f"{text} If you know its real work, {keys} in its declaration."
+    sites = step.command(regime, f"sites {shlex.quote(regime.run.name)}")
+    return f"{text} If you know its real work, {keys} in its rule for --sites; {sites} prints the rules."
 
 
 def _no_floor(regime: Regime, gap: Gap, amount: str) -> str:

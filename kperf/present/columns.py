@@ -63,6 +63,8 @@ COLUMNS = {
     "own_step_us": _time("per step", "Its own time in one step."),
     "floor_us": _time("floor", "The larger of the memory floor and the compute floor."),
     "sol_pct": _share("SOL", "Speed of light: the floor as a share of the time."),
+    "expected_us": _time("expected", "The floor of its expected work, where that depends on routing or a mask.", ""),
+    "expected_pct": Column("expected %", _percent, True, "", "The expected time as a share of the time."),
     "bound": Column("bound", absent=UNKNOWN, help="What limits it: memory bandwidth, compute, or launch latency."),
     "share_pct": _share("share", "Its own time as a share of its regime's GPU time."),
     "traced_share_pct": _share("traced share", "Its traced time, including waits, as a share of its regime's."),

@@ -5,15 +5,15 @@ from kperf.present.document import Block, Code, Heading, Table, WithCode
 from kperf.queries import inventory
 from kperf.queries.frames import Record, records
 from kperf.queries.provenance import Explanation
-from kperf.records.runs import Finding, GainBasis
+from kperf.records.runs import Finding, GainBasis, Row
 from kperf.redaction import redact
+from kperf.roofline.accumulators import peak_for
 from kperf.roofline.floors import (
     FLAGS,
     RECOVERABLE,
     cached_output_bytes,
     counted_compute_floors_us,
     counted_flops_by_class,
-    peak_for,
 )
 from kperf.roofline.hardware import Ceiling, Profile
 from kperf.wording import estimate, micros, place
@@ -34,7 +34,8 @@ def working(explanation: Explanation) -> str:
         return "\n".join([*lines, f"floor = unknown: {row['floor_note']}"])
     if lines:
         lines.append("")
-    steps = _floor_steps(explanation, explanation.profile) | _recoverable_steps(row) | _cross_checks(row)
+    steps = _floor_steps(explanation, explanation.profile) | _expected_steps(explanation.record)
+    steps |= _recoverable_steps(row) | _cross_checks(row)
     return "\n".join([*lines, *(f"{name:<15} = {text}" for name, text in steps.items())])
 
 
@@ -65,6 +66,15 @@ def _floor_steps(explanation: Explanation, profile: Profile) -> dict[str, str]:
     }
 
 
+def _expected_steps(row: Row) -> dict[str, str]:
+    if row.expected_us is None:
+        return {}
+    compute = "unknown" if row.expected_compute_us is None else f"{row.expected_compute_us:.3f}"
+    roofs = f"max(memory {row.expected_memory_us:.3f}, compute {compute})"
+    share = f"{row.at_expected_work().sol_pct:.2f} % of its time"
+    return {"expected": f"{roofs} = {row.expected_us:.3f} µs, or {share}, if {row.expected_note}"}
+
+
 def _whole_time_us(row: Record) -> float:
     return float(row["time_us"] + (row["uncounted_us"] or 0))
 
@@ -93,10 +103,12 @@ def _compute_floor(explanation: Explanation) -> str:
 
 def _recoverable_steps(row: Record) -> dict[str, str]:
     steps = {"recoverable": "unknown: its time includes waiting for other ranks, which `kperf collectives` takes out"}
+    if row["expected_us"] is not None:
+        steps["recoverable"] = "unknown: it beats its expected time, so it does less work, by an unknown amount"
     if row["recoverable_us"] is not None:
         time_us = _whole_time_us(row)
         own_us = time_us if row["own_us"] is None else row["own_us"]
-        floor = f"{row['floor_us']:.3f}"
+        floor = f"{row['expected_us'] or row['floor_us']:.3f}"
         if row["latency_floor_us"]:
             floor = f"max({floor}, {row['latency_floor_us']:g})"
         formula = f"max(0, min({time_us:.3f} − {floor}, own {own_us:.3f}))"

@@ -45,6 +45,11 @@ def share_column(table: pd.DataFrame) -> list[str]:
     return known(table, "share_pct", "traced_share_pct")[:1]
 
 
+def expected_columns(table: pd.DataFrame) -> list[str]:
+    has_loose_floor = len(table) > 0 and table["flags"].str.contains("loose_floor").any()
+    return ["expected_us", "expected_pct"] if has_loose_floor else []
+
+
 def table_columns(table: pd.DataFrame) -> list[str]:
     """Returns the columns that are informative for these rows."""
     has_overlap = len(table) > 0 and table["flags"].str.contains("overlapped").any()
@@ -61,6 +66,7 @@ def table_columns(table: pd.DataFrame) -> list[str]:
         *(["own_us"] if has_overlap else []),
         "floor_us",
         "sol_pct",
+        *expected_columns(table),
         "bound",
         *share_column(table),
         *(["rate_gbs"] if has_copies else []),
@@ -101,6 +107,9 @@ def legend(table: pd.DataFrame) -> list[str]:
     for opening, rows in (("Unknown (?)", table[~has_floor]), ("Estimated", table[has_floor])):
         reasons = rows["floor_note"].value_counts().head(_MAX_REASONS)
         lines += [f"{opening} in {count} of the rows: {reason}." for reason, count in reasons.items()]
+    if expected_columns(table):
+        notes = table["expected_note"].value_counts()
+        lines += [f"The expected time of {count} of the rows assumes that {note}." for note, count in notes.items()]
     return lines
 
 

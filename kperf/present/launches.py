@@ -40,7 +40,9 @@ def traffic(row: Row) -> list[str]:
     counted = row.counted
     sentences = []
     if row.counted_bytes:
-        needed = f", {row.counted_bytes / row.bytes:.2f} times what its op needs" if row.bytes else ""
+        verb = "is expected to need" if row.expected_bytes else "needs"
+        op_bytes = row.expected_bytes or row.bytes
+        needed = f", {row.counted_bytes / op_bytes:.2f} times what its op {verb}" if op_bytes else ""
         rate = row.counted_bytes / row.time_us / 1e3
         sentences.append(f"It moves {size(row.counted_bytes)} through DRAM, at {rate:,.0f} GB/s{needed}.")
     busy = [f"{unit} {pct:.0f} %" for unit, pct in _utilization(row).items()]
@@ -66,8 +68,9 @@ def launch_gauges(row: Row) -> list[Gauge]:
 
 
 def traffic_gauges(row: Row) -> list[Gauge]:
-    sizes = {"Its op needs": row.bytes, "It moves": row.counted_bytes} if row.counted_bytes and row.bytes else {}
-    maximum = max(row.bytes or 0, row.counted_bytes or 0)
+    sizes = {"Its op needs": row.bytes, "Expected": row.expected_bytes, "It moves": row.counted_bytes}
+    sizes = sizes if row.counted_bytes and row.bytes else {}
+    maximum = max(filter(None, sizes.values()), default=0)
     gauges = [Gauge(name, amount, maximum, size(amount)) for name, amount in sizes.items() if amount]
     return gauges + [Gauge(f"{unit} utilization", pct, 100, f"{pct:.0f} %") for unit, pct in _utilization(row).items()]
 

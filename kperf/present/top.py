@@ -7,7 +7,7 @@ from kperf.analysis.assessment import Assessment
 from kperf.analysis.predictions import WhatIf
 from kperf.present import advice, step
 from kperf.present.document import Block, Heading, Table, WithCode
-from kperf.present.kernels import known, legend, share_column, varying
+from kperf.present.kernels import expected_columns, known, legend, share_column, varying
 from kperf.queries import top
 from kperf.queries.frames import records
 from kperf.records import families
@@ -20,6 +20,7 @@ _AT_THE_FLOOR = "No row has time worth recovering."
 _ORDER = "Rows with a finding come first, in the order of `kperf advise`."
 _UNRANKED = {
     "partial_floor": "With a memory floor only, so the gain may be overstated:",
+    "beats_expected": "Faster than their expected time, so what they could recover is unknown:",
     "no_floor": "Without a floor, by own time:",
     "collective": "Collectives, with their waiting; `kperf collectives` takes that out:",
 }
@@ -60,7 +61,7 @@ def transfers(regime: Regime) -> list[str]:
 
 def gain_columns(table: pd.DataFrame) -> list[str]:
     gain = known(table, "recoverable_step_us", "recoverable_us")[:1] + known(table, "recoverable_pct")
-    return ["time_us", "floor_us", "sol_pct", "bound", *gain]
+    return ["time_us", "floor_us", "sol_pct", *expected_columns(table), "bound", *gain]
 
 
 def focus_blocks(ranking: top.Ranking) -> list[Block]:
@@ -122,7 +123,9 @@ def _unranked_blocks(focus: top.Focus, group: str, rows: int) -> list[Block]:
     if first.empty:
         return []
     figures = _floors(focus.rows)
-    if group != "partial_floor":
+    if group == "beats_expected":
+        figures = ["time_us", "floor_us", "sol_pct", *expected_columns(first), *share_column(first)]
+    elif group != "partial_floor":
         figures = ["time_us", *known(first, "own_step_us", "total_own_us")[:1], *share_column(first)]
         figures += ["rate_gbs", "remedy"] if (first["kind"] == "memcpy").any() else ["remedy"]
     blocks: list[Block] = [Heading(_UNRANKED[group], 3), Table.of(records(first), _names(focus.rows) + figures)]

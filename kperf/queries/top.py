@@ -19,7 +19,7 @@ from kperf.records.runs import Regime, Row, leading
 from kperf.records.steps import HARNESS
 from kperf.roofline.floors import recoverable_total_us, recoverable_us
 
-GROUPS = ("ranked", "partial_floor", "no_floor", "collective")
+GROUPS = ("ranked", "partial_floor", "beats_expected", "no_floor", "collective")
 _FUSION_COLUMNS = [
     "time_us",
     "label",
@@ -48,6 +48,7 @@ def rank(rows: pd.DataFrame, listed: Iterable[Mapping[str, Any]]) -> pd.DataFram
     group = pd.Series("ranked", rows.index, object).mask(rows["bound"].isna(), "partial_floor")
     group = group.mask(rows["floor_us"].isna(), "no_floor")
     group = group.mask(rows["floor_us"].notna() & rows["recoverable_total_us"].isna(), "collective")
+    group = group.mask(rows["expected_us"].notna() & rows["recoverable_total_us"].isna(), "beats_expected")
     positions = {row["measurement_id"]: row["position"] for row in reversed(list(listed)) if not row["pointless_after"]}
     finding = rows["id"].map(positions).astype(float)
     total_us = rows["recoverable_total_us"]
@@ -82,7 +83,7 @@ def _fusions(rows: pd.DataFrame) -> "pd.Series[str]":
 def gains(rows: pd.DataFrame, target_sol_pct: float) -> pd.DataFrame:
     """Adds what each row would save at the target SOL: per call, per step, and as a share of its regime."""
     check_target(target_sol_pct)
-    columns = [*_GAIN_COLUMNS, "floor_us", "latency_floor_us", "recoverable_total_us"]
+    columns = [*_GAIN_COLUMNS, "floor_us", "expected_us", "latency_floor_us", "recoverable_total_us"]
     saved = [_saved_us(row, target_sol_pct) for row in records(rows[columns])]
     per_call_us = pd.Series([per_call for per_call, _ in saved], rows.index, float)
     total_us = pd.Series([total for _, total in saved], rows.index, float)
@@ -98,7 +99,7 @@ def _saved_us(row: Record, target_sol_pct: float) -> tuple[float | None, float |
     """Returns the time saved per call and in total."""
     if row["floor_us"] is None or row["recoverable_total_us"] is None:
         return None, None
-    target_us = row["floor_us"] * 100 / target_sol_pct
+    target_us = (row["expected_us"] or row["floor_us"]) * 100 / target_sol_pct
     latency_us = row["latency_floor_us"]
     total_us = recoverable_total_us(Row(**{name: row[name] for name in _GAIN_COLUMNS}), target_us, latency_us)
     return recoverable_us(row["time_us"], row["own_us"], target_us, latency_us), total_us

@@ -106,6 +106,9 @@ class Stated(NamedTuple):
     stated_pct: float | None = None
     max_error: float | None = None  # of its result, against the reference's
     written_bytes: int | None = None  # the part of its bytes that is output, and may stay in L2
+    expected_bytes: int | None = None  # these three are as in `Work`
+    expected_flops: int | None = None
+    expected_if: str | None = None
 
 
 class Launch(NamedTuple):
@@ -157,6 +160,10 @@ class Work(NamedTuple):
     assumption: str | None = None
     shared_bytes: int | None = None  # its bytes if inputs of equal shape are the same tensor
     unused: tuple[str, ...] = ()  # keys that resemble none of the op's
+    # Where the work depends on the data, such as routing or a mask: its usual amount, and the clause that this assumes.
+    expected_bytes: int | None = None
+    expected_flops: int | None = None
+    expected_if: str | None = None
 
 
 class Context(NamedTuple):
@@ -183,6 +190,11 @@ class Floor(NamedTuple):
     recoverable_step_us: float | None = None
     flags: str = ""
     floor_note: str | None = None  # why there is no floor, or only part of one
+    # The floors of the expected work. `bound` and the recoverable times then rest on these.
+    expected_memory_us: float | None = None
+    expected_compute_us: float | None = None
+    expected_us: float | None = None
+    expected_note: str | None = None  # what they assume, as a clause
 
 
 # The columns of the table `measurement`. Where a name occurs twice, the computed work replaces the stated one.

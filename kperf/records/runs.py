@@ -53,6 +53,9 @@ class Row(NamedTuple):
     peak_class: str | None = None
     no_floor: str | None = None
     assumption: str | None = None
+    expected_bytes: int | None = None
+    expected_flops: int | None = None
+    expected_if: str | None = None
     counted_bytes: int | None = None
     counted_flops: int | None = None
     stated_floor_us: float | None = None
@@ -86,9 +89,35 @@ class Row(NamedTuple):
     recoverable_step_us: float | None = None
     flags: str = ""
     floor_note: str | None = None
+    expected_memory_us: float | None = None
+    expected_compute_us: float | None = None
+    expected_us: float | None = None
+    expected_note: str | None = None
 
     def with_floor(self, hardware: str | None, floor: Floor) -> "Row":
         return Row._make((*self[: -len(floor) - 1], hardware, *floor))
+
+    def at_expected_work(self) -> "Row":
+        """Returns the row as the advice judges it: with its expected work and time in place of the least."""
+        if self.expected_us is None:
+            return self
+        return self._replace(
+            bytes=self.expected_bytes or self.bytes,
+            flops=self.expected_flops or self.flops,
+            memory_floor_us=self.expected_memory_us,
+            compute_floor_us=self.expected_compute_us,
+            floor_us=self.expected_us,
+            sol_pct=100 * self.expected_us / (self.time_us + (self.uncounted_us or 0)),
+            roof="memory" if self.expected_us == self.expected_memory_us else "compute",
+        )
+
+    @property
+    def has_loose_floor(self) -> bool:
+        return "loose_floor" in self.flags
+
+    @property
+    def beats_expected_time(self) -> bool:
+        return self.has_loose_floor and self.recoverable_us is None
 
     def number(self, key: str, default: int = 0) -> int:
         value = shapes.parse(self.shape).get(key, "")
@@ -210,6 +239,10 @@ class Run:
     @property
     def sets_pace(self) -> bool:
         return any(rank.sets_pace and rank.run_id == self.id for rank in self.ranks)
+
+    @cached_property
+    def rows_at_expected_work(self) -> list[Row]:
+        return [row.at_expected_work() for row in self.rows]
 
     @cached_property
     def regimes(self) -> list["Regime"]:

@@ -1,10 +1,9 @@
 """Computes the floors, SOL, recoverable time and flags of one measurement on one hardware profile."""
 
-import re
-
 from kperf.records import LINKS, Floor, messages, shapes
 from kperf.records.runs import Row
-from kperf.roofline.hardware import Ceiling, Profile
+from kperf.roofline.accumulators import likely_peak, peak_for
+from kperf.roofline.hardware import Profile
 
 FLAGS = {
     "overlapped": "Much of its traced time is waiting or overlap: its own time is under 80 % of it.",
@@ -15,6 +14,10 @@ FLAGS = {
     "no_floor": "Its bytes and FLOPs, or the GPU's peak, are unknown. Its time and share are still counted.",
     "leftover": "It was launched before the capture began. It belongs to no step, and has no share.",
     "estimated": "Its work is inferred, not recorded: floor_note says what is assumed.",
+    "loose_floor": (
+        "Its floor and SOL hold for any routing, mask or accumulator, which the file does not show. "
+        "Its recoverable time and its advice rest on its expected time."
+    ),
     "counted": (
         "Its floor rests on its measured traffic and FLOPs. It may need less, and have more to recover, "
         "so traffic gives no SOL."
@@ -23,8 +26,9 @@ FLAGS = {
 }
 SHARED_INPUTS = "its inputs of equal shape are one tensor, since it is too fast for them to be several"
 SWITCH_REDUCES = "the switch reduces (NVLS), since no ring is that fast"
-# cuBLAS and CUTLASS name the accumulator's dtype. PyTorch's attention and generated kernels always use fp32.
-_ACCUMULATES_IN_FP32 = re.compile(r"_s\d{3,5}[a-z]|f16_?f32|nvjet_hs|flash_|fmha|^triton_")
+_FP32_ACCUMULATION = "it accumulates in fp32"
+_AS_STATED = "it does the expected work that its record states"
+_MAX_BOOST = 1.2  # a GeForce card may run this far above its rated clock; a judgement
 _NEVER_CACHED = ("paged_attention",)  # each layer reads its own KV cache, once a step
 _STREAMED = ("pointwise", "foreach")  # PyTorch records their sizes, so these are not in doubt
 _PARTIAL_PROFILE = (
@@ -36,6 +40,8 @@ _SUSPECT_ABOVE_PCT = 105  # allows for the error of a measured ceiling; the flag
 _SM_BUSY_MARGIN = 1.05  # the SMs may seem this much busier than their busiest pipeline, with no other work
 _STATED_PCT_TOLERANCE = 0.5
 _OUTPUT_SHARE_OF_CACHE = 0.5  # on an H100, about 21 MB of a kernel's output is still in the 50 MiB L2 when it ends
+_UNKNOWN_GAINS = (None, None, None, None)
+_NO_EXPECTED_TIME = (None, None, None, None)
 WRONG = "its result is wrong, so its time says nothing"
 UNDECLARED = "no op or bytes are declared for it"
 RECOVERABLE = (
@@ -59,7 +65,53 @@ def floor(row: Row, profile: Profile | None) -> Floor:
         return _floor(row._replace(no_floor=WRONG, counted_bytes=None), profile)
     if row.kind == "collective" and row.peak_class == "gpu_link" and row.bytes is not None:
         return _of_a_collective(row, row.bytes, profile)
-    return _checked_floor(row, profile)
+    result = _checked_floor(row, profile)
+    is_of_its_op = result.sol_pct is not None and row.bytes is not None and result.roof != "link"
+    return _with_expected_time(row, result, profile) if profile and is_of_its_op else result
+
+
+def _with_expected_time(row: Row, least: Floor, profile: Profile) -> Floor:
+    """Adds the floors of the expected work. Tuning cannot change the data, so the gains rest on those."""
+    has_expected_work = bool(row.expected_bytes or row.expected_flops)
+    slower_peak = likely_peak(profile, row.peak_class, row.kernel)
+    if not (has_expected_work or slower_peak):
+        return least
+    flops = row.expected_flops or row.flops
+    expected = _floor(row._replace(bytes=row.expected_bytes or row.bytes, flops=flops), profile)
+    assumptions = [row.expected_if or _AS_STATED] if has_expected_work else []
+    expected_us = expected.floor_us or 0.0
+    compute_us = expected.compute_floor_us
+    bound = expected.bound
+    time_us = row.time_us + (row.uncounted_us or 0.0)
+    slower_us = flops / slower_peak.value / 1e6 if flops and slower_peak else 0.0
+    if expected_us < slower_us <= _MAX_BOOST * time_us:
+        assumptions.append(_FP32_ACCUMULATION)
+        expected_us = compute_us = slower_us
+        bound = _bound("compute", expected_us, time_us, profile)
+    if not assumptions:
+        return least
+    result = least._replace(
+        expected_memory_us=expected.memory_floor_us,
+        expected_compute_us=compute_us,
+        expected_us=expected_us,
+        expected_note=", and ".join(assumptions),
+    )
+    if expected_us <= (least.floor_us or 0.0):
+        return result
+    # A call that beats its expected time did less work, by an unknown amount.
+    gains = _gains(row, time_us, expected_us, least.latency_floor_us) if expected_us <= time_us else _UNKNOWN_GAINS
+    flags = ",".join(filter(None, (least.flags, "loose_floor")))
+    return _with_gains(result._replace(bound=bound, flags=flags), gains)
+
+
+def _with_gains(result: Floor, gains: tuple[float | None, ...]) -> Floor:
+    per_call_us, total_us, share_pct, step_us = gains
+    return result._replace(
+        recoverable_us=per_call_us,
+        recoverable_total_us=total_us,
+        recoverable_pct=share_pct,
+        recoverable_step_us=step_us,
+    )
 
 
 def _of_a_collective(row: Row, size: int, profile: Profile | None) -> Floor:
@@ -70,10 +122,7 @@ def _of_a_collective(row: Row, size: int, profile: Profile | None) -> Floor:
     if factor > 1 and (result.sol_pct or 0) > 100:
         row = row._replace(assumption=SWITCH_REDUCES)
         factor = 1
-    result = _checked_floor(row._replace(bytes=round(size * factor)), profile)
-    return result._replace(
-        recoverable_us=None, recoverable_total_us=None, recoverable_pct=None, recoverable_step_us=None
-    )
+    return _with_gains(_checked_floor(row._replace(bytes=round(size * factor)), profile), _UNKNOWN_GAINS)
 
 
 def bus_factor(shape: str) -> float | None:
@@ -171,19 +220,18 @@ def _floor(row: Row, profile: Profile | None) -> Floor:
         flags.append("partial_floor")
         notes.append(_why_partial(row, profile))
     else:
-        bound = "latency" if floor_us < profile.latency_max_floor_us and time_us < profile.latency_max_time_us else roof
+        bound = _bound(roof, floor_us, time_us, profile)
     gains = _gains(row, time_us, floor_us, latency_us)
     # A kernel that moves its data many times may do so at the peak bandwidth, and still be far from its speed of light.
     stated_sol_pct = None if counted and roof == "memory" else sol_pct
     floors = None if over_link else memory_us, compute_us, latency_us, floor_us
+    remarks = ",".join(flags), "; ".join(notes) or None
     # Built by position, since this runs for every row of a run.
-    return Floor._make((*floors, stated_sol_pct, roof, bound, *gains, ",".join(flags), "; ".join(notes) or None))
+    return Floor._make((*floors, stated_sol_pct, roof, bound, *gains, *remarks, *_NO_EXPECTED_TIME))
 
 
-def peak_for(profile: Profile, peak_class: str | None, kernel: str | None) -> Ceiling | None:
-    """Returns the peak for a kernel. A GeForce card runs fp16 at only bf16's rate if it accumulates in fp32."""
-    is_halved = peak_class == "fp16" and _ACCUMULATES_IN_FP32.search(kernel or "")
-    return profile.ceiling("bf16" if is_halved else peak_class)
+def _bound(roof: str, floor_us: float, time_us: float, profile: Profile) -> str:
+    return "latency" if floor_us < profile.latency_max_floor_us and time_us < profile.latency_max_time_us else roof
 
 
 def _compute_floor_us(row: Row, profile: Profile) -> float | None:

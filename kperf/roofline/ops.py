@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from kperf.roofline import values
 _NAME = re.compile(r"(?<!')\b[A-Za-z_]\w*\b(?![('])")
 _OVERRIDES = ("bytes", "flops", "peak_class")  # any declaration may state these
 _RESULTS = ("bytes", "shared_bytes", "flops")
+_ROUNDING = 1  # by which two formulas for the same count may differ
 _EXPANDED = "expanded_bytes"  # bytes that a formula counts, but that an input with stride 0 does not hold
 
 
@@ -31,6 +32,8 @@ class Op:
     steps: tuple[str, ...]  # the intermediate values, which an explanation shows
     matrix: bool
     no_floor: str | None
+    expected: dict[str, Expression]  # the intermediate values that differ between the least and the expected work
+    expected_if: str | None
 
 
 class _Scope(dict[str, Any]):
@@ -100,13 +103,20 @@ class OpLibrary:
         base = self._entries.get(like or "", {})
         if "bytes" in entry:  # the other formula for bytes would no longer agree with it
             base = {field: value for field, value in base.items() if field != "shared_bytes"}
-        merged = base | entry | {part: base.get(part, {}) | entry.get(part, {}) for part in ("optional", "let")}
+        tables = {part: base.get(part, {}) | entry.get(part, {}) for part in ("optional", "let", "expected")}
+        merged = base | entry | tables
         texts = merged["optional"] | merged["let"] | {key: merged[key] for key in _RESULTS if key in merged}
         formulas = {key: Expression(str(text), values.FUNCTIONS) for key, text in ({"flops": 0} | texts).items()}
         keys = tuple(key.strip() for key in merged.get("keys", []) + list(merged["optional"]))
         if "bytes" not in formulas and "no_floor" not in merged:
             raise KperfError("give a formula for bytes")
-        for unknown in {used for formula in formulas.values() for used in formula.names} - {*keys, *formulas}:
+        expected = {key: Expression(str(text), values.FUNCTIONS) for key, text in merged["expected"].items()}
+        for unknown in expected.keys() - merged["let"].keys():
+            raise KperfError(f"expected replaces values of let, which has no {unknown!r}")
+        if expected and "expected_if" not in merged:
+            raise KperfError("say in expected_if what the expected values assume")
+        used = {name for formula in (*formulas.values(), *expected.values()) for name in formula.names}
+        for unknown in used - {*keys, *formulas}:
             raise KperfError(f"a formula uses {unknown!r}, which is not a key{suggest(unknown, keys)}")
         self._entries[name] = merged
         self.ops[name] = Op(
@@ -116,6 +126,8 @@ class OpLibrary:
             steps=tuple(merged["let"]),
             matrix=bool(merged.get("matrix")),
             no_floor=merged.get("no_floor"),
+            expected=expected,
+            expected_if=merged.get("expected_if"),
         )
         self._by_spelling |= {_spelling(word): name for word in [name] + entry.get("aliases", [])}  # noqa: RUF005
 
@@ -141,25 +153,50 @@ class OpLibrary:
         expanded = _count(_EXPANDED, values.parse(_EXPANDED, rest.pop(_EXPANDED))) if _EXPANDED in rest else 0
         names, unused = _matched_keys(tuple(rest), op.name, op.keys)
         given = {name: values.parse(name, rest[key]) for key, name in names.items()}
-        scope = _Scope(op, given)
-        computed: list[str] = [key for key in ("bytes", "flops") if key not in counts]
         try:
-            counts |= {key: _count(key, scope[key]) for key in computed}
-            peak_class = peak_class or (dtypes.DTYPES[scope["dtype"]].peak_class if op.matrix else "fp32")
-            shared = scope["shared_bytes"] if "shared_bytes" in op.formulas and "bytes" in computed else None
+            least = _solve(op, given, counts, peak_class, expanded)._replace(unused=unused)
+            if not op.expected:
+                return least
+            expected = _solve(replace(op, formulas=op.formulas | op.expected), given, counts, peak_class, expanded)
         except KperfError as error:
             raise KperfError(f"{error}; it has no key {unused[0]!r}" if unused else str(error)) from error
-        formula = scope.explain(computed)
-        if expanded and "bytes" in computed:
-            counts["bytes"] = _count("bytes", counts["bytes"] - expanded)
-            formula += f"\nbytes = {counts['bytes']}, without the {expanded} that expanded inputs repeat"
-        if op.matrix and "flops" in computed and given.get("dtype") in dtypes.COMPLEX:
-            counts["flops"] = _count("flops", 4 * counts["flops"])
-            formula += f"\nflops = {counts['flops']}, since a complex multiplication takes four real ones"
-        work = Work(op.name, counts["bytes"], counts["flops"], peak_class, formula, unused=unused)
-        if shared is not None and _count("shared_bytes", shared) < counts["bytes"]:
-            return work._replace(shared_bytes=round(shared))
-        return work
+        return _with_expected(least, expected, op)
+
+
+def _solve(op: Op, given: dict[str, Any], stated: dict[str, int], peak_class: str | None, expanded: int) -> Work:
+    """Returns the op's work. The formulas give those of `bytes` and `flops` that are not `stated`."""
+    scope = _Scope(op, given)
+    computed: list[str] = [key for key in ("bytes", "flops") if key not in stated]
+    counts = stated | {key: _count(key, scope[key]) for key in computed}
+    peak_class = peak_class or (dtypes.DTYPES[scope["dtype"]].peak_class if op.matrix else "fp32")
+    shared = scope["shared_bytes"] if "shared_bytes" in op.formulas and "bytes" in computed else None
+    formula = scope.explain(computed)
+    if expanded and "bytes" in computed:
+        counts["bytes"] = _count("bytes", counts["bytes"] - expanded)
+        formula += f"\nbytes = {counts['bytes']}, without the {expanded} that expanded inputs repeat"
+    if op.matrix and "flops" in computed and given.get("dtype") in dtypes.COMPLEX:
+        counts["flops"] = _count("flops", 4 * counts["flops"])
+        formula += f"\nflops = {counts['flops']}, since a complex multiplication takes four real ones"
+    work = Work(op.name, counts["bytes"], counts["flops"], peak_class, formula)
+    if shared is not None and _count("shared_bytes", shared) < counts["bytes"]:
+        return work._replace(shared_bytes=round(shared))
+    return work
+
+
+def _with_expected(least: Work, expected: Work, op: Op) -> Work:
+    excesses = ((expected.bytes or 0) - (least.bytes or 0), (expected.flops or 0) - (least.flops or 0))
+    if max(map(abs, excesses)) <= _ROUNDING:
+        return least
+    if min(excesses) < -_ROUNDING:
+        raise KperfError(f"the expected work of op {op.name} is less than its least work; check its keys")
+    lines = (least.formula or "").splitlines()
+    changed = [line for line in (expected.formula or "").splitlines() if line not in lines]
+    return least._replace(
+        formula="\n".join([*lines, "", f"Expected, if {op.expected_if}:", *changed]),
+        expected_bytes=expected.bytes,
+        expected_flops=expected.flops,
+        expected_if=op.expected_if,
+    )
 
 
 def peak_class_named(text: str) -> str:

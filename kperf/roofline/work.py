@@ -56,7 +56,15 @@ def _line(row: Measurement) -> str:
 def _stated_work(stated: Stated) -> Work:
     peak_class = stated.peak_class and peak_class_named(stated.peak_class)
     return Work(
-        stated.op, stated.bytes, stated.flops, peak_class, no_floor=stated.no_floor, assumption=stated.assumption
+        stated.op,
+        stated.bytes,
+        stated.flops,
+        peak_class,
+        no_floor=stated.no_floor,
+        assumption=stated.assumption,
+        expected_bytes=stated.expected_bytes,
+        expected_flops=stated.expected_flops,
+        expected_if=stated.expected_if,
     )
 
 
@@ -102,5 +110,8 @@ def _combined(row: Measurement, stated: Work, solved: Work) -> Work:
         formula=solved.formula or None,
         no_floor=stated.no_floor or solved.no_floor,
         assumption=stated.assumption or solved.assumption,
+        expected_bytes=stated.expected_bytes or solved.expected_bytes,
+        expected_flops=stated.expected_flops or solved.expected_flops,
+        expected_if=stated.expected_if or solved.expected_if,
         peak_class=stated.peak_class or ("tf32" if tf32 else solved.peak_class),
     )

@@ -1,6 +1,7 @@
 """The views report the steady step; the advice has a version of its own; a finding names its change.
 
 Runs form series of nights, with their environments and failed tests, and long source texts are compressed.
+Work that depends on the data has an expected time beside its floor.
 """
 
 import hashlib
@@ -19,7 +20,14 @@ down_revision = "kperf_0003"
 
 COLUMNS: dict[str, dict[str, Any]] = {
     "run": {"advised_by": sa.Text, "series": sa.Text, "measured_at": sa.DateTime},
-    "measurement": {"written_bytes": sa.BigInteger},
+    "measurement": {
+        **dict.fromkeys(("written_bytes", "expected_bytes", "expected_flops"), sa.BigInteger),
+        "expected_if": sa.Text,
+    },
+    "measurement_floor": {
+        **dict.fromkeys(("expected_memory_us", "expected_compute_us", "expected_us"), sa.Double),
+        "expected_note": sa.Text,
+    },
     "finding": {"action": sa.Text, "hidden_gain_us": sa.Double},
     "timeline": {
         "kept_steps": sa.BigInteger,
@@ -30,8 +38,44 @@ COLUMNS: dict[str, dict[str, Any]] = {
     "timeline_wait": {"kept_us": sa.Double},
 }
 
+KERNEL_COLUMNS = """id, run, hardware, model, process, device, regime, phase, label, shape, impl, calls, launches,
+    time_us, p10_us, p90_us, own_us, total_own_us, share_pct, traced_share_pct, bytes, flops, memory_floor_us,
+    compute_floor_us, latency_floor_us, floor_us, sol_pct, roof, bound, recoverable_us, recoverable_pct,
+    recoverable_step_us, flags, source_file, source_sha256, line_start, line_end, record_hash,
+    run_id, kind, timing, op, peak_class, workload, dtype, floor_note, steps, own_step_us, comm_us, idle_before_us,
+    rate_gbs, tflops, counted_bytes, counted_flops, traffic_ratio, source_rows,
+    total_us, recoverable_total_us, leftover, weight, weight_us, trimmed_us,
+    correct, max_error, blocks, waves, occupancy_pct, occupancy_limit, threads, registers, smem_bytes, sms, counters,
+    expected_us, expected_pct, expected_bytes, expected_flops, expected_note"""
+# How often a row counts. A benchmark's number of samples is no weight.
+WEIGHT = "CASE WHEN m.timing = 'benchmark' THEN 1 ELSE COALESCE(m.calls, 1) END"
+BYTES = "COALESCE(m.expected_bytes, m.bytes)"
+FLOPS = "COALESCE(m.expected_flops, m.flops)"
+
 # Columns are only ever added at the end of a view, so that PostgreSQL can replace it and keep its grants.
 VIEWS = {
+    "all_kernels": f"""
+        SELECT m.id, r.name AS run, f.hardware, m.model, m.process, m.device, m.regime, m.phase, m.label, m.shape,
+            m.impl, m.calls, m.launches, m.time_us, m.p10_us, m.p90_us, m.own_us, m.total_own_us,
+            100 * m.total_own_us / NULLIF(m.regime_own_us, 0) AS share_pct, m.traced_share_pct, m.bytes, m.flops,
+            f.memory_floor_us, f.compute_floor_us, f.latency_floor_us, f.floor_us, f.sol_pct, f.roof, f.bound,
+            f.recoverable_us, f.recoverable_pct, f.recoverable_step_us, f.flags, r.source_file, r.source_sha256,
+            m.line_start, m.line_end, m.record_hash, m.run_id, m.kind, m.timing, m.op, m.peak_class, m.workload,
+            m.dtype, f.floor_note, m.steps, m.total_own_us / m.steps AS own_step_us, m.comm_us, m.idle_before_us,
+            {BYTES} / m.time_us / 1000 AS rate_gbs, {FLOPS} / m.time_us / 1000000 AS tflops, m.counted_bytes,
+            m.counted_flops, CAST(m.counted_bytes AS DOUBLE PRECISION) / NULLIF({BYTES}, 0) AS traffic_ratio,
+            m.source_rows, r.is_current, r.commit_sha, m.total_us, f.recoverable_total_us, m.leftover,
+            {WEIGHT} AS weight,
+            CASE WHEN m.leftover THEN 0 ELSE COALESCE(m.total_own_us, m.time_us * {WEIGHT}) END AS weight_us,
+            m.trimmed_us, m.correct, m.max_error, m.blocks, m.waves, m.occupancy_pct, m.occupancy_limit, m.threads,
+            m.registers, m.smem_bytes, m.sms, m.counters, f.expected_us,
+            100 * f.expected_us / (m.time_us + COALESCE(m.uncounted_us, 0)) AS expected_pct, m.expected_bytes,
+            m.expected_flops, f.expected_note
+        FROM measurement m
+        JOIN run r ON r.id = m.run_id
+        JOIN measurement_floor f ON f.measurement_id = m.id""",
+    "kernels": f"SELECT {KERNEL_COLUMNS} FROM all_kernels WHERE is_current",
+    "plan_kernels": "SELECT s.plan, s.section, k.* FROM plan_sections s JOIN kernels k ON k.id = s.id",
     "all_regimes": """
         SELECT r.name AS run, t.process, t.device, t.regime, t.steps, t.kept_span_us / t.kept_steps AS step_us,
             t.kept_busy_us / t.kept_steps AS busy_us,

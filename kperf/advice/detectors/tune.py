@@ -105,7 +105,7 @@ def ranked(rows: Iterable[Row], aims: Aims, total_us: float) -> list[Row]:
 
 def _time_at_us(row: Row, sol: float) -> float:
     """Returns the time of one call at a share of the speed of light, or 0 if the row has no floor."""
-    return row.floor_us / sol if row.floor_us else 0
+    return (row.expected_us or row.floor_us or 0) / sol
 
 
 def saved_us(row: Row, sol: float) -> float:

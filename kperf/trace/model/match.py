@@ -27,7 +27,6 @@ from kperf.trace.tables import NONE, Bools, Ints, Trace
 from kperf.wording import count
 
 _ASSUMES_MATCH = "it is the model's op that matches its position and duration"
-_ASSUMES_UNIFORM_ROUTING = ", and tokens are routed to the experts uniformly"
 _ASSUMES_FULL_GRID = "its tensor fills its grid"
 _NO_CONTEXT = "the steps do not state the requests' lengths; pass --context"
 _CONTEXT_BIN_RATIO = 1.2  # passes whose contexts differ by less than this ratio share their measurements
@@ -207,8 +206,7 @@ def _site(pass_group: PassGroup, claimed: Claim, is_even: bool) -> Site:
         keys = declared
     else:
         return Site("attn", "", no_floor=_NO_CONTEXT, distinct_by=claimed.layer.attention)
-    assumption = _ASSUMES_MATCH + (_ASSUMES_UNIFORM_ROUTING if claimed.slot and claimed.slot.is_routed else "")
-    return replace(Site.declared(label, shapes.render(keys)), assumption=assumption)
+    return replace(Site.declared(label, shapes.render(keys)), assumption=_ASSUMES_MATCH)
 
 
 def _apply_claims(

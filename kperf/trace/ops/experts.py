@@ -17,7 +17,7 @@ from kperf.trace.ops.recorded import Argument
 from kperf.trace.tables import FrameworkOp, Trace, name_of
 
 _EXPERT_OPS = ("moe", "moe_gemm", "grouped_gemm", "routed_moe", "routed_gemm")
-_UNIFORM_ROUTING = "tokens are routed to the experts uniformly"
+_SIZES_OF_NESTED_OPS = "the tensors of the ops inside it are its weights and its chosen experts"
 _NO_WEIGHTS = "its experts' weights appear in no recorded op; declare its work with --ops"
 _QUANTIZED_INPUT = "it quantizes its activations to the dtype of its weights"
 # These kernels dequantize the weights, and run the GEMM in the dtype of the activations.
@@ -85,7 +85,5 @@ def _site(site: Site, states: Argument, experts: int, nested: list[Argument], de
     wdtype = "fp4" if packed else weights.dtype
     quantizes_input = wdtype in ("fp4", "fp8", "int8") and not dequantizes
     shape = shapes.render(keys | ({"peak_class": wdtype} if quantizes_input else {}) | {"wdtype": wdtype})
-    return replace(
-        Site.declared(site.label, shape),
-        assumption=f"{_UNIFORM_ROUTING}, and {_QUANTIZED_INPUT}" if quantizes_input else _UNIFORM_ROUTING,
-    )
+    assumption = f"{_SIZES_OF_NESTED_OPS}, and {_QUANTIZED_INPUT}" if quantizes_input else _SIZES_OF_NESTED_OPS
+    return replace(Site.declared(site.label, shape), assumption=assumption)

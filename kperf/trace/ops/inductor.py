@@ -66,6 +66,10 @@ def _site(op: FrameworkOp) -> Site:
             "flops": round(flops),
             "peak_class": dtypes.DTYPES[lowest_precision].peak_class.replace("fp32", "tf32"),
         }
+        if "flex_" in op.name:
+            keys = {"op": "flex_attention", "peak_class": keys["peak_class"]}
+            query_bytes = round(tensors[0].elements * tensors[0].width)
+            keys |= {"query_bytes": query_bytes, "dense_bytes": round(moved), "dense_flops": round(flops)}
     shape = shapes.render({key: value for key, value in keys.items() if value is not None})
     if op.counted:
         assumption = _ASSUMES_COUNT_IS_RIGHT
