@@ -23,7 +23,7 @@ _READER_DATA = (
     "ops.toml",
     "vocabulary.toml",
 )
-_ADVICE_DATA = ("efficiencies.toml", "remedies.toml")
+_ADVICE_DATA = ("backends.toml", "efficiencies.toml", "remedies.toml")
 _PROSE_KEYS = ("assumes", "expected_if", "no_floor", "origin")  # that they are set matters, but their wording does not
 
 

@@ -60,6 +60,8 @@ def scope_for(code):
         "k": k,
         "v": v,
     }
+    if "zero_grad" in code:
+        model.weight.grad = torch.ones_like(model.weight)
     if "TrainingArguments" in code:
         pytest.importorskip("accelerate")
         scope["TrainingArguments"] = pytest.importorskip("transformers").TrainingArguments
@@ -209,6 +211,7 @@ EFFECTS = {
         for owner in ("model", "self")
     },
     'torch.set_float32_matmul_precision("high")': lambda run: torch.backends.cuda.matmul.allow_tf32,
+    "model.zero_grad(set_to_none=False)": lambda run: not run.model.weight.grad.any(),
     "torch.stack(values).tolist()": lambda run: run.result == [3, -4],
     "torch.utils.deterministic.fill_uninitialized_memory = False": lambda run: (
         not torch._C._get_deterministic_fill_uninitialized_memory()

@@ -55,8 +55,11 @@ def plots(table: pd.DataFrame, profiles: list[Profile]) -> Iterator[tuple[str, s
             flops=drawn["expected_flops"].fillna(drawn["flops"]),
         )
         rows = [row for row in records(drawn) if row["bytes"]]
+        note = _HOLLOW_NOTE
+        if any(row["expected_bytes"] for row in rows):
+            note += " Work that depends on routing or a mask is drawn as expected, and may be less."
         if with_flops := [row for row in rows if row["flops"]]:
-            caption = f"A point's area grows with its own time. {_HOLLOW_NOTE}"
+            caption = f"A point's area grows with its own time. {note}"
             if without_flops := len(rows) - len(with_flops):
                 caption += f" Rows without FLOPs ({without_flops}) are in the next plot."
             axis_tflops = _lowest_tflops(with_flops) / _AXIS_MARGIN
@@ -64,7 +67,7 @@ def plots(table: pd.DataFrame, profiles: list[Profile]) -> Iterator[tuple[str, s
                 caption += " Some rows with negligible time may lie below the axis."
             yield f"Roofline of {profile.name}", _roofline(with_flops, profile), caption
         if rows:
-            caption = f"Tuning could save the height above the line, unless a row is compute-bound. {_HOLLOW_NOTE}"
+            caption = f"Tuning could save the height above the line, unless a row is compute-bound. {note}"
             yield f"Time against bytes on {profile.name}", _time_against_bytes(rows, profile), caption
 
 

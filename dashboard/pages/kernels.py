@@ -19,6 +19,7 @@ from kperf.roofline.floors import FLAGS, RECOVERABLE
 _LINK = ("label", to_measurement)
 _TOP_ROWS = 5
 _BOUNDS = ("memory", "compute", "link", "latency")
+_BEATS_EXPECTED = "it beats its expected time, so what it could recover is unknown"
 _ORDER = "Rows with a finding come first, in the order of the overview."
 
 
@@ -106,9 +107,11 @@ def _ranking_cards(scope: scopes.Scope, focus: Focus, params: ui.Params) -> list
     unranked_cards = []
     unranked = focus.unranked().head(_TOP_ROWS)
     if len(unranked):
+        why = unranked["floor_note"].mask(unranked["group"] == "beats_expected", _BEATS_EXPECTED)
+        unranked = unranked.assign(floor_note=why)
         time_columns = ["time_us", *present.known(unranked, "own_step_us"), *present.share_column(unranked)]
         columns = [*name_columns, *time_columns, "floor_note"]
         table = grid("apart", scope.rows(unranked), columns, params, _LINK, searched=False)
-        unranked_cards.append(ui.card("Large rows without a whole floor", table, note=blind_spot))
+        unranked_cards.append(ui.card("Large rows that cannot be ranked", table, note=blind_spot))
 
     return unranked_cards + ranked_cards if blind_spot else ranked_cards + unranked_cards

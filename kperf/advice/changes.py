@@ -10,6 +10,7 @@ from kperf.advice import ranking, remedies
 from kperf.advice.proposal import Proposal
 from kperf.records import SCENARIOS, Estimate
 from kperf.records.runs import Regime, Row
+from kperf.records.steps import PREFILL_REGIMES
 from kperf.replay.edits import Edit, together
 from kperf.roofline.hardware import is_amd
 
@@ -95,4 +96,11 @@ def stack_of(regime: Regime) -> str:
 def common_figures(regime: Regime) -> dict[str, Any]:
     """Returns the figures that every remedy's text may use."""
     stack = stack_of(regime)
-    return {"stack": stack, "is_amd": stack == "hip" or is_amd(regime.hardware or ""), "share": 1.0}
+    line = regime.timeline
+    return {
+        "stack": stack,
+        "is_amd": stack == "hip" or is_amd(regime.hardware or ""),
+        "is_prefill": regime.name in PREFILL_REGIMES,
+        "tokens": line.tokens_per_s * line.steady_us / 1e6 if line and line.tokens_per_s else None,
+        "share": 1.0,
+    }

@@ -9,12 +9,14 @@ import jinja2
 import msgspec
 
 from kperf import wording
+from kperf.advice import backends
 from kperf.parsing import files
+from kperf.records import names
 from kperf.records.runs import Row
-from kperf.records.steps import LLAMA_CPP, PYTORCH_STACKS
+from kperf.records.steps import ENGINES, LLAMA_CPP, PYTORCH_STACKS
 
 _EVERY_STEP = 0.9  # a finding in a smaller share of the steps says so
-_BUILT_ON = {**dict.fromkeys(PYTORCH_STACKS, "pytorch"), LLAMA_CPP: "cuda"}  # whose remedies a stack inherits
+_BUILT_ON = dict.fromkeys(PYTORCH_STACKS, "pytorch")  # whose remedies a stack inherits
 
 
 class Trial(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -98,9 +100,21 @@ def text(remedy_id: str, figures: Mapping[str, Any]) -> Text:
     result = _text(remedy_id, figures)
     if "companion" in figures:
         result = _with_companion(result, figures)
+    if result.kind == "kernel":
+        result = _in_an_engine(result, figures)
     if "line" in figures:
         result = result._replace(evidence=f"{result.evidence} {_rendered('{{ source_line() }}', figures)}".strip())
     return result
+
+
+def _in_an_engine(cause: Text, figures: Mapping[str, Any]) -> Text:
+    """Words the fix for a slow kernel's cause, whichever that is. A server's user replaces the kernel."""
+    if figures["stack"] in ENGINES:
+        action, caveat = (_rendered(f"{{{{ backend_{part}() }}}}", figures) for part in ("action", "caveat"))
+        return cause._replace(action=action, caveat=caveat)
+    if figures["stack"] == LLAMA_CPP and not figures["is_library_kernel"]:
+        return cause._replace(change=f"{_rendered('{{ in_llama_cpp() }}', figures)} {cause.change}")
+    return cause
 
 
 def _rendered(template: str, figures: Mapping[str, Any]) -> str:
@@ -185,5 +199,7 @@ def _environment() -> jinja2.Environment:
         "times": _times,
         "chain": _chain,
         "named": _named,
+        "short_name": lambda kernel: names.short_name(kernel or ""),
     }
+    environment.globals["backend_instructions"] = backends.instructions
     return environment

@@ -4,13 +4,14 @@ import shlex
 from collections.abc import Iterator
 from typing import Any
 
-from kperf.advice import floor_coverage
+from kperf.advice import backends, floor_coverage
+from kperf.advice.changes import common_figures
 from kperf.analysis.assessment import Advice, Assessment, Gap, Reason, Verdict, main_reason_for_no_floor
 from kperf.analysis.predictions import WhatIf
 from kperf.present import findings, launches, step
 from kperf.present.document import Block, Heading, WithCode
 from kperf.records import TRACE_FORMATS
-from kperf.records.runs import FINDING_COLUMNS, Finding, GainBasis, Regime
+from kperf.records.runs import FINDING_COLUMNS, Finding, GainBasis, Regime, Row
 from kperf.records.steps import ENGINES, LLAMA_CPP, PYTORCH_STACKS
 from kperf.roofline import usual
 from kperf.roofline.floors import UNDECLARED
@@ -75,8 +76,8 @@ def gap_text(regime: Regime, gap: Gap) -> str:
             return (
                 f"`{row.label}` takes {amount} at {percent(row.sol_pct)} of {basis}, where such "
                 f"kernels usually reach {percent(100 * typical.likely if typical else 100)}. kperf cannot tell why; "
-                f"{explain} shows its floor."
-            )
+                f"{explain} shows its floor. {_other_backend(regime, row)}"
+            ).rstrip()
         case Reason.LOOSE_FLOORS:
             return _loose_floors(regime, gap, amount)
         case Reason.IDLE:
@@ -124,6 +125,11 @@ def gap_text(regime: Regime, gap: Gap) -> str:
             return "kperf finds no large change, but too few kernels are long enough for their floors to prove that."
 
 
+def _other_backend(regime: Regime, row: Row) -> str:
+    figures = common_figures(regime)
+    return backends.instructions(row, figures["stack"], figures["is_amd"])
+
+
 def _loose_floors(regime: Regime, gap: Gap, amount: str) -> str:
     row = gap.rows[0]
     others = f" and {count(len(gap.rows) - 1, 'more row')}" if len(gap.rows) > 1 else ""
@@ -156,13 +162,14 @@ def _how_to_declare_ops(regime: Regime) -> str:
     line = regime.timeline
     if regime.run.format not in TRACE_FORMATS or not line:
         return "Its rows state no op or bytes; a trace can be given those, with --sites."
-    if line.stack == LLAMA_CPP and not line.model_bytes:
+    has_model = any(other.model_bytes for other in regime.run.timelines)
+    if line.stack == LLAMA_CPP and not has_model:
         return "Pass the model's GGUF file as --model-config."
-    if line.stack in ENGINES and not line.model_bytes:
+    if line.stack in ENGINES and not has_model:
         return "Pass the model's config.json as --model-config, or a trace of the graph capture as --shapes-from."
     if line.stack in (*PYTORCH_STACKS, *ENGINES):
         if line.graph_pct:
-            or_config = "" if line.model_bytes else ", or a decoder's config as --model-config"
+            or_config = "" if has_model else ", or a decoder's config as --model-config"
             return (
                 "Those kernels come from CUDA graphs: pass a PyTorch trace of the graph capture or of an eager run as "
                 f"--shapes-from{or_config}."

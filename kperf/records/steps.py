@@ -8,6 +8,7 @@ CAUSES = ("host", "other", "queue", "unexplained")  # why the GPU did not work o
 ENGINES = ("vllm", "sglang", "tensorrt-llm")
 PYTORCH_STACKS = ("pytorch", "trainer", "lightning", "deepspeed")
 LLAMA_CPP = "llama.cpp"
+PREFILL_REGIMES = ("prefill", "mixed")  # of an engine
 # What the idle time of a regime belongs to, if it says nothing about the program.
 HARNESS = "harness"  # a kernel benchmark's timers and checks. Beside several kernels, its launches are this regime
 WARM_UP = "warm-up"  # the only pass of its kind is the one in which CUDA loads its kernels

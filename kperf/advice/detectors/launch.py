@@ -12,7 +12,7 @@ from kperf.advice.ops import calls_of
 from kperf.advice.proposal import Proposal, shortened
 from kperf.advice.step import AnalysedStep, launches_of, site
 from kperf.records import HIGH, LIKELY, LOW, families
-from kperf.records.steps import PYTORCH_STACKS
+from kperf.records.steps import ENGINES, LLAMA_CPP, PREFILL_REGIMES, PYTORCH_STACKS
 from kperf.replay.constants import LATENCY_US
 from kperf.replay.edits import Edit, together
 from kperf.replay.program import ApiCall
@@ -147,6 +147,20 @@ def _static_cache(step: AnalysedStep, calls: list[ApiCall]) -> Proposal | None:
     )
 
 
+def _has_an_option(step: AnalysedStep, calls: list[ApiCall], has_graphs: bool) -> bool:
+    """Returns False where no option of an engine would put these launches into a graph.
+
+    An engine captures only the model, and may leave out a prefill's attention. llama.cpp captures no prefill.
+    """
+    is_prefill = step.regime in PREFILL_REGIMES
+    if step.stack == LLAMA_CPP:
+        return not (has_graphs or is_prefill)
+    if step.stack not in ENGINES or not has_graphs:
+        return True
+    attention = set(launches_of(step.of_family(families.ATTENTION)))
+    return not is_prefill and not attention.isdisjoint(_launches(calls))
+
+
 def detect(step: AnalysedStep) -> Iterator[Proposal]:
     waits = sync.blocking_calls_by_cause(step)
     dynamic_ops = [(calls[0], op) for op, calls in waits.items() if sync.REASONS.get(op) == "shape"]
@@ -167,6 +181,8 @@ def detect(step: AnalysedStep) -> Iterator[Proposal]:
         yield static_cache
         return
     has_graphs = sum(launch.in_graph for launch in step.sample.launches) >= _MIN_GRAPH_LAUNCHES
+    if not _has_an_option(step, calls, has_graphs):
+        return
     needs_padding = step.is_training and step.has_varying_shapes and not dynamic_op
     compiler = _CompilerGraphs(step, calls)
     can_compile = step.stack in PYTORCH_STACKS and not has_graphs

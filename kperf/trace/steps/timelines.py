@@ -8,7 +8,7 @@ from msgspec import structs
 
 from kperf import limits
 from kperf.records import families, sample
-from kperf.records.steps import Step, Timeline, Wait
+from kperf.records.steps import ENGINES, Step, Timeline, Wait
 from kperf.trace import vocabulary
 from kperf.trace.analysis import Analysis
 from kperf.trace.arrays import Coverage, group, runs, totals
@@ -59,7 +59,8 @@ class TimelineBuilder:
             busy_us=int(self.spans.own[part].sum()) / 1e3,
             process=int(process[launch]),
             device=int(trace.launches.device[launch]),
-            stack=engine.stack if engine else self._stack,
+            # Other engines are patched to write vLLM's step ranges, so an engine's own names come first.
+            stack=engine.stack if engine and self._stack not in ENGINES else self._stack,
             ignored_idle=placed.ignored_idle.get((int(self.analysis.lane[launch]), regime)),
         )
 
