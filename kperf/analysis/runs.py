@@ -7,7 +7,18 @@ from operator import itemgetter
 from typing import Any, NamedTuple
 
 from kperf.analysis import findings
-from kperf.records import EMPTY_SHA256, MEASURED, Context, Reading, ReadOptions, Subject, dtypes, measured, shapes
+from kperf.records import (
+    EMPTY_SHA256,
+    MEASURED,
+    RESULT_FORMATS,
+    Context,
+    Reading,
+    ReadOptions,
+    Subject,
+    dtypes,
+    measured,
+    shapes,
+)
 from kperf.records.runs import Row, Run
 from kperf.roofline import identity
 from kperf.roofline.floors import FLAGS, floor
@@ -94,7 +105,9 @@ def floor_warnings(run: Run) -> list[str]:
     for flags, number in Counter(row.flags for row in rows).items():
         flagged.update(dict.fromkeys({"suspect", "mismatch", "partial_floor"}.intersection(flags.split(",")), number))
     warnings = [f"{number} flagged {flag}. {FLAGS[flag]}" for flag, number in sorted(flagged.items())]
-    if not any(row.hardware for row in rows) and not all(row.no_floor and row.timing == "benchmark" for row in rows):
+    is_result = run.format in RESULT_FORMATS
+    lacks_work = all(row.no_floor and (is_result or row.timing == "benchmark") for row in rows)
+    if not any(row.hardware for row in rows) and not lacks_work:
         warnings.append("It does not name its GPU, so it has no floors; pass --hardware (`kperf hardware` lists them).")
     return warnings
 

@@ -73,7 +73,7 @@ table_options = options(
         metavar="ROLE=FIELD",
         multiple=True,
         help="For benchmark results: the column, axis or parameter that holds a role such as time, impl, name, shape, "
-        "unit or hardware; may be repeated.",
+        "unit, hardware or correct; may be repeated.",
     ),
     click.option(
         "--where",

@@ -10,6 +10,7 @@ _BOOLEAN_WORDS = dict.fromkeys(("true", "yes", "y", "1", "1.0", "ok", "pass", "p
 _BOOLEAN_WORDS |= dict.fromkeys(
     ("false", "no", "n", "0", "0.0", "fail", "failed", "wrong", "incorrect", "mismatch"), False
 )
+_UNCHECKED = ("not_verified", "not_run", "not_supported", "skipped", "none", "n/a")
 
 
 def marked(reading: Reading) -> Reading:
@@ -20,7 +21,8 @@ def marked(reading: Reading) -> Reading:
     warnings = list(reading.warnings)
     if wrong := sum(row.subject.correct is False for row in rows):
         warnings.append(f"The result is wrong in {count(wrong, 'row')}. Those are kept, but have no floor and no rank.")
-    if unread := {str(row.keys["correct"]) for row in rows if row.subject.correct is None and "correct" in row.keys}:
+    undecided = {str(row.keys["correct"]) for row in rows if row.subject.correct is None and "correct" in row.keys}
+    if unread := {text for text in undecided if text.lower() not in _UNCHECKED}:
         warnings.append(f"`correct` is {min(unread)[:40]!r}, which kperf cannot read; write true or false.")
     return replace(reading, measurements=rows, warnings=warnings)
 

@@ -18,6 +18,7 @@ from kperf.records import Origin
 from kperf.wording import count
 
 NS_PER_UNIT = {"ns": 1, "us": 10**3, "ms": 10**6, "s": 10**9}
+SEPARATORS = ",;\t|"
 _UNIT_SPELLINGS = {
     **dict.fromkeys(("ns", "nsec", "nsecond", "nanoseconds"), "ns"),
     **dict.fromkeys(("us", "µs", "μs", "usec", "usecond", "microseconds"), "us"),
@@ -30,7 +31,7 @@ _TOTAL = re.compile(r"(grand )?totals?:?", re.I)
 _SPACES = re.compile(r"[\s'\u2019]")
 _GROUPED = {mark: re.compile(rf"[-+]?[1-9]\d{{0,2}}(?:[{mark}]\d{{3}})+") for mark in ",."}
 _NUMBER = re.compile(r"[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d{1,3})?|nan|inf(?:inity)?)", re.I | re.A)
-_HEADER_SEARCH_LINES = 100  # a header with unknown column names must be this near the top
+HEADER_SEARCH_LINES = 100  # a header with unknown column names must be this near the top
 _MAX_ROW_LINES = 10  # a quoted cell may span lines
 _MAX_LINES_LISTED = 10  # in a warning
 _FORMS_COMPARED = 100  # the last cell is compared with this many cells above it, to detect truncation
@@ -72,7 +73,7 @@ class CsvTable:
         """Returns the table under the first line whose column keys satisfy `is_header`, or None."""
         lines = io.StringIO(text, newline="\n").readlines()
         for index, line in enumerate(islice(lines, limits.LINES_ABOVE_HEADER)):
-            for separator in (mark for mark in ",;\t|" if mark in line and len(line) < limits.MIB):
+            for separator in (mark for mark in SEPARATORS if mark in line and len(line) < limits.MIB):
                 if is_header({key(title) for title in _cells(line, separator)}):
                     return cls(path, lines, index, separator)
         return None
@@ -86,13 +87,13 @@ class CsvTable:
         lines = io.StringIO(text, newline="\n").readlines()
         top = [
             (index, line)
-            for index, line in enumerate(lines[:_HEADER_SEARCH_LINES])
+            for index, line in enumerate(lines[:HEADER_SEARCH_LINES])
             if re.search(r"\w", line) and len(line) < limits.MIB and not line.startswith("#")
         ]
         best = None
         widest = 1
         for (index, line), (next_index, _) in pairwise(top):
-            for separator in (mark for mark in ",;\t|" if mark in line):
+            for separator in (mark for mark in SEPARATORS if mark in line):
                 below = (line[: limits.MIB] for line in lines[next_index : next_index + _MAX_ROW_LINES])
                 cells = _cells(line, separator)
                 row = next(csv.reader(below, delimiter=separator))
@@ -116,12 +117,12 @@ class CsvTable:
     def _warn(self, line: int, warning: str) -> None:
         self._warning_lines[warning][line] = None
 
-    def limit_rows(self, limit: int) -> None:
-        """Raises an error if the table has more than `limit` rows that are not empty."""
-        if (
-            len(self.lines) > limit
-            and sum(len(line) > len(self.columns) for line in self.lines[self.header_line :]) > limit
-        ):
+    def limit_rows(self, limit: int, times_per_row: int = 1) -> None:
+        """Raises an error if the rows that are not empty hold more than `limit` times."""
+        max_rows = limit // times_per_row
+        if len(self.lines) <= max_rows:
+            return
+        if sum(len(line) > len(self.columns) for line in self.lines[self.header_line :]) > max_rows:
             raise InputError.too_many(self.path, limit)
 
     def end_at(self, last_line: int, notes: tuple[str, ...]) -> None:
@@ -148,8 +149,8 @@ class CsvTable:
 
     def rows(self, ragged: bool = False, notes: tuple[str, ...] = ("#",)) -> Iterator[CsvRow]:
         """Yields the data rows. It skips empty ones, totals, repeated headers, and lines that begin with `notes`."""
-        if duplicates := {column for column in self.columns if column and self.columns.count(column) > 1}:
-            raise self.fault(self.header_line, f"the column {min(duplicates)!r} appears twice; remove one")
+        first_index = {column: index for index, column in reversed(list(enumerate(self.columns)))}
+        repeats = [index for index, column in enumerate(self.columns) if column and index != first_index[column]]
         width = max(index for index, column in enumerate(self.columns) if column) + 1
         numbered = enumerate(islice(self.lines, self.header_line, None), self.header_line + 1)
         source = ("\n" if self._is_note(number, line, notes) else line for number, line in numbered)
@@ -176,7 +177,12 @@ class CsvTable:
                 raise self.fault(last, f"{problem}; if it is complete, add a line end")
             if len(forms) < _FORMS_COMPARED:
                 forms.append(_digit_counts(cells[-1]))
-            yield CsvRow(first, last, dict(zip(self.columns, cells + [""] * width, strict=False)))
+            cells += [""] * width
+            for index in repeats:
+                if cells[index] != cells[first_index[self.columns[index]]]:
+                    problem = f"the column {self.columns[index]!r} appears twice, with different values"
+                    raise self.fault(first, f"{problem}; remove or rename one")
+            yield CsvRow(first, last, dict(zip(self.columns, cells, strict=False)))
 
     def _is_complete(self, cell: str, forms: list[tuple[int, int] | None]) -> bool:
         """Returns whether the file's last cell is not a number, or has as many digits as every cell above it."""

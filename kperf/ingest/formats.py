@@ -13,7 +13,6 @@ from kperf.errors import InputError, KperfError, NotForIngest
 from kperf.ingest.counters import ncu_report, ncu_source
 from kperf.ingest.csv_table import CsvTable
 from kperf.ingest.nsys import rep_file
-from kperf.ingest.results import nccl_tests
 from kperf.ingest.traces import kineto, xla
 from kperf.parsing import files
 from kperf.records import Reading, ReadOptions
@@ -23,11 +22,12 @@ _SQLITE = b"SQLite format 3\0"
 _UTF16_MARKS = (b"\xff\xfe", b"\xfe\xff")
 _REPORTS = (*rep_file.SUFFIXES, *ncu_report.SUFFIXES)
 SUFFIXES = (".sqlite", ".sqlite3", ".db", ".toml", ".json", ".jsonl", ".gz", ".csv", ".tsv", ".xml", *_REPORTS)
+_LOG_SUFFIXES = (".log", ".txt", ".out", ".md")
 _UNKNOWN_FORMAT = (
     "is in no format that kperf reads: an nsys SQLite export, measurements.toml, a PyTorch or JAX trace, CSV from ncu, "
     "nsys stats or rocprofv3, rocprofv3's JSON or database, a timing table (columns op, impl, time_ms), "
     "Triton's perf_report, JSON from NVBench, Google Benchmark or pytest-benchmark, an experiment, JUnit XML, "
-    "or the output of nccl-tests"
+    "or the output of nccl-tests, llama-bench, trtexec, TritonBench or FlashInfer's benchmark"
 )
 
 
@@ -51,9 +51,11 @@ def is_exported(path: Path) -> bool:
 
 def is_wanted(path: Path) -> bool:
     """Returns whether a file in a folder is worth reading. Most logs are about something else."""
-    if path.suffix.lower() in nccl_tests.SUFFIXES:
+    if path.suffix.lower() in _LOG_SUFFIXES:
+        from kperf.ingest import text_formats
+
         with suppress(InputError):
-            return nccl_tests.recognises(files.read_text(path))
+            return text_formats.is_known_log(files.read_text(path))
     return path.suffix.lower() in SUFFIXES
 
 

@@ -23,7 +23,10 @@ TIMINGS = ("trace", "ncu", "benchmark", "record")
 # Peak classes of copies, whose ceiling is the link to the host or to another GPU.
 LINKS = ("host_link", "gpu_link")
 TRACE_FORMATS = ("nsys", "kineto", "rocprof", "xla")
-RESULT_FORMATS = ("timings", "triton", "nvbench", "google-benchmark", "pytest-benchmark")  # rows of named fields
+RESULT_FORMATS = (  # rows of named fields
+    *("timings", "triton", "nvbench", "google-benchmark", "pytest-benchmark"),
+    *("llama-bench", "tritonbench", "flashinfer", "trtexec"),
+)
 LOOPS = ("outer", "inner")
 
 

@@ -41,6 +41,9 @@ def read(path: Path, options: ReadOptions) -> Reading:
     if table_flags and reading.format not in RESULT_FORMATS:
         warning = f"Ignored {' and '.join(table_flags)}, since this file is not a table of benchmark results."
         reading = replace(reading, warnings=[*reading.warnings, warning])
+    if options.model_config and not isinstance(parsed, Ordered) and reading.format != "llama-bench":
+        warning = "Ignored --model-config, which applies to traces and to llama-bench's results."
+        reading = replace(reading, warnings=[*reading.warnings, warning])
     if options.meta:
         from kperf.ingest.results import meta_file
 

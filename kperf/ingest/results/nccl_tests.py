@@ -11,12 +11,18 @@ from kperf.records import Measurement, Origin, Reading, Stated, Subject, Times, 
 from kperf.wording import count
 
 FORMAT = "nccl-tests"
-SUFFIXES = (".log", ".txt", ".out")
-# mpirun, srun, kubectl and docker may put labels and times before each line.
-_LABEL = re.compile(
-    r"^(\s*(\[\d+,\d+\]<stdout>:|\d+: |\[pod/[^\]]*\]|[\w.-]+\s+\| "
-    r"|\[?(\d{4}[-/]\d\d[-/]\d\d[T ])?\d\d:\d\d:\d\d([.,]\d+)?(Z|[+-]\d\d:?\d\d)?\]?:?))+"
+# A launcher or a log collector may put tags and times before each line.
+_TAGS = (
+    r"(\[[^\]\n]*\])*<std(out|err)>:",  # Open MPI's tag, with or without job, rank, host and process
+    r"<stdout [^>\n]*>",  # Open MPI's --xml
+    r"\[[^\]\n]*\]:?",  # MPICH's and Intel MPI's -l, torchrun, kubectl, and times in brackets
+    r"\([^)\n]*\bpid=[^)\n]*\)",  # Ray and SkyPilot
+    r"\w{3} \w{3} +\d+ \d\d:\d\d:\d\d \d{4}",  # Open MPI 4's --timestamp-output
+    r"(\d{4}[-/]\d\d[-/]\d\d[T ])?\d\d:\d\d:\d\d([.,]\d+)?(Z|[+-]\d\d:?\d\d)?:?( std(out|err) [FP]\b)?",
+    r"[\w.-]+( \d+)?:(\s|$)",  # srun's --label, flux, jsrun, pdsh, clush and PALS
+    r"[\w.-]+\s+\| ",  # docker compose
 )
+_LABEL = re.compile(rf"^(?>\s*(?:{'|'.join(_TAGS)}))+|(&#010;)?</stdout>$")
 # The test prints a row in parts, and NCCL's own messages may land between them.
 _MESSAGE = re.compile(r"(\[[\d :-]+\] )?([A-Za-z][\w.-]{0,250})?:\d+:\d+ \[\d+\] .*")
 _FOOTER = re.compile(r"#\s*(out of bounds values|avg bus bandwidth|collective test concluded)", re.I)

@@ -39,7 +39,10 @@ from kperf.wording import count
 
 FIGURES = ("time", "p10", "p90", "bytes", "flops")
 # What --column can name. The role `shape` takes a list of fields, which become the axes.
-ROLES = (*FIGURES, "unit", "name", "op", "impl", "shape", "workload", "dtype", "hardware", "model", "regime")
+ROLES = (
+    *(*FIGURES, "unit", "name", "op", "impl", "shape", "workload", "dtype", "hardware", "model", "regime"),
+    *("correct", "peak_class"),
+)
 
 
 class Result(NamedTuple):
@@ -51,6 +54,7 @@ class Result(NamedTuple):
     keys: Mapping[str, Any] = {}  # stored with the measurement, unless they have a role
     subject: Subject = Subject("")
     calls: int | None = None
+    stated: Stated = Stated()  # the work that the format implies, unless a role or --op gives another
 
     def spelling(self, name: str) -> str | None:
         """Returns the row's own spelling of a field's name. Letter case matters only if two fields differ by it."""
@@ -74,6 +78,7 @@ class Results:
     gpus: list[ReportedGpu] = field(default_factory=list)
     # Set if kperf chose the axes: the remaining columns. Two rows of one workload must not differ in these.
     other_columns: Sequence[str] | None = None
+    timing: str = "benchmark"  # or "trace", if the rows are the parts of one program
 
     def fault(self, row: Result, problem: str) -> InputError:
         line = row.origin.line_start
@@ -283,7 +288,7 @@ class _Reader:
         flops = self._count(row, "flops")
         if not keys and not flops:
             flops = None if moved is None else 0
-        stated = Stated(keys, bytes=moved, flops=flops)
+        stated = Stated(keys, bytes=moved, flops=flops) if keys or flops or moved is not None else row.stated
         shape = keys or {name: value for name, value in given.items() if name != "op" or name in axes}
         if self.op and (declared := self._declared(self.op, row, label, given)):
             op_keys, other_keys = declared
@@ -296,7 +301,7 @@ class _Reader:
             label=label or row.cells.get("group") or shape.get("op") or names.stem(self.results.path.name),
             shape=shapes.render(shape),
             regime=text.get("regime", ""),
-            timing="benchmark",
+            timing=self.results.timing,
             gpu=text.get("hardware") or row.subject.gpu,
             model=text.get("model") or None,
             impl=text.get("impl") or None,
@@ -306,17 +311,20 @@ class _Reader:
         if subject.impl and not subject.workload and (axes or self.op):
             workload = shapes.render({name: value for name, value in given.items() if name != "dtype"})
             subject = subject._replace(workload=workload or None, dtype=_dtype(shape.get("dtype")))
-        p10_us, p90_us = (self._percentile_us(row, percentile) for percentile in ("p10", "p90"))
+        p10_us, p90_us = (self._optional_us(row, percentile) for percentile in ("p10", "p90"))
         skipped = {key(name) for name in (*used, *axes) if name}
+        kept = {name: value for name, value in row.keys.items() if key(name) not in skipped}
+        if text.get("correct"):
+            kept["correct"] = text["correct"]
         return Measurement(
             subject,
-            Times(time_us, row.calls, p10_us=p10_us, p90_us=p90_us),
-            stated._replace(peak_class=text.get("peak_class") or None),
+            Times(time_us, row.calls, p10_us=p10_us, p90_us=p90_us, total_own_us=self._optional_us(row, "total")),
+            stated._replace(peak_class=text.get("peak_class") or stated.peak_class),
             row.origin,
-            keys={name: value for name, value in row.keys.items() if key(name) not in skipped},
+            keys=kept,
         )
 
-    def _percentile_us(self, row: Result, role: str) -> float | None:
+    def _optional_us(self, row: Result, role: str) -> float | None:
         time_us = self._microseconds(row, role)
         return time_us if time_us and is_time(time_us) else None
 

@@ -1,7 +1,7 @@
 """Reads the CSV of Triton's `perf_report`: the x columns, and then a column of results for each implementation."""
 
 import re
-from itertools import dropwhile, takewhile
+from itertools import dropwhile, islice, takewhile
 from typing import NamedTuple
 
 from kperf import limits
@@ -17,6 +17,8 @@ from kperf.records import Reading, ReadOptions
 _YLABEL = re.compile(r"(.+?) ?\(((?:[^()]|\([^()]*\))*)\)")
 _SUFFIX = re.compile(r"(.+?)[ _-]([mun]s|µs)")
 _BOUND = re.compile(r"(.+)-(min|max)", re.I)
+_NOT_TEXT = re.compile(r"[-+\d.,e]+|nan|-?inf|none|n/?a|null|oom|#.*", re.I)
+_SAMPLED_ROWS = 1000
 
 
 class _Column(NamedTuple):
@@ -24,6 +26,12 @@ class _Column(NamedTuple):
     name: str
     ylabel: str | None  # None where the header has none
     unit: str | None
+
+
+class _Layout(NamedTuple):
+    x_columns: list[_Column]
+    timed: list[_Column]
+    bounds: list[_Column]  # such as `Triton-min`
 
 
 def _column(title: str) -> _Column:
@@ -41,7 +49,10 @@ def recognises(table: CsvTable, options: ReadOptions) -> bool:
     A column of implementations or statistics makes it a long table.
     """
     columns = [_column(title) for title in table.titles if title]
-    is_long = any(RIVALS.search(column.key) for column in columns if column.ylabel is None) or any(
+    axes = set(map(key, result_rows.named_axes(options)))  # a text axis may have a name such as `method`
+    columns = [columns[0], *(column for column in columns[1:] if column.key not in axes)] if columns else []
+    unlabelled = [column for column in columns if column.ylabel is None and column.key not in axes]
+    is_long = any(RIVALS.search(column.key) for column in unlabelled) or any(
         STATISTIC.search(key(column.name)) or units.named_in(column.name) == column.name != "S"
         for column in columns[1:]
     )
@@ -61,18 +72,13 @@ def read(table: CsvTable, options: ReadOptions) -> Reading:
     if not options.unit and not any(column.unit for column in columns):
         raise _refusal(table, columns)
     table.limit_rows(limits.MEASUREMENTS)
+    if len(table.lines) * len(columns) > limits.MEASUREMENTS:  # the first rows show how many times each row has
+        timed = _layout(table, columns, list(islice(table.rows(), _SAMPLED_ROWS)), options).timed
+        table.limit_rows(limits.MEASUREMENTS, len(timed))
     rows = list(table.rows())
-    table.learn_decimal_mark(cell for row in rows for cell in row.cells.values() if is_figure(cell))
-    x_columns = _x_columns(table, columns, rows, options)
+    x_columns, timed, bounds = _layout(table, columns, rows, options)
     warnings = []
-    names = {column.name for column in columns}
-    others = [column for column in columns if column not in x_columns]
-    bounds = [column for column in others if (match := _BOUND.fullmatch(column.name)) and match[1] in names]
-    has_units = any(column.unit for column in others)
-    timed = [column for column in others if column not in bounds and _holds_times(column, has_units)]
-    if not timed:
-        raise _refusal(table, columns)
-    if left_out := [column.key for column in others if column not in (*timed, *bounds)]:
+    if left_out := [column.key for column in columns if column not in (*x_columns, *timed, *bounds)]:
         warnings.append(f"These columns hold no times, and are left out: {listed(left_out)}.")
     if not result_rows.named_axes(options) and all(column.ylabel is None for column in timed):
         warnings.append(
@@ -92,6 +98,19 @@ def read(table: CsvTable, options: ReadOptions) -> Reading:
             results.append(Result(f"line {row.line}, {column.name}", table.origin(row), axes, cells, unit, keys))
     roles = {"impl": "impl", "time": "time"}
     return result_rows.read(Results(table.path, "triton", results, roles, table, warnings), options)
+
+
+def _layout(table: CsvTable, columns: list[_Column], rows: list[CsvRow], options: ReadOptions) -> _Layout:
+    table.learn_decimal_mark(cell for row in rows for cell in row.cells.values() if is_figure(cell))
+    x_columns = _x_columns(table, columns, rows, options)
+    names = {column.name for column in columns}
+    others = [column for column in columns if column not in x_columns]
+    bounds = [column for column in others if (match := _BOUND.fullmatch(column.name)) and match[1] in names]
+    has_units = any(column.unit for column in others)
+    timed = [column for column in others if column not in bounds and _holds_times(column, has_units)]
+    if not timed:
+        raise _refusal(table, columns)
+    return _Layout(x_columns, timed, bounds)
 
 
 def _holds_times(column: _Column, others_have_units: bool) -> bool:
@@ -125,7 +144,13 @@ def _x_columns(table: CsvTable, columns: list[_Column], rows: list[CsvRow], opti
         is_empty = all(cell.lower() in ("", "nan", "inf", "0") for cell in cells)
         return column.key in in_op or not (is_timed or is_empty)
 
-    kinds = [True, *map(is_x, columns[1:])]
+    def is_text(column: _Column) -> bool:
+        cells = {row.cells[column.key] for row in rows}
+        return all(re.search("[a-z]", cell, re.I) and not _NOT_TEXT.fullmatch(cell) for cell in cells)
+
+    # The x columns come first, so a column of fractions before a text axis is one of them.
+    last_text = max((index for index, column in enumerate(columns) if is_text(column)), default=0)
+    kinds = [index <= last_text or is_x(column) for index, column in enumerate(columns)]
     if kinds[-1] or kinds != sorted(kinds, reverse=True):
         problem = "kperf cannot tell the x columns from the implementations; name the former, as in"
         raise table.fault(table.header_line, f"{problem} {flag('column', 'shape', columns[0].name)}")

@@ -12,6 +12,7 @@ _NO_TIME = re.compile(
     r"|((?<![a-z])([kmgt]i?b|bytes|flops?|tops|qps|speedup|ratio|throughput|bandwidth|pct|cycles)|%)\W*$",
     re.I,
 )
+_CAMEL_CASE_UNIT = re.compile(r"(?<=[a-z])(?=[MUN]s$)")
 _PER_CALL = re.compile(r"(/ ?|[ _]per[ _])(it|iter|iteration|call|op|step)\W*$", re.I)
 
 
@@ -23,8 +24,8 @@ def is_no_time(name: str) -> bool:
 
 @lru_cache(maxsize=1024)
 def named_in(name: str) -> str | None:
-    """Returns the time unit in a name such as `time_ms`, `Latency (us)`, `ms/iter` or `ms_median`."""
-    words: list[str] = re.findall(r"[^\W_]+", _PER_CALL.sub("", name))
+    """Returns the time unit in a name such as `time_ms`, `Latency (us)`, `timeMs`, `ms/iter` or `ms_median`."""
+    words: list[str] = re.findall(r"[^\W_]+", _CAMEL_CASE_UNIT.sub("_", _PER_CALL.sub("", name)))
     if not words or is_no_time(name):
         return None
     return words[-1] if ns_per(words[-1]) else next((word for word in words if len(word) > 1 and ns_per(word)), None)
