@@ -11,7 +11,7 @@ from typing import Any
 
 from kperf.parsing import files
 
-READER = 7  # raise it with any change to the code that gives other measurements for the same file
+READER = 8  # raise it with any change to the code that gives other measurements for the same file
 ADVICE = 2  # raise it with any change to the code that gives other findings for the same measurements
 
 _READER_DATA = (

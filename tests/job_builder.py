@@ -65,8 +65,23 @@ class Job:
             self.began[rank] = self.host[rank]
         return self
 
-    def save(self, folder, name="rank{}", *, only=None, ahead=None, since=None, hosts=None, numbered=True):
-        """Writes each rank's trace. By rank, `ahead` sets the clock forward, and `since` drops what began earlier."""
+    def save(
+        self,
+        folder,
+        name="rank{}",
+        *,
+        only=None,
+        ahead=None,
+        since=None,
+        hosts=None,
+        gpus=8,
+        devices=None,
+        numbered=True,
+    ):
+        """Writes each rank's trace. By rank, `ahead` sets the clock forward, and `since` drops what began earlier.
+
+        `hosts` names each rank's machine, or none if it is empty. `devices` gives each rank's GPU.
+        """
         for rank in only or self.ranks:
             events = [
                 event
@@ -75,9 +90,12 @@ class Job:
                 for event in self.traces[rank].events
                 if event["ts"] >= (since or {}).get(rank, 0)
             ]
+            for event in events if devices else ():
+                if event["cat"] == "kernel":
+                    event["args"]["device"] = devices[rank]
             header = {"distributedInfo": {"rank": rank, "world_size": len(self.ranks)}, "traceName": str(folder)}
-            header |= {"deviceProperties": [{"id": 0, "name": self.traces[rank].gpu}]}
-            header |= {"host_name": hosts[rank]} if hosts else {}
+            header |= {"deviceProperties": [{"id": index, "name": self.traces[rank].gpu} for index in range(gpus)]}
+            header |= {"host_name": "node" if hosts is None else hosts[rank]} if hosts != "" else {}
             write(Path(folder, f"{name.format(rank)}.json"), json.dumps(header | {"traceEvents": events}))
         return Path(folder).absolute()
 

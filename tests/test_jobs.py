@@ -61,7 +61,7 @@ def test_a_lone_rank_gets_sizes_and_is_told_that_its_times_include_waiting(cli):
     assert "include waiting" in cli("ingest", RANKS / "ddp8-rank0.json.gz").stdout
     rows = cli.rows("collectives")
     assert sum(row["calls"] for row in rows) == 12
-    assert {(row["group_size"], row["wait_us"], row["includes_waiting"]) for row in rows} == {(8, None, True)}
+    assert {(row["group_size"], row["busbw_gbs"], row["includes_waiting"]) for row in rows} == {(8, None, True)}
     assert cli.value("SELECT count(DISTINCT bytes) FROM kernels WHERE kind = 'collective'") == 4
 
 
@@ -161,11 +161,29 @@ def test_a_lost_collective_does_not_shift_the_rest(cli):
     assert column(cli, "wait_us") == pytest.approx([1500, 1500, 0, 1500], abs=20)
 
 
-def test_missing_ranks_are_named(cli):
-    cli("ingest", training({2: 1500}).save("job", only=[0, 1, 3]))
-    assert "the job lacks rank 2. If a missing rank is the last to arrive" in cli("ranks").stdout
-    assert [row["includes_waiting"] for row in cli.rows("collectives")] == [True]
+def test_a_group_that_lacks_a_rank_is_not_judged(cli):
+    job = Job()
+    for _ in range(4):
+        job.compute(1000, {1: 1500, 2: 3000}).collective(400).collective(100, group=[0, 1]).step()
+    cli("ingest", job.save("job", only=[0, 1, 3]))
+    page = cli("ranks").stdout
+    assert "the job lacks rank 2" in page
+    assert "kperf cannot say whether there is a straggler: up to 2.40 ms per step may be transfer or waiting" in page
+    assert column(cli, "unmatched_us") == pytest.approx([2400, 1900, 2400], abs=100)
+    assert column(cli, "wait_us") == [0, 0, None]
+    whole, pair = cli.rows("collectives")
+    assert [whole[name] for name in ("includes_waiting", "wait_us", "busbw_gbs", "sol_pct")] == [True, None, None, None]
+    assert (whole["calls"], pair["includes_waiting"], pair["time_us"]) == (4, False, 100)
     assert not {"straggler", "overlap"} & {row["kind"] for row in cli.rows("advise")}
+
+
+def test_a_rank_that_waited_for_a_missing_one_is_not_blamed(cli):
+    job = Job()
+    for _ in range(4):
+        job.compute(1000, {3: 4000}).collective(100, group=[0, 2]).collective(100, group=[1, 3])
+        job.collective(200, 1 << 20, group=[0, 1]).collective(200, 1 << 20, group=[2, 3]).step()
+    cli("ingest", job.save("job", only=[0, 1]))
+    assert column(cli, "is_straggler") == [False, False]
 
 
 def test_waiting_behind_other_work_is_not_exposed(cli):
@@ -195,7 +213,7 @@ def test_two_jobs_in_one_folder_and_two_captures_of_a_rank_are_not_merged(cli):
     training({1: 1600}).save("all", "new_rank{}_again", only=[1], ahead={1: 1e9})
     cli("ingest", "all")
     assert sizes(cli) == {"base": 3, "new": 4, "new_rank1_again": 1}
-    assert column(cli, "is_straggler", "--job", "base") == [False, True, False]
+    assert "Of those that are here, rank 2 arrives last in 15 of 15" in cli("ranks", "--job", "base").stdout
     cli("ingest", "all/new_rank0.json")
     assert sizes(cli) == {"base": 3, "new": 4, "new_rank1_again": 1}
 

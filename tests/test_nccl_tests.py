@@ -4,6 +4,8 @@ from pathlib import Path
 
 import pytest
 
+from kperf.records import ReadOptions
+from kperf.workflows.reading import read
 from tests.job_builder import Job, training
 from tests.support import CORPUS, ROOT, needs_corpus, write
 
@@ -67,9 +69,23 @@ def test_a_group_across_machines_has_no_floor_until_their_link_is_measured(cli):
     assert ceilings(cli) == {1 << 24: (150, "nccl-tests (two)")}
 
 
-def test_more_ranks_than_a_machine_holds_span_machines(cli):
-    cli("ingest", training(size=9, steps=2).save("job"))
-    assert "spans machines" in ceilings(cli)[1 << 24][1]
+def test_unnamed_machines_are_not_assumed(cli):
+    cli("ingest", training(steps=2).save("job", hosts="", gpus=2), write(Path("one.log"), output(TIMES)))
+    assert ceilings(cli) == {1 << 24: (None, "the traces do not name the group's machines")}
+    assert 'add_metadata("host_name"' in cli("collectives").stdout
+    assert cli.value("SELECT count(floor_us) FROM kernels WHERE run LIKE 'rank%'") == 0
+
+
+@pytest.mark.parametrize(("devices", "machines"), [([0, 1, 2, 3], 1), ([0, 1, 0, 1], 2), ([0, 0, 1, 1], None)])
+def test_the_ranks_devices_may_show_their_machines(cli, devices, machines):
+    cli("ingest", training(steps=2).save("job", hosts="", devices=devices))
+    assert cli.value("SELECT machines FROM collectives") == machines
+
+
+def test_a_machine_may_hold_more_than_eight_ranks(cli):
+    cli("ingest", training(size=9, steps=2).save("job", gpus=16))
+    assert ceilings(cli)[1 << 24][1] == "data sheet (450 GB/s)"
+    assert cli.value("SELECT count(floor_us) FROM kernels WHERE kind = 'collective'") == 9
 
 
 def test_an_unnamed_test_is_identified_from_its_results_or_refused(cli):
@@ -98,3 +114,28 @@ def test_a_log_without_its_closing_lines_may_be_truncated(cli):
     whole = (ROOT / "tests/fixtures/faults/nccl-tests-binary-named-perf-mpi.log").read_text()
     assert "cut short" not in cli("ingest", write(Path("whole.log"), whole)).stderr
     assert "may be cut short" in cli("ingest", write(Path("cut.log"), whole[: whole.index("   268435456  ")])).stderr
+
+
+@pytest.mark.parametrize(
+    "tag",
+    [
+        "[1,0]<stdout>:",
+        "[mpirun-node-4001@1,0][node:700]<stdout>: ",
+        "[Sun Jan  3 04:00:00 2027][0]<stdout>: ",
+        "Sun Jan  3 04:00:00 2027<stdout>:",
+        " 0: ",
+        "[0] ",
+        "[default0]:",
+        "node-a.example.org: 0: ",
+        "node-a 0: ",
+        "(worker1, rank=0, pid=700) ",
+        "2027-01-03T04:00:00.123456789Z stdout F ",
+        "[pod/test-0/main] ",
+        "test-1  | ",
+    ],
+)
+def test_each_launchers_line_tags(tag):
+    text = "".join(f"{tag}{line}\n" for line in output(TIMES, hosts="aabb").splitlines())
+    rows = read(write(Path("t.log"), text), ReadOptions()).measurements
+    assert [row.times.time_us for row in rows] == list(TIMES.values())
+    assert (rows[0].subject.gpu, rows[0].subject.shape[-23:]) == ("NVIDIA H100 80GB HBM3", "group_size=4 machines=2")

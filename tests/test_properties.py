@@ -21,6 +21,8 @@ from kperf.roofline import ops, values
 from kperf.trace import arrays
 from kperf.workflows.reading import read
 from tests import test_benchmark_formats as benchmarks
+from tests import test_llama_bench as llama_bench
+from tests import test_tool_tables as tool_tables
 from tests.support import DEMO, H200, Cli, Export, record, write
 from tests.test_implementations import TABLE
 from tests.test_other_profilers import SUMMARY
@@ -211,8 +213,16 @@ SAMPLES = {
     "google csv": benchmarks.GOOGLE_CSV,
     "pytest": benchmarks.PYTEST,
     "nvbench axes": benchmarks.NVBENCH,
+    "json array": tool_tables.ARRAY,
+    "tritonbench": tool_tables.TRITONBENCH,
+    "flashinfer": tool_tables.FLASHINFER,
+    "trtexec": tool_tables.TRTEXEC,
+    "trtexec log": tool_tables.TRTEXEC_LOG,
+    "llama-bench": llama_bench.as_array(llama_bench.entry(8, 2, samples_ns=[5, 6], devices="CUDA0", n_ubatch=4)),
+    "llama-bench table": llama_bench.MARKDOWN,
 }
 OPTIONS = {
+    "llama-bench": {"model_config": llama_bench.GGUF},
     "triton": {"unit": "ms", "op": benchmarks.NORM},
     "long table": benchmarks.SPEED | {"op": "rms_norm rows={M * 2} N={H} dtype={dtype}"},
     "pytest": {"column": "impl=f", "op": benchmarks.NORM},

@@ -3,11 +3,13 @@
 import json
 import os
 import shutil
+import sqlite3
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 
-from tests.support import CORPUS, ROOT, by_label, needs_corpus, write
+from tests.support import CORPUS, ROOT, by_label, needs_corpus, read_csv, write
 
 FAULTS = ROOT / "tests/fixtures/faults"
 
@@ -80,3 +82,26 @@ def test_markers_that_are_cut_short_are_noticed(cli):
     assert "its markers are cut short" in cli("ingest", kernels).stderr
     write(Path("c_regions_trace.csv"), "".join(regions)[:-4])
     assert "may be cut short" in cli.refuses("ingest", kernels)
+
+
+def test_an_older_database_has_its_markers_texts_in_extdata(cli, monkeypatch, tmp_path):
+    kernels = shutil.copyfile(FAULTS / "rocpd-two-processes_kernel_trace.csv", tmp_path / "c_kernel_trace.csv")
+    source = FAULTS / "rocpd-two-processes_regions_trace.csv"
+    regions = write(tmp_path / "c_regions_trace.csv", source.read_text().replace(",step,", ",roctxThreadRangeA,"))
+    assert "Left out 8 markers" in (warning := cli("ingest", kernels).stderr)
+    assert "beside this file, as c_results.db" in warning
+
+    with closing(sqlite3.connect("c_results.db")) as database, database:
+        database.execute("CREATE TABLE rocpd_metadata (tag)")
+        database.execute('CREATE TABLE regions (category, tid, start, "end", extdata)')
+        for row in read_csv(source):
+            times = int(row["Thread_Id"]), int(row["Start_Timestamp"]), int(row["End_Timestamp"])
+            extdata = json.dumps({"message": row["Function"]})
+            database.execute("INSERT INTO regions VALUES (?, ?, ?, ?, ?)", (row["Domain"], *times, extdata))
+    assert "Left out" not in cli("ingest", kernels).stderr
+
+    script = f'#!/bin/sh\ncp "{kernels}" "$7/$9_kernel_trace.csv"\ncp "{regions}" "$7/$9_regions_trace.csv"\n'
+    write(tmp_path / "bin/rocpd", script).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path / 'bin'}{os.pathsep}{os.environ['PATH']}")
+    cli("ingest", "c_results.db")
+    assert cli.sql("SELECT regime, steps FROM regimes") == 4 * [{"regime": "step", "steps": 4}]

@@ -11,6 +11,7 @@ _PARTS = {
     "compute_us": ("compute", style.BLUE),
     "exposed_comm_us": ("transfer", style.PINK),
     "wait_us": ("waiting for other ranks", "#ecd0e1"),
+    "unmatched_us": ("transfer or waiting", "#b9a3c9"),
     "host_wait_us": ("waiting for its host", "#e9c84a"),
     "other_idle_us": ("other idle", style.GREY),
 }
@@ -50,8 +51,8 @@ def _part_bars(ranks: Sequence[Record], part: str, link: Link) -> dict[str, Any]
     return _bars(ranks, times_ms, hover, link, name=name, marker={"color": colour, "line": {"width": 0}})
 
 
-def split(ranks: Sequence[Record], link: Link) -> style.Figure:
-    traces = [_part_bars(ranks, part, link) for part in _PARTS]
+def split(ranks: Sequence[Record], columns: Sequence[str], link: Link) -> style.Figure:
+    traces = [_part_bars(ranks, part, link) for part in _PARTS if part in columns]
     heights = [row["step_us"] / 1e3 for row in ranks]
     yaxis = style.axis("ms per step", range=[0, 1.15 * max(heights)])
     return style.figure(traces, 340, barmode="stack", yaxis=yaxis, **_layout(ranks, heights))

@@ -34,7 +34,7 @@ def layout(connection: Connection, params: ui.Params) -> ui.Page:
     verdicts = {verdict.ranks[0]["regime"] or NO_REGIME: verdict for verdict in jobs.verdicts(connection, job)}
     regime = choose("regime", params["regime"], verdicts)[0] if params.get("regime") else next(iter(verdicts))
     verdict = verdicts[regime]
-    ranks = verdict.ranks
+    ranks, columns = present.step_parts(verdict.ranks)
     pickers = ui.row(
         ui.picker("job", "Job", job.name, job_names, "regime", 260), ui.picker("regime", "Regime", regime, verdicts)
     )
@@ -43,7 +43,7 @@ def layout(connection: Connection, params: ui.Params) -> ui.Page:
     advice = ui.link(f"What to change on rank {pace_rank['rank']}", "/overview", **_scope(pace_rank))
     plots = [_last_arrivals(ranks), _bandwidth(connection, job)]
     plots = [card for card in plots if card is not None]
-    columns = [name for name in present.RANK_COLUMNS if name != "host" or len({row["host"] for row in ranks}) > 1]
+    columns = [name for name in columns if name != "host" or len({row["host"] for row in ranks}) > 1]
     collectives = grid("collectives", records(job.collectives), present.COLLECTIVE_COLUMNS, params, None, _TITLES)
     page = [
         pickers,
@@ -51,7 +51,7 @@ def layout(connection: Connection, params: ui.Params) -> ui.Page:
             "Where each rank's step goes",
             *([ui.notice(summary, "warn" if verdict.stragglers else "info", advice)] if summary else []),
             *map(ui.notice, job.notes),
-            ui.plot("split", figures.split(ranks, _overview_url)),
+            ui.plot("split", figures.split(ranks, columns, _overview_url)),
             aside=present.headline(verdict),
         ),
         ui.row(*plots, kind="pair even" if len(plots) > 1 else ""),

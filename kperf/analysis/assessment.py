@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from kperf.advice import floor_coverage, row_gains
 from kperf.advice.advisor import LARGE_PCT, MIN_GAIN_PCT
 from kperf.analysis.findings import is_advised, timed_excess_us
-from kperf.records import TRACE_FORMATS, names
+from kperf.records import LLAMA_BENCH, TRACE_FORMATS, names
 from kperf.records.runs import Finding, Regime, Row
 from kperf.records.steps import PYTORCH_STACKS, WARM_UP, Breakdown, Step, Timeline
 
@@ -39,6 +39,7 @@ class Reason(Enum):
     NO_FLOOR = auto()
     SLOW_ROWS = auto()  # they are far below their kind, for no known cause
     LOOSE_FLOORS = auto()  # rows are far from their floors, but their work may be more than the least
+    WHOLE_MODEL = auto()  # its rows are whole forward passes, which hide their kernels and their idle time
     NO_STEPS = auto()
     NO_SAMPLES = auto()
     COLD = auto()  # its only step is the one in which the kernels are loaded
@@ -249,6 +250,8 @@ def _gaps(regime: Regime, has_large_gain: bool) -> list[Gap]:
     gaps = [Gap(Reason.OUTDATED)] if regime.run.has_stale_advice and not regime.findings else []
     if rows := floor_coverage.unjudged(regime):
         gaps.append(Gap(Reason.NO_FLOOR, floor_coverage.own_us(regime, rows), rows))
+    if regime.run.format == LLAMA_BENCH:
+        return [*gaps, Gap(Reason.WHOLE_MODEL)]
     if excess_us := timed_excess_us(regime):
         gaps.append(Gap(Reason.TIMED_STEP, excess_us))
     if has_large_gain:

@@ -10,7 +10,7 @@ from kperf.advice.advisor import Advisor, JobReplay, rank_samples
 from kperf.advice.changes import Gain, in_order
 from kperf.advice.ranking import Place
 from kperf.models import limit
-from kperf.records import sample
+from kperf.records import LLAMA_BENCH, sample
 from kperf.records.runs import Finding, RankStep, Regime, Run
 from kperf.records.steps import Timeline
 from kperf.replay.regime import Replay
@@ -66,7 +66,7 @@ def with_findings(run: Run, catalog: Catalog, jobs: Mapping[int, JobReplay] = {}
             findings += _findings(regime, ordered, advisor.untraced_us)
             if regime.steps and advisor.steps[0].sample.host_calls:
                 lines[regime.line] = replace(lines[regime.line], untraced_step_us=advisor.untraced_us)
-        elif not regime.is_outside:
+        elif not regime.is_outside and run.format != LLAMA_BENCH:
             ordered = in_order(row_gains.of_regime(regime), row_gains.joint_gain_us)
             findings += _findings(regime, ordered, step_us=None)
     return replace(run, timelines=lines, findings=findings, has_stale_advice=False)

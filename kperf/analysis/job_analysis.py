@@ -14,7 +14,7 @@ from kperf.analysis.lateness import lateness
 from kperf.jobs import grouping, shares
 from kperf.jobs.ceilings import Timed
 from kperf.jobs.matching import match
-from kperf.jobs.rank import Entries, Rank
+from kperf.jobs.rank import Entries, Rank, machines
 from kperf.jobs.traffic import Traffic, traffic
 from kperf.jobs.warnings import warnings
 from kperf.records import messages
@@ -86,10 +86,11 @@ class Job:
         self.ranks = []
         self._is_cut = False
         self._lines = []
+        machine_of = machines([lane for _, lane in lanes])
         for index, (run, lane) in enumerate(lanes):
             log = messages.unpack(lane.log)
             number = index if self.is_numbered else lane.rank or 0
-            self.ranks.append(Rank(number, lane.host, run.id, log.messages, Entries.of(log)))
+            self.ranks.append(Rank(number, lane.host, run.id, log.messages, Entries.of(log), machine_of[index]))
             self._is_cut |= log.is_cut
             lane_lines = [
                 shares.Line(index, position, line.regime, line.steps, line.span_us, line.busy_us, line.comm_us)

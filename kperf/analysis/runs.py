@@ -99,15 +99,19 @@ def _workload(subject: Subject) -> tuple[str, ...]:
     return subject.label.casefold(), (subject.workload or "").casefold(), shapes.match_key(subject.shape), *types
 
 
+def lacks_work(run: Run) -> bool:
+    """Returns whether the run holds results that would have no floors on any GPU, so that --hardware is no help."""
+    is_result = run.format in RESULT_FORMATS
+    return all(row.no_floor and (is_result or row.timing == "benchmark") for row in run.rows if not row.leftover)
+
+
 def floor_warnings(run: Run) -> list[str]:
     rows = [row for row in run.rows if not row.leftover]
     flagged: Counter[str] = Counter()
     for flags, number in Counter(row.flags for row in rows).items():
         flagged.update(dict.fromkeys({"suspect", "mismatch", "partial_floor"}.intersection(flags.split(",")), number))
     warnings = [f"{number} flagged {flag}. {FLAGS[flag]}" for flag, number in sorted(flagged.items())]
-    is_result = run.format in RESULT_FORMATS
-    lacks_work = all(row.no_floor and (is_result or row.timing == "benchmark") for row in rows)
-    if not any(row.hardware for row in rows) and not lacks_work:
+    if not any(row.hardware for row in rows) and not lacks_work(run):
         warnings.append("It does not name its GPU, so it has no floors; pass --hardware (`kperf hardware` lists them).")
     return warnings
 

@@ -12,6 +12,7 @@ from kperf.records.runs import Run
 from kperf.roofline.hardware import Profile
 
 UNKNOWN_LINK = "the group spans machines, and their link is unknown"
+UNKNOWN_MACHINES = "the traces do not name the group's machines"
 # A table is extrapolated only if its smallest size is latency-bound, or its largest is bandwidth-bound.
 _LATENCY_BOUND_BYTES = 64 * 1024
 _BANDWIDTH_BOUND_BYTES = 64 * limits.MIB
@@ -38,8 +39,7 @@ class Collective(NamedTuple):
     kind: str
     bytes: int | None
     group_size: int | None
-    machines: int | None  # None where the traces do not name them
-    spans_machines: bool
+    machines: int | None  # None where the traces do not show them
 
 
 def timed(runs: Iterable[Run]) -> list[Timed]:
@@ -68,10 +68,12 @@ def ceiling(wanted: Collective, profile: Profile | None, timed: Sequence[Timed],
         return CollectiveFloor(None, "the trace does not state its group's size")
     if profile is None:
         return CollectiveFloor(None, "the GPU is unknown; ingest with --hardware")
+    if wanted.machines is None:
+        return CollectiveFloor(None, UNKNOWN_MACHINES)
     comparable = [row for row in timed if _family(row.hardware) == _family(profile.name) and _fits(row, wanted)]
     if comparable and (measured_us := _interpolated(comparable, wanted.bytes)):
         return CollectiveFloor(measured_us, f"nccl-tests ({', '.join(dict.fromkeys(row.run for row in comparable))})")
-    if wanted.spans_machines:
+    if wanted.machines > 1:
         return CollectiveFloor(None, UNKNOWN_LINK)
     if (link := profile.ceiling("gpu_link")) is None:
         return CollectiveFloor(None, f"profile {profile.name} has no gpu_link rate")
@@ -85,12 +87,8 @@ def ceiling(wanted: Collective, profile: Profile | None, timed: Sequence[Timed],
 
 def _fits(row: Timed, wanted: Collective) -> bool:
     if wanted.kind in messages.POINT_TO_POINT:  # the test is a ring, which is limited by its slowest link
-        return row.kind == "sendrecv" and (row.machines > 1) == wanted.spans_machines
-    if wanted.machines:
-        has_same_placement = row.machines == wanted.machines
-    else:
-        has_same_placement = (row.machines > 1) == wanted.spans_machines
-    return (row.kind, row.group_size) == (wanted.kind, wanted.group_size) and has_same_placement
+        return row.kind == "sendrecv" and (row.machines > 1) == (wanted.machines != 1)
+    return (row.kind, row.group_size, row.machines) == (wanted.kind, wanted.group_size, wanted.machines)
 
 
 def _interpolated(rows: Sequence[Timed], size: int) -> float | None:

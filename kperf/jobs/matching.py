@@ -31,6 +31,7 @@ class Group(NamedTuple):
 
     ranks: list[int]  # indices into the job's ranks
     rows: Ints  # by rank and collective: the row of that rank's log, or NONE
+    lacks_ranks: bool  # the last to arrive may be a missing one, so transfer cannot be separated from waiting
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,12 @@ class Matched:
     is_last: list[Bools] = field(default_factory=list)  # this rank was the last to arrive
     is_whole: list[Bools] = field(default_factory=list)  # the collective was found on every rank of its group
 
+    def is_unmatched(self, rank: int) -> Bools:
+        """Returns which of the rank's collectives have no transfer time, though their group lacks no rank."""
+        lacks_ranks = np.array([*(group.lacks_ranks for group in self.groups), False])  # NONE indexes the last
+        unmatched: Bools = (self.transfer[rank] == NONE) & ~lacks_ranks[self.group[rank]]
+        return unmatched
+
 
 def match(ranks: Sequence[Rank], world_size: int | None) -> Matched:
     """Returns the groups of ranks that share collectives, and each rank's transfer time in each collective."""
@@ -53,6 +60,7 @@ def match(ranks: Sequence[Rank], world_size: int | None) -> Matched:
         is_last=[np.zeros(size, bool) for size in sizes],
         is_whole=[np.zeros(size, bool) for size in sizes],
     )
+    is_job_complete = len(ranks) >= (world_size or 0)
     for channel, series in _channels(ranks, (world_size or len(ranks)) == 2).items():
         unpaired = sorted(series, key=lambda index: -len(series[index]))
         failures = 0
@@ -66,8 +74,19 @@ def match(ranks: Sequence[Rank], world_size: int | None) -> Matched:
             unpaired = [index for index in others if index not in paired]
             failures = 0 if paired else failures + 1
             if paired:
-                _add_group(matched, series, lead, paired, is_unnamed=channel == _UNNAMED_CHANNEL)
+                message = ranks[lead].messages[ranks[lead].entries.message[series[lead].row[0]]]
+                lacks_ranks = _lacks_ranks(message, 1 + len(paired), is_job_complete)
+                _add_group(matched, series, lead, paired, channel == _UNNAMED_CHANNEL, lacks_ranks)
+    incomplete = [number for number, group in enumerate(matched.groups) if group.lacks_ranks]
+    for group_of, transfer in zip(matched.group, matched.transfer, strict=True):
+        transfer[np.isin(group_of, incomplete)] = NONE
     return matched
+
+
+def _lacks_ranks(message: Message, found: int, is_job_complete: bool) -> bool:
+    if message.kind in messages.POINT_TO_POINT:
+        return False
+    return found < message.group_size if message.group_size else not is_job_complete
 
 
 def _channel(message: Message, rank: int, is_pair: bool) -> Hashable | None:
@@ -129,7 +148,12 @@ def _channels(ranks: Sequence[Rank], is_pair: bool) -> dict[int, dict[int, Colle
 
 
 def _add_group(
-    matched: Matched, series: dict[int, Collectives], lead: int, paired: dict[int, Pairs], is_unnamed: bool
+    matched: Matched,
+    series: dict[int, Collectives],
+    lead: int,
+    paired: dict[int, Pairs],
+    is_unnamed: bool,
+    lacks_ranks: bool,
 ) -> None:
     """Adds to `matched` the group of the rank `lead` and the ranks paired with it.
 
@@ -170,14 +194,14 @@ def _add_group(
     is_split = np.zeros(len(ours), bool)
     for columns in subgroups.values():
         is_split[columns] = True
-    matched.groups.append(Group(members, np.where(is_split, NONE, rows)))
+    matched.groups.append(Group(members, np.where(is_split, NONE, rows), lacks_ranks))
     for subgroup, columns in subgroups.items():
         part = np.ix_(subgroup, columns)
         for number, (member, member_rows) in enumerate(zip(subgroup, rows[part], strict=True)):
             matched.transfer[members[member]][member_rows] = duration[part].min(axis=0)
             matched.is_last[members[member]][member_rows] = arrival[part].argmax(axis=0) == number
             matched.group[members[member]][member_rows] = len(matched.groups)
-        matched.groups.append(Group([members[member] for member in subgroup], rows[part]))
+        matched.groups.append(Group([members[member] for member in subgroup], rows[part], lacks_ranks))
 
 
 def _lockstep_subgroups(ends: Ints, chosen: Bools) -> dict[tuple[int, ...], list[int]]:

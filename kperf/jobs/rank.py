@@ -1,11 +1,13 @@
 """Describes one rank of a job, with its log of collectives as arrays."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from kperf.records.messages import Log, Message
+from kperf.records.steps import Lane
 from kperf.trace.tables import Columns, Ints
 
 
@@ -57,7 +59,21 @@ class Rank:
     run_id: int
     messages: Sequence[Message]
     entries: Entries
+    machine: str | int | None = None  # equal for the ranks of one machine; None if the traces do not show it
 
     def shares_clock_with(self, other: "Rank") -> bool:
         """Returns whether both ranks are in one file. Two files from one machine may count from different origins."""
         return self.run_id == other.run_id
+
+
+def machines(lanes: Sequence[Lane]) -> Sequence[str | int | None]:
+    """Returns a label for each lane's machine: its host's name, or else the machine's first rank.
+
+    Launchers give a machine's consecutive ranks its GPUs in order. That shows only if each process sees all of them.
+    """
+    if all(lane.host for lane in lanes):
+        return [lane.host for lane in lanes]
+    firsts = [None if lane.rank is None else lane.rank - lane.device for lane in lanes]
+    if None in firsts or min(Counter(firsts).values()) < 2:
+        return [lane.host for lane in lanes]
+    return firsts

@@ -92,10 +92,13 @@ def stragglers(lines: Sequence[Line], shares: Sequence[Share]) -> list[int]:
     step_us = float(np.median([line.span_us / (line.steps or 1) for line in lines]))
     if lead <= max(_MIN_LEAD_OF_STEP * step_us, _MIN_LEAD_OF_WAITING * median_wait):
         return []
+    # A rank may be late because it waited in a group whose waiting is unknown.
+    min_unmatched_us = min(shares[index].unmatched_us for index in waits)
     return [
         index
         for index in sorted(waits, key=waits.__getitem__)
         if waits[index] <= min_wait + _TIE_SHARE * lead
+        and shares[index].unmatched_us - min_unmatched_us < lead / 2
         and (shares[index].by_step < median_wait - lead / 2).mean() >= _MIN_LATE_STEPS
     ]
 

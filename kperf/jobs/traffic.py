@@ -15,6 +15,8 @@ from kperf.roofline.hardware import Profile
 from kperf.trace.arrays import split
 from kperf.trace.tables import NONE, Ints
 
+_UNKNOWN_TRANSFER = "its transfer time is unknown"
+
 
 class Traffic(NamedTuple):
     kind: str
@@ -56,12 +58,18 @@ def _collective(message: Message, members: Sequence[Rank], has_all_ranks: bool) 
         message = message._replace(kind="sendrecv", group_size=2)
     elif message.group_size is None and has_all_ranks:
         message = message._replace(group_size=len(members)).sized()
-    hosts = {rank.host for rank in members}
-    if None not in hosts and len(members) == message.group_size:
-        return Collective(message.kind, message.bytes, message.group_size, len(hosts), len(hosts) > 1)
-    by_number = {rank.number // messages.GPUS_IN_A_MACHINE for rank in members}
-    spans = len(hosts - {None}) > 1 or len(by_number) > 1 or message.must_span_machines
-    return Collective(message.kind, message.bytes, message.group_size, None, spans)
+    machines = _machines(members) if message.group_size and len(members) >= message.group_size else None
+    if machines != 1 and len(members) != message.group_size:  # several groups that could not be told apart
+        machines = None
+    return Collective(message.kind, message.bytes, message.group_size, machines)
+
+
+def _machines(members: Sequence[Rank]) -> int | None:
+    """Returns the number of machines that the ranks ran on, or None if their traces do not show it."""
+    machines = {rank.machine for rank in members}
+    if None not in machines:
+        return len(machines)
+    return 1 if len({rank.run_id for rank in members}) == 1 else None
 
 
 def _of_group(group: Group, ranks: Sequence[Rank], is_complete: bool) -> Iterator[_Calls]:
@@ -82,31 +90,29 @@ def _of_group(group: Group, ranks: Sequence[Rank], is_complete: bool) -> Iterato
         for message, message_calls in split(members[member].entries.message[rows[member, calls]]).items():
             collective = _collective(members[member].messages[message], members, is_complete)
             call_durations = durations[:, calls[message_calls]]
-            lacks_ranks = len(members) < collective.group_size if collective.group_size else not is_complete
-            yield _Calls(
-                collective,
-                lacks_ranks,
-                call_durations.min(axis=0),
-                (call_durations - call_durations.min(axis=0)).ravel(),
-            )
+            shortest = call_durations.min(axis=0)
+            waits = None if group.lacks_ranks else (call_durations - shortest).ravel()
+            yield _Calls(collective, group.lacks_ranks, shortest, waits)
 
 
 def _unmatched(ranks: Sequence[Rank], matched: Matched) -> Iterator[_Calls]:
-    for rank, transfer in zip(ranks, matched.transfer, strict=True):
-        log = rank.entries.take((transfer == NONE) & (rank.entries.line != NONE))
+    for index, rank in enumerate(ranks):
+        log = rank.entries.take(matched.is_unmatched(index) & (rank.entries.line != NONE))
         for message, rows in split(log.message).items():
             collective = _collective(rank.messages[message], [rank], has_all_ranks=False)
             yield _Calls(collective, collective.group_size != 1, (log.end - log.start)[rows], None)
 
 
 def _row(parts: list[_Calls], profile: Profile | None, timed: Sequence[Timed]) -> Traffic:
-    kind, size, group_size, machines, _ = parts[0].collective
+    kind, size, group_size, machines = parts[0].collective
     times = np.concatenate([part.times for part in parts]) / 1e3
     waits = [part.waits for part in parts if part.waits is not None]
     time_us = float(np.median(times))
     factor = messages.bus_factor(kind, group_size)
-    algbw = None if size is None else size / time_us / 1e3
+    algbw = None if size is None or parts[0].includes_waiting else size / time_us / 1e3
     floor_us, source = ceiling(parts[0].collective, profile, timed, time_us)
+    if parts[0].includes_waiting and size is not None:
+        floor_us, source = None, _UNKNOWN_TRANSFER
     return Traffic(
         kind=kind or "unknown",
         bytes=size,

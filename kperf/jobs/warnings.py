@@ -25,8 +25,10 @@ def warnings(ranks: Sequence[Rank], matched: Matched, world_size: int | None, is
         missing = [number for number in range(min(world_size, _MAX_WORLD_SIZE)) if number not in present]
         texts.append(
             f"Of {world_size:,} ranks, the job lacks {listed_ranks(missing)}. "
-            "If a missing rank is the last to arrive, waiting for it counts as transfer."
+            f"In their groups, transfer cannot be told from waiting for them. {_ALL_RANKS}."
         )
+    elif any(group.lacks_ranks for group in matched.groups):
+        texts.append("Some groups were not found on all their ranks, so transfer cannot be told from waiting in those.")
     texts += _unmatched(ranks, matched)
     if is_cut:
         texts.append(f"Only a run's first {limits.COLLECTIVES_LOGGED:,} collectives are matched.")
@@ -49,11 +51,11 @@ def _unmatched(ranks: Sequence[Rank], matched: Matched) -> list[str]:
         ]
         has_no_peer, is_alone = np.array(facts, bool).reshape(-1, 2)[log.message].T
         is_relevant = (log.line != NONE) & ~is_alone
-        is_unmatched = is_relevant & (matched.transfer[index] == NONE)
+        is_unmatched = is_relevant & matched.is_unmatched(index)
         peerless += int((is_unmatched & has_no_peer).sum())
         if number := int((is_unmatched & ~has_no_peer).sum()):
             unmatched_by_rank[rank.number] = number
-        partly_matched += int((is_relevant & ~is_unmatched & ~matched.is_whole[index]).sum())
+        partly_matched += int((is_relevant & (matched.transfer[index] != NONE) & ~matched.is_whole[index]).sum())
         has_unnamed_groups |= any(not message.group and message.group_size != len(ranks) for message in rank.messages)
     texts = []
     if unmatched_by_rank:

@@ -8,6 +8,7 @@ from kperf.advice import backends, floor_coverage
 from kperf.advice.changes import common_figures
 from kperf.analysis.assessment import Advice, Assessment, Gap, Reason, Verdict, main_reason_for_no_floor
 from kperf.analysis.predictions import WhatIf
+from kperf.analysis.runs import lacks_work
 from kperf.present import findings, launches, step
 from kperf.present.document import Block, Heading, WithCode
 from kperf.records import TRACE_FORMATS
@@ -101,6 +102,11 @@ def gap_text(regime: Regime, gap: Gap) -> str:
             )
         case Reason.OUTDATED:
             return "An older kperf read this run, so it has no findings yet; `kperf refresh` works them out."
+        case Reason.WHOLE_MODEL:
+            return (
+                "llama-bench times whole forward passes, so kperf cannot tell where their time goes. To find out, "
+                "trace one test: `kperf profile --model-config M.gguf -- llama-bench -m M.gguf -r 1 -p 0 -n 16`."
+            )
         case Reason.NO_STEPS:
             return "No step repeats in this trace, so kperf cannot judge its idle time."
         case Reason.NO_SAMPLES:
@@ -151,7 +157,7 @@ def _no_floor(regime: Regime, gap: Gap, amount: str) -> str:
     share = percent(100 * gap.time_us / floor_coverage.own_us(regime, regime.rows))
     reason = main_reason_for_no_floor(gap.rows)
     fix = _how_to_declare_ops(regime) if reason == UNDECLARED else f"For most of it, {reason}."
-    if regime.hardware is None:
+    if regime.hardware is None and not lacks_work(regime.run):
         fix = "The file does not name its GPU: pass --hardware."
     partial_us = floor_coverage.own_us(regime, (row for row in gap.rows if row.floor_us is not None))
     lack = "has only a memory floor" if partial_us > gap.time_us / 2 else "has no floor"

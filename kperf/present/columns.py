@@ -106,6 +106,7 @@ COLUMNS = {
     "in_outlier": Column("in an outlier", lambda value: "yes" if value else ""),
     "wait_us": _time("wait"),
     "compute_us": _time("compute", "The time in which the GPU ran anything other than a collective."),
+    "unmatched_us": _time("transfer or wait", "The time in collectives that were not found on all their ranks."),
     "exposed_comm_us": _time("transfer", "The time in which a collective transferred data and nothing else ran."),
     "other_idle_us": _time("other idle", "The time in which the GPU was idle although work had been launched."),
     "last_arrivals": _count("last in"),

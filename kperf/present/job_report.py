@@ -2,13 +2,13 @@
 
 from statistics import median
 
-from kperf.jobs.ceilings import UNKNOWN_LINK
+from kperf.jobs.ceilings import UNKNOWN_LINK, UNKNOWN_MACHINES
 from kperf.present.document import Block, Heading, Table
 from kperf.queries.frames import Record, records
 from kperf.queries.jobs import JobTables, Verdict
 from kperf.wording import count, duration, listed_ranks, percent, place
 
-RANK_COLUMNS = [
+_RANK_COLUMNS = [
     "rank",
     "run",
     "host",
@@ -39,6 +39,7 @@ _REGIMES_SHOWN = 3
 _MAX_NAMED_REGIMES = 12
 _NOTABLE_OUTLIERS = 1.01  # the mean of all steps over the steady step
 _NOTABLE_WAIT_SHARE = 0.02  # of the step
+_SHOWN_UNMATCHED_SHARE = 0.001  # of the step
 _ABOVE_CEILING_PCT = 105  # a smaller excess is measurement noise
 # In other tables, `rank` is a position in a ranking, and a wait is for the host.
 _JOB_TITLES = {"#": "rank", "wait µs": "waiting µs"}
@@ -49,11 +50,17 @@ def verdict(regime: Verdict) -> list[str]:
     ranks = regime.ranks
     waits_us = [row["wait_us"] for row in ranks if row["wait_us"] is not None and not row["is_straggler"]]
     if not waits_us:
-        return ["No collective is matched between ranks, so kperf cannot say who waits."] if len(ranks) > 1 else []
+        return [_without_waits(ranks)] if len(ranks) > 1 else []
     share = median(waits_us) / median(row["step_us"] for row in ranks)
     per_step = " per step" if ranks[0]["steps"] else ""
     typical_wait = f"{duration(median(waits_us))}{per_step}, or {percent(100 * share)} of the time"
     if not regime.lateness:
+        if _has_notable_unmatched(ranks):
+            unmatched = duration(max(row["unmatched_us"] for row in ranks))
+            return [
+                f"kperf cannot say whether there is a straggler: up to {unmatched}{per_step} may be transfer or "
+                f"waiting. In the other collectives, a typical rank waits {typical_wait}."
+            ]
         if share < _NOTABLE_WAIT_SHARE:
             return [
                 f"There is no straggler, and the ranks hardly wait for each other: a typical rank waits {typical_wait}."
@@ -63,6 +70,34 @@ def verdict(regime: Verdict) -> list[str]:
             f"A typical rank waits {typical_wait}."
         ]
     return [f"{_stragglers_sentence(regime.stragglers)} The others wait {typical_wait}.", regime.lateness.account]
+
+
+def _without_waits(ranks: list[Record]) -> str:
+    latest = max(ranks, key=lambda row: row["last_arrivals"])
+    if not latest["last_arrivals"]:
+        return "No collective is matched between ranks, so kperf cannot say who waits."
+    return (
+        f"Ranks are missing, so kperf cannot say who waits. Of those that are here, rank {latest['rank']} arrives "
+        f"last in {latest['last_arrivals']:,} of {latest['matched']:,} collectives."
+    )
+
+
+def _has_notable_unmatched(ranks: list[Record]) -> bool:
+    return any(row["unmatched_us"] >= _NOTABLE_WAIT_SHARE * row["step_us"] for row in ranks)
+
+
+def step_parts(ranks: list[Record]) -> tuple[list[Record], list[str]]:
+    """Returns the ranks and the columns to show, such that time which may be waiting is not shown as transfer."""
+    if not any(row["unmatched_us"] >= _SHOWN_UNMATCHED_SHARE * row["step_us"] for row in ranks):
+        return ranks, _RANK_COLUMNS
+    columns = list(_RANK_COLUMNS)
+    columns.insert(columns.index("wait_us") + 1, "unmatched_us")
+    transfers_us = (max(row["exposed_comm_us"] - row["unmatched_us"], 0) for row in ranks)
+    rows = [
+        {**row, "exposed_comm_us": None if row["wait_us"] is None else transfer_us}
+        for row, transfer_us in zip(ranks, transfers_us, strict=True)
+    ]
+    return rows, columns
 
 
 def _stragglers_sentence(stragglers: list[Record]) -> str:
@@ -107,10 +142,10 @@ def _job_table(rows: list[Record], names: list[str]) -> Table:
 def rank_blocks(job: JobTables, verdicts: list[Verdict], limit: int) -> list[Block]:
     page: list[Block] = []
     for regime in verdicts[:_REGIMES_SHOWN]:
-        ranks = regime.ranks
+        ranks, columns = step_parts(regime.ranks)
         constant = [name for name in ("run", "host") if len({row[name] for row in ranks}) == 1]
         page += [Heading(place(f"Job {job.name}", ranks[0]["regime"])), headline(regime), *verdict(regime)]
-        page.append(_job_table(_shown_ranks(ranks, limit), [name for name in RANK_COLUMNS if name not in constant]))
+        page.append(_job_table(_shown_ranks(ranks, limit), [name for name in columns if name not in constant]))
         if len(ranks) > limit:
             page.append(
                 f"Of {len(ranks):,} ranks, these are the ones that wait least, the median, "
@@ -129,8 +164,12 @@ def collective_notes(job: JobTables) -> list[str]:
             "A collective's time is the shortest among its ranks, and the rest is waiting. "
             "Bandwidths are defined as in nccl-tests."
         )
-        if any(row["includes_waiting"] for row in rows):
-            notes.append("Where some of a group's ranks are missing, the time may include waiting for them.")
+    if any(row["includes_waiting"] for row in rows):
+        notes.append("Where a group's ranks are missing, the time includes waiting for them, and gives no bandwidth.")
+    if any(row["ceiling"] == UNKNOWN_MACHINES for row in rows):
+        notes.append(
+            'To name the machines, call `profiler.add_metadata("host_name", socket.gethostname())` on each rank.'
+        )
     above_ceiling = [row for row in rows if row["sol_pct"] and row["sol_pct"] > _ABOVE_CEILING_PCT]
     if any(row["ceiling"].startswith("nccl-tests") for row in above_ceiling):
         notes.append("A kernel can beat nccl-tests, whose time for a small message includes the launch overhead.")

@@ -261,8 +261,10 @@ def _unexplained(regime: Regime, line: Timeline, bottleneck: Bottleneck) -> str:
 def _communication(regime: Regime, line: Timeline, bottleneck: Bottleneck) -> str:
     opening = f"Exposed communication takes {percent(100 * bottleneck.share)} of the step"
     if (rank := regime.rank) and rank.wait_us is not None:
-        transfer, waiting = duration(rank.exposed_comm_us), duration(rank.wait_us)
-        return f"{opening}: {transfer} of transfer, and {waiting} of waiting for other ranks."
+        transfer = duration(max(rank.exposed_comm_us - rank.unmatched_us, 0))
+        parts = f"{opening}: {transfer} of transfer, and {duration(rank.wait_us)} of waiting for other ranks."
+        is_known = rank.unmatched_us <= rank.exposed_comm_us / 1000
+        return parts if is_known else f"{parts} Another {duration(rank.unmatched_us)} may be either."
     return f"{opening}. That may be waiting for a late rank: give kperf the traces of all ranks to find out."
 
 

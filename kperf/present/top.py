@@ -5,6 +5,7 @@ import pandas as pd
 from kperf.advice import floor_coverage
 from kperf.analysis.assessment import Assessment
 from kperf.analysis.predictions import WhatIf
+from kperf.analysis.runs import lacks_work
 from kperf.present import advice, step
 from kperf.present.document import Block, Heading, Table, WithCode
 from kperf.present.kernels import expected_columns, known, legend, share_column, varying
@@ -49,7 +50,7 @@ def blind_spot(assessment: Assessment) -> str | None:
         return None
     regime = assessment.regime
     share_pct = 100 * gap.time_us / floor_coverage.own_us(regime, regime.rows)
-    hint = " No GPU is named: ingest with --hardware." if regime.hardware is None else ""
+    hint = " No GPU is named: ingest with --hardware." if regime.hardware is None and not lacks_work(regime.run) else ""
     return f"{share_pct:.0f} % of the GPU time has no whole floor, so the largest rows come first.{hint}"
 
 

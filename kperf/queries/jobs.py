@@ -153,10 +153,9 @@ def ceiling_curves(connection: Connection, tables: JobTables) -> dict[tuple[str,
     for row in rows:
         kind = row["kind"]
         group_size = row["group_size"]
-        spans_machines = (row["machines"] or 1) > 1 or (group_size or 1) > messages.GPUS_IN_A_MACHINE
         points = []
         for size in sizes:
-            collective = Collective(kind, size, group_size, row["machines"], spans_machines)
+            collective = Collective(kind, size, group_size, row["machines"])
             floor_us, source = ceiling(collective, profile, nccl_results, row["time_us"])
             if floor_us and source == row["ceiling"]:
                 points.append((size, (messages.bus_factor(kind, group_size) or 0) * size / floor_us / 1e3))

@@ -19,6 +19,7 @@ from kperf.errors import KperfError
 from kperf.queries import advised
 from kperf.queries.frames import Record, id_list, query, records, valid_id
 from kperf.queries.selection import outdated
+from kperf.records import LLAMA_BENCH
 from kperf.records.counters import SourceLine
 from kperf.records.runs import Finding, GainBasis, Regime, Row
 from kperf.roofline.hardware import Profile
@@ -72,7 +73,8 @@ def explain(connection: Connection, measurement_id: int) -> Explanation:
     if regime and not finding and (shared := _shared_finding(connection, regime, row)):
         finding = shared
     elif regime:
-        cause = _cause(regime, row, has_finding=finding is not None)
+        if regime.run.format != LLAMA_BENCH:
+            cause = _cause(regime, row, has_finding=finding is not None)
         if cause:
             finding = next((finding for finding in own_findings if finding.remedy == cause.remedy), None)
     has_sound_floor = row.bound is not None and "counted" not in row.flags

@@ -23,9 +23,10 @@ TIMINGS = ("trace", "ncu", "benchmark", "record")
 # Peak classes of copies, whose ceiling is the link to the host or to another GPU.
 LINKS = ("host_link", "gpu_link")
 TRACE_FORMATS = ("nsys", "kineto", "rocprof", "xla")
+LLAMA_BENCH = "llama-bench"  # the format whose rows are whole forward passes, and not kernels
 RESULT_FORMATS = (  # rows of named fields
     *("timings", "triton", "nvbench", "google-benchmark", "pytest-benchmark"),
-    *("llama-bench", "tritonbench", "flashinfer", "trtexec"),
+    *(LLAMA_BENCH, "tritonbench", "flashinfer", "trtexec"),
 )
 LOOPS = ("outer", "inner")
 

@@ -25,7 +25,6 @@ KINDS = tuple(_SPELLINGS)
 POINT_TO_POINT = ("send", "recv", "sendrecv")
 ENDS_TOGETHER = ("allreduce", "allgather", "reducescatter", "alltoall", "")  # no rank can finish before all have begun
 IN_SHARES = ("allgather", "reducescatter", "alltoall", "gather", "scatter")  # the trace may give only one rank's part
-GPUS_IN_A_MACHINE = 8  # the maximum, assumed if the trace names no machine
 
 
 class Message(NamedTuple):
@@ -48,12 +47,14 @@ class Message(NamedTuple):
             return self._replace(bytes=self.share * self.group_size)
         return self
 
-    @property
-    def must_span_machines(self) -> bool:
+    def may_share_a_machine(self, gpus: int, world_size: int | None) -> bool:
+        """Returns whether its ranks would be on one machine, if each machine runs `gpus` consecutive ranks."""
+        if self.group_size == 1:
+            return True
         if self.kind in POINT_TO_POINT or not self.group_size:
-            return False
+            return max(world_size or 0, 2) <= gpus
         first = self.first or 0
-        return first // GPUS_IN_A_MACHINE != (first + (self.stride or 1) * (self.group_size - 1)) // GPUS_IN_A_MACHINE
+        return gpus > 0 and first // gpus == (first + (self.stride or 1) * (self.group_size - 1)) // gpus
 
 
 def merged(descriptions: Iterable[Message]) -> Message:

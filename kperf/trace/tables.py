@@ -183,6 +183,7 @@ class World(NamedTuple):
     size: int | None = None
     host: str | None = None
     origin: int = 0  # the trace's time 0, on its machine's clock
+    gpus: int = 0  # how many of its machine's GPUs the file lists
 
 
 class Captures(NamedTuple):

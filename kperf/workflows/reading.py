@@ -15,7 +15,7 @@ from kperf.errors import InputError, KperfError, suggest
 from kperf.ingest import correctness, formats
 from kperf.ingest.counters import source_lines
 from kperf.parsing import files
-from kperf.records import RESULT_FORMATS, TABLE_OPTIONS, Reading, ReadOptions, names
+from kperf.records import LLAMA_BENCH, RESULT_FORMATS, TABLE_OPTIONS, Reading, ReadOptions, names
 from kperf.records.nights import series_name
 from kperf.roofline import ops
 from kperf.roofline.work import with_work
@@ -41,7 +41,7 @@ def read(path: Path, options: ReadOptions) -> Reading:
     if table_flags and reading.format not in RESULT_FORMATS:
         warning = f"Ignored {' and '.join(table_flags)}, since this file is not a table of benchmark results."
         reading = replace(reading, warnings=[*reading.warnings, warning])
-    if options.model_config and not isinstance(parsed, Ordered) and reading.format != "llama-bench":
+    if options.model_config and not isinstance(parsed, Ordered) and reading.format != LLAMA_BENCH:
         warning = "Ignored --model-config, which applies to traces and to llama-bench's results."
         reading = replace(reading, warnings=[*reading.warnings, warning])
     if options.meta:

@@ -122,4 +122,5 @@ def world(export: Export) -> World:
     hosts = column("TARGET_INFO_SYSTEM_ENV", "value", "name = 'Hostname'")
     starts = [start for start in column("TARGET_INFO_SESSION_START_TIME", "utcEpochNs") if isinstance(start, int)]
     origin = starts[0] if starts and 0 < starts[0] < NEVER else 0
-    return World(rank=rank, size=size, host=str(hosts[0]) if hosts else None, origin=origin)
+    gpus = len(column("TARGET_INFO_GPU", "id"))
+    return World(rank=rank, size=size, host=str(hosts[0]) if hosts else None, origin=origin, gpus=gpus)

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import defaultdict
 from collections.abc import Mapping
 
 from kperf import limits
@@ -37,6 +38,7 @@ def read(table: RowTable, options: ReadOptions) -> Reading:
     constant = {name for name in _HARNESS if len({cells.get(name) for cells in cells_by_row}) == 1}
     not_axes = {*_ROLES.values(), *_UNITS, *_RATES, *_NOT_WORKLOAD, *constant}
     rows = [_result(table, row, cells, not_axes) for row, cells in zip(table.rows, cells_by_row, strict=True)]
+    rows = _with_needed_tags(rows)
     warnings = []
     if any(cells.get("allow_output_mismatch", "").lower() == "true" for cells in cells_by_row):
         warnings.append("It ran with --allow_output_mismatch, and does not mark wrong results; the log names them.")
@@ -55,6 +57,24 @@ def _result(table: RowTable, row: TableRow, cells: Mapping[str, str], not_axes: 
         keys={name: cell for name, cell in given.items() if name not in axes},
         stated=_work(table, cells),
     )
+
+
+def _with_needed_tags(rows: list[Result]) -> list[Result]:
+    """Adds `case_tag` to the workloads that only it tells apart, since some flags have no column."""
+
+    def workload(row: Result) -> tuple[object, ...]:
+        return row.cells.get("routine"), *row.axes.items()
+
+    tags = defaultdict(set)
+    for row in rows:
+        tags[workload(row), row.cells.get("backend")].add(row.cells.get("case_tag", ""))
+    ambiguous = {identity for (identity, _), backend_tags in tags.items() if len(backend_tags) > 1}
+    return [
+        row._replace(axes={**row.axes, "case_tag": word(row.cells.get("case_tag") or "None")})
+        if workload(row) in ambiguous
+        else row
+        for row in rows
+    ]
 
 
 def _axis_value(name: str, text: str) -> str:

@@ -14,9 +14,8 @@ from kperf.ingest.results import result_rows, row_table
 from kperf.ingest.results.llama_floors import Judge, Test
 from kperf.ingest.results.result_rows import Result, Results, listed, word
 from kperf.ingest.results.row_table import RowTable, TableRow
-from kperf.records import Reading, ReadOptions, Subject
+from kperf.records import LLAMA_BENCH, Reading, ReadOptions, Subject
 
-FORMAT = "llama-bench"
 _UNITS = dict.fromkeys(("time_ns", "p10_ns", "p90_ns", "avg_ns", "stddev_ns"), "ns")
 # Every other field is a setting, and is part of the shape if the file has several values of it.
 _NOT_SETTINGS = {
@@ -152,7 +151,7 @@ def read(table: RowTable, options: ReadOptions) -> Reading:
         "hardware": "gpu",
         "model": "model_type",
     }
-    return result_rows.read(Results(table.path, FORMAT, rows, roles, table.csv, warnings), options)
+    return result_rows.read(Results(table.path, LLAMA_BENCH, rows, roles, table.csv, warnings), options)
 
 
 def _varying_settings(fields_by_row: Sequence[Mapping[str, str]]) -> list[str]:

@@ -14,7 +14,6 @@ FORMAT = "nccl-tests"
 # A launcher or a log collector may put tags and times before each line.
 _TAGS = (
     r"(\[[^\]\n]*\])*<std(out|err)>:",  # Open MPI's tag, with or without job, rank, host and process
-    r"<stdout [^>\n]*>",  # Open MPI's --xml
     r"\[[^\]\n]*\]:?",  # MPICH's and Intel MPI's -l, torchrun, kubectl, and times in brackets
     r"\([^)\n]*\bpid=[^)\n]*\)",  # Ray and SkyPilot
     r"\w{3} \w{3} +\d+ \d\d:\d\d:\d\d \d{4}",  # Open MPI 4's --timestamp-output
@@ -22,7 +21,7 @@ _TAGS = (
     r"[\w.-]+( \d+)?:(\s|$)",  # srun's --label, flux, jsrun, pdsh, clush and PALS
     r"[\w.-]+\s+\| ",  # docker compose
 )
-_LABEL = re.compile(rf"^(?>\s*(?:{'|'.join(_TAGS)}))+|(&#010;)?</stdout>$")
+_LABEL = re.compile(rf"^(?>\s*(?:{'|'.join(_TAGS)}))+")
 # The test prints a row in parts, and NCCL's own messages may land between them.
 _MESSAGE = re.compile(r"(\[[\d :-]+\] )?([A-Za-z][\w.-]{0,250})?:\d+:\d+ \[\d+\] .*")
 _FOOTER = re.compile(r"#\s*(out of bounds values|avg bus bandwidth|collective test concluded)", re.I)

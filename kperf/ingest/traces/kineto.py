@@ -280,4 +280,5 @@ def read(path: Path, content: str | None = None) -> Trace:
     gpus = {device.id: gpu for device in devices if (gpu := device.reported()).name or gpu.sms}
     common_gpu = next(iter(gpus.values())) if len({(gpu.name, gpu.sms) for gpu in gpus.values()}) == 1 else None
     used = factorize(trace.launches.device)[1].tolist()
+    trace = replace(trace, world=trace.world._replace(gpus=len(devices)))
     return replace(trace, gpus={(0, device): reported for device in used if (reported := gpus.get(device, common_gpu))})

@@ -12,6 +12,7 @@ import apsw
 from kperf.errors import InputError, NotForIngest
 from kperf.ingest import text_formats
 from kperf.ingest.nsys.sqlite_tables import Export
+from kperf.ingest.traces import rocprof
 from kperf.parsing import files
 from kperf.trace.tables import Trace
 
@@ -31,6 +32,10 @@ def read(path: Path) -> Trace:
         command = [program, *convert, "--output-path", folder, "--output-file", "out"]
         process = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
         kernels = next(Path(folder).rglob("*kernel_trace.csv"), None)
+        if kernels:  # the reader takes the markers' texts from the database, if the conversion left them out
+            kernels.with_name(kernels.name.removesuffix("kernel_trace.csv") + rocprof.DATABASE).symlink_to(
+                path.absolute()
+            )
         parsed = text_formats.parse(kernels, files.read_text(kernels)) if kernels and not process.returncode else None
     if not isinstance(parsed, Trace):
         output = (process.stderr + process.stdout).strip()[-600:] or "it printed nothing."

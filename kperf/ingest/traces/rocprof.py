@@ -3,16 +3,21 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
+
+import apsw
 
 from kperf.errors import InputError
 from kperf.ingest.counters import rocprof_counters
 from kperf.ingest.csv_table import CsvRow, CsvTable
+from kperf.ingest.nsys.sqlite_tables import Export
 from kperf.parsing import files
 from kperf.records import ReportedGpu
 from kperf.records.names import natural
 from kperf.trace.builder import Interned, TraceBuilder
 from kperf.trace.tables import NEVER, NONE, THREAD_BITS, Block, Symbol, Trace
+from kperf.wording import count
 
 _KERNELS = "kernel_trace.csv"
 _COUNTERS = "counter_collection.csv"
@@ -21,6 +26,11 @@ _API = "hip_api_trace.csv"
 _AGENTS = "agent_info.csv"
 _COPIES = "memory_copy_trace.csv"
 _REGIONS = "regions_trace.csv"  # `rocpd convert` writes markers and API calls as regions
+DATABASE = "results.db"
+# A database from before August 2026 names a marker after its roctx call, and keeps its text in `extdata`.
+_UNNAMED_MARKER = re.compile(r"roctx(ThreadRange|ProcessRange|RangePush|RangeStart|Mark)A")
+_MARKER_TEXTS = """select tid, start, "end", cast(json_extract(extdata, '$.message') as blob) as text from regions
+    where category like 'MARKER%' and json_valid(extdata) and text is not null"""
 _CALL_COLUMNS = {"function", "thread_id", "start_timestamp", "end_timestamp"}
 # The files of one capture, and the columns that each must have.
 _REQUIRED_COLUMNS = {
@@ -46,7 +56,14 @@ def is_api_trace(columns: set[str]) -> bool:
 def companions(path: Path) -> list[Path]:
     """Returns the other files of the capture. They share a prefix, and each counter pass has its own folder."""
     later = [file for counters in _later_passes(path) for file in (counters, *_siblings(counters, _KERNELS))]
-    return [*_siblings(path), *later]
+    return [*_siblings(path), *later, *filter(None, [_database(path)])]
+
+
+def _database(path: Path) -> Path | None:
+    """Returns the database that `rocpd convert` made the capture's regions from, if it lies beside them."""
+    regions = next((file for file in _siblings(path) if file.name.endswith(_REGIONS)), None)
+    database = regions and regions.with_name(regions.name.removesuffix(_REGIONS) + DATABASE)
+    return database if database and database.is_file() else None
 
 
 def _siblings(path: Path, *more: str) -> list[Path]:
@@ -102,6 +119,30 @@ class _Capture:
         self._queues = Interned()
         self._calls: dict[tuple[int, str | None], int] = {}
         self._has_markers = False
+        self._path = path
+        self._unnamed_markers = 0
+
+    @cached_property
+    def _marker_texts(self) -> dict[tuple[str, int, int], str]:
+        """The texts that `rocpd convert` leaves out, by thread, start and end."""
+        if not (database := _database(self._path)):
+            return {}
+        try:
+            rows = Export(database).rows(_MARKER_TEXTS)
+        except apsw.Error as error:
+            problem = f"its markers cannot be read ({error}); capture again with --output-format csv"
+            raise InputError.at(database.resolve(), None, problem) from error
+        return {(str(thread), start, end): text.decode(errors="replace") for thread, start, end, text in rows}
+
+    def _add_marker(self, row: CsvRow, start: int, end: int) -> None:
+        text: str | None = row.cells["function"]
+        if _UNNAMED_MARKER.fullmatch(row.cells["function"]):
+            text = self._marker_texts.get((row.cells["thread_id"], start, end))
+        if text is None:
+            self._unnamed_markers += 1
+        else:
+            self.builder.range(text, start, end, self._thread(row))
+            self._has_markers = True
 
     def rows(self, suffix: str) -> Iterator[tuple[CsvTable, CsvRow]]:
         if table := self.tables.get(suffix):
@@ -123,8 +164,7 @@ class _Capture:
                     raise source.fault(row.line, "ends before it starts; is the file truncated?")
                 domain = row.cells.get("domain", "").upper()
                 if suffix == _MARKERS or "MARKER" in domain:
-                    self.builder.range(row.cells["function"], start, end, thread)
-                    self._has_markers = True
+                    self._add_marker(row, start, end)
                 elif suffix == _API or "HIP" in domain:
                     call = self.builder.host_call(row.cells["function"], start, end, thread)
                     self._calls[thread >> THREAD_BITS, row.cells.get("correlation_id")] = call
@@ -155,7 +195,14 @@ class _Capture:
                 gpus |= {
                     (process, device): gpu(row.cells["product_name"], *figures) for process in self._processes.values()
                 }
-        warnings = (f"{table.path.name}, {text}" for table in self.tables.values() for text in table.warnings)
+        warnings = [f"{table.path.name}, {text}" for table in self.tables.values() for text in table.warnings]
+        if self._unnamed_markers:
+            database = self._path.name.removesuffix(_KERNELS).removesuffix(_COUNTERS) + DATABASE
+            remedy = f"Put the database that it converted beside this file, as {database}"
+            if _database(self._path):
+                remedy = "Its database lacks them too; capture with --output-format csv"
+            markers = count(self._unnamed_markers, "marker")
+            warnings.append(f"Left out {markers}, since `rocpd convert` did not write their text. {remedy}.")
         return replace(self.builder.build("rocprof"), gpus=gpus).warning(*warnings)
 
 
@@ -225,7 +272,7 @@ def _symbol(table: CsvTable, row: CsvRow) -> Symbol:
 
 def grid(items: Sequence[int | None], workgroup: Sequence[int | None]) -> str:
     """Returns the grid in workgroups, as CUDA counts it. rocprofv3 gives it in work-items."""
-    return "x".join(str(-(-count // size)) for count, size in zip(items, workgroup, strict=True) if count and size)
+    return "x".join(str(-(-total // size)) for total, size in zip(items, workgroup, strict=True) if total and size)
 
 
 def copy_label(direction: str, is_between_agents: bool) -> str:

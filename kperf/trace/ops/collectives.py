@@ -12,9 +12,9 @@ from kperf.trace.builder import Interned
 from kperf.trace.nesting import Moments, innermost, open_at
 from kperf.trace.ops import unattributed
 from kperf.trace.ops.calls import Calls, Site
-from kperf.trace.tables import NONE, Bools, Ints, Notes, Trace
+from kperf.trace.tables import NONE, Bools, Ints, Notes, Trace, World
 
-ACROSS_MACHINES = "its group spans machines, and the link between them is unknown"
+ACROSS_MACHINES = "its group may span machines, since the trace lists too few GPUs for it"
 _WITHIN_A_MACHINE = "its group shares one machine's links"
 
 
@@ -110,17 +110,18 @@ def claim(trace: Trace, calls: Calls, collectives: Carried) -> Calls:
     which, first = group(trace.launches.symbol[rows], message)
     symbols = [trace.symbols[index] for index in trace.launches.symbol[rows[first]].tolist()]
     labels = names.labels(symbol.name for symbol in symbols)
+    world = trace.world._replace(gpus=max(trace.world.gpus, len({device for _, device in trace.gpus})))
     sites = [
-        _with_message(unattributed.site(symbol, labels[symbol.name]), collectives.messages[index])
+        _with_message(unattributed.site(symbol, labels[symbol.name]), collectives.messages[index], world)
         for symbol, index in zip(symbols, message[first].tolist(), strict=True)
     ]
     return calls.claim(rows, sites, which, rows)
 
 
-def _with_message(site: Site, message: Message) -> Site:
+def _with_message(site: Site, message: Message, world: World) -> Site:
     keys = {"collective": message.kind or None, "bytes": message.bytes, "group_size": message.group_size}
     site = replace(site, shape=shapes.render({key: value for key, value in keys.items() if value is not None}))
-    if message.must_span_machines:
+    if not message.may_share_a_machine(world.gpus, world.size):
         return replace(site, work={"bytes": str(message.bytes)}, no_floor=ACROSS_MACHINES)
     work = {"bytes": str(message.bytes), "peak_class": "gpu_link"}
     return replace(site, work=work, no_floor=None, assumption=_WITHIN_A_MACHINE)
