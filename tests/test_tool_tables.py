@@ -138,6 +138,7 @@ def test_a_wide_table_is_refused_before_its_rows_are_read(monkeypatch, header):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
+        (f"```json\n{ARRAY}```\n", "t.txt:2: a JSON array begins here"),
         ('[{"a": 1}, 2]', "item 2 is not a JSON object"),
         ('[{"n": 8, "median_ms": 2.5}]', "a JSON array whose columns kperf does not know"),
         ("op,n,n,time_ms\na,1,1,2\na,1,2,3\n", "t.txt:3: the column 'n' appears twice, with different values"),

@@ -50,6 +50,7 @@ _TOOL_TABLES: list[tuple[Callable[[set[str]], bool], _TableReader]] = [
     (trtexec.is_header, trtexec.read),
 ]
 _JSON_KEY = re.compile(r'"(\w+)"\s*:')
+_LATER_ARRAY = re.compile(r'^\[\s*\{\s*"\w', re.M)
 _HEAD_CHARS = 1 << 14
 _TOML_TABLE = re.compile(r"""^[ \t]*\[\[?[ \t]*["']?(m|hardware|site|op|budget)["']?[ \t]*[\].]""", re.M | re.I)
 
@@ -94,6 +95,9 @@ def parse(path: Path, text: str, options: ReadOptions | None = None) -> Reading 
         return _read_json_rows(path, json_text, options)
     elif trtexec.is_log(text):
         return trtexec.read(trtexec.from_log(path, text), options)
+    elif array := _LATER_ARRAY.search(text, 0, _HEAD_CHARS):
+        line = text.count("\n", 0, array.start()) + 1
+        raise NotForIngest.at(path, line, "a JSON array begins here, below other text; save the array alone")
     elif table := tritonbench.find(path, text):
         return _with_warnings(tritonbench.read(table, options), table)
     elif table := CsvTable.find(path, text, _is_header) or CsvTable.guess(path, text):

@@ -3,6 +3,7 @@
 import gzip
 import hashlib
 import json
+import re
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -133,6 +134,11 @@ def _parse_with_depth_limit(path: Path, parse: Callable[[], Any]) -> Any:
 def tidy(text: str) -> str:
     """Returns the text stripped, and without the no-break spaces that pasting from a web page brings."""
     return text.replace("\xa0", " ").strip()
+
+
+def without_colours(text: str) -> str:
+    """Returns a log without its terminal's colour codes."""
+    return re.sub(r"\x1b\[[\d;]*m", "", text)
 
 
 def folded(table: dict[str, Any]) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from kperf.ingest.results import result_rows, row_table
 from kperf.ingest.results.llama_floors import Judge, Test
 from kperf.ingest.results.result_rows import Result, Results, listed, word
 from kperf.ingest.results.row_table import RowTable, TableRow
+from kperf.parsing import files
 from kperf.records import LLAMA_BENCH, Reading, ReadOptions, Subject
 
 _UNITS = dict.fromkeys(("time_ns", "p10_ns", "p90_ns", "avg_ns", "stddev_ns"), "ns")
@@ -26,7 +27,7 @@ _NOT_SETTINGS = {
 _NOISY_SHARE = 0.1  # of the mean; a larger standard deviation usually means that one repetition was slow
 _MAX_TOKENS = 10**7
 
-_MARKDOWN_HEADER = re.compile(r"^\W*model\s*\|.*\|\s*test\s*\|\s*t/s\W*$", re.I | re.M)
+_MARKDOWN_HEADER = re.compile(r"\|[ *\xa0]*test[ *\xa0]*\|[ *\xa0]*t/s[ *\xa0]*\|", re.I)
 _MARKDOWN_NAMES = {
     **{"model": "model_type", "size": "model_size", "params": "model_n_params", "backend": "backends"},
     **{"ngl": "n_gpu_layers", "ncmoe": "n_cpu_moe", "threads": "n_threads", "sm": "split_mode", "fa": "flash_attn"},
@@ -44,7 +45,7 @@ def is_header(columns: set[str]) -> bool:
 
 
 def is_markdown(text: str) -> bool:
-    return bool(_MARKDOWN_HEADER.search(text))
+    return bool(_MARKDOWN_HEADER.search(files.without_colours(text)))
 
 
 def json_in(text: str) -> str | None:
@@ -63,7 +64,7 @@ def _markdown_rows(path: Path, text: str) -> Iterator[TableRow]:
     """Yields the rows of every table, with the fields that the other formats have."""
     columns: list[str] = []
     devices: dict[int, str] = {}
-    lines = text.split("\n")
+    lines = files.without_colours(text).split("\n")
     for number, line in enumerate(lines, 1):
         if device := _DEVICE.match(line):
             index = int(device[1] or device[3])
@@ -71,7 +72,7 @@ def _markdown_rows(path: Path, text: str) -> Iterator[TableRow]:
         if not line.lstrip().startswith("|"):
             continue
         cells = [cell.strip("* \t\xa0") for cell in line.strip().removeprefix("|").removesuffix("|").split("|")]
-        if _MARKDOWN_HEADER.match(line):
+        if _MARKDOWN_HEADER.search(line):
             columns = [_MARKDOWN_NAMES.get(title.lower(), title.lower()) for title in cells]
         elif _is_rule(line):
             continue

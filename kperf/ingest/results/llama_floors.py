@@ -162,7 +162,7 @@ class Judge:
         if unknown := next((spelling for spelling in spellings if not dtypes.find(spelling)), None):
             return Stated(no_floor=f"kperf does not know the KV cache type {unknown:.40}")
         cache_types = tuple(dict.fromkeys(map(dtypes.canonical, spellings)))
-        identity = (test.name, test.batch, test.micro_batch, cache_types, *test.gpus)
+        identity = (test.name, test.batch, test.micro_batch, cache_types, test.setting("model_size"), *test.gpus)
         if identity not in self._stated:
             self._stated[identity] = self._total(config, test, cache_types)
         return self._stated[identity]
@@ -221,6 +221,8 @@ class Judge:
         assumptions = []
         if not test.gpus:
             assumptions.append("it ran on one GPU")
+        if not test.setting("model_size"):
+            assumptions.append("it ran this model")
         if len(cache_types) > 1:
             assumptions.append("keys and values have as many elements")
         if len(passes) - test.generated > -(-test.prompt // test.batch):

@@ -7,6 +7,7 @@ from pathlib import Path
 from kperf import limits
 from kperf.errors import InputError
 from kperf.ingest.rejects import Rejects
+from kperf.parsing import files
 from kperf.records import Measurement, Origin, Reading, Stated, Subject, Times, messages, shapes
 from kperf.wording import count
 
@@ -25,7 +26,6 @@ _LABEL = re.compile(rf"^(?>\s*(?:{'|'.join(_TAGS)}))+")
 # The test prints a row in parts, and NCCL's own messages may land between them.
 _MESSAGE = re.compile(r"(\[[\d :-]+\] )?([A-Za-z][\w.-]{0,250})?:\d+:\d+ \[\d+\] .*")
 _FOOTER = re.compile(r"#\s*(out of bounds values|avg bus bandwidth|collective test concluded)", re.I)
-_COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _HEADER = re.compile(r"#\s+size\s+count\s+type\b.*\balgbw\s+busbw", re.I)
 _DEVICE = re.compile(
     r"#\s+Rank\s+(\d+)\s+(?:Group\s+(\d+)\s+)?Pid\s+\d+\s+on\s+(\S+)\s+device\s+\d+\s+\[.*?\](.*)", re.I
@@ -55,8 +55,8 @@ def _tests(text: str) -> list[_Test]:
     """Returns the file's tables, without line prefixes and with rows rejoined that NCCL's log messages interrupted."""
     tests = [_Test()]
     is_interrupted = False
-    for number, raw in enumerate(text.replace("\xa0", " ").split("\n"), 1):
-        line = _LABEL.sub("", _COLOUR.sub("", raw)).strip()
+    for number, raw in enumerate(files.without_colours(text).replace("\xa0", " ").split("\n"), 1):
+        line = _LABEL.sub("", raw).strip()
         line, messages_cut = _MESSAGE.subn("", line) if "NCCL" in line else (line, 0)
         if is_interrupted and not _ROW.match(line + " ") and not line.startswith("#"):
             first, begun = tests[-1].rows[-1]

@@ -176,7 +176,8 @@ def _refusal(table: RowTable) -> InputError:
         timed = [column for column in figures if _has_fractions(table, column)]
         wide_flags = " --unit UNIT"
     if table.csv and len(timed) > 1:
-        shape = flag("column", "shape", ",".join(columns[: columns.index(timed[0]) or 1]))
+        x_columns = columns[: columns.index(timed[0])] or [column for column in columns if column not in timed]
+        shape = flag("column", "shape", ",".join(x_columns) or "NAME")
         flags.append(f"(or, if it has a column for each implementation, with {shape}{wide_flags})")
     problem = f"is {table.kind} whose columns kperf does not know: {listed(columns, 30)}"
     return NotForIngest.at(table.path, None, f"{problem}. If each row has a time, ingest it with {' '.join(flags)}")

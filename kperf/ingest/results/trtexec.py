@@ -9,6 +9,7 @@ from kperf.errors import InputError
 from kperf.ingest.results import result_rows, row_table
 from kperf.ingest.results.result_rows import Result, Results
 from kperf.ingest.results.row_table import RowTable
+from kperf.parsing import files
 from kperf.records import Reading, ReadOptions, Stated
 from kperf.wording import count
 
@@ -36,7 +37,7 @@ def from_log(path: Path, text: str) -> RowTable:
     gpu = ""
     title_line = None  # set while inside a profile
     layout = None
-    for number, raw in enumerate(text.split("\n"), 1):
+    for number, raw in enumerate(files.without_colours(text).split("\n"), 1):
         line = _LOG_TAG.sub("", raw).replace("\xa0", " ").strip()
         if device := _DEVICE.match(line):
             gpu = device[1]
