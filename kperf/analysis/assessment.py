@@ -11,7 +11,7 @@ from kperf.advice.advisor import LARGE_PCT, MIN_GAIN_PCT
 from kperf.analysis.findings import is_advised, timed_excess_us
 from kperf.records import LLAMA_BENCH, TRACE_FORMATS, names
 from kperf.records.runs import Finding, Regime, Row
-from kperf.records.steps import PYTORCH_STACKS, WARM_UP, Breakdown, Step, Timeline
+from kperf.records.steps import ENGINES, LLAMA_CPP, PYTORCH_STACKS, WARM_UP, Breakdown, Step, Timeline
 
 REGIMES_SHOWN = 8
 
@@ -285,7 +285,9 @@ def _gaps_in_time(regime: Regime, line: Timeline, unexplained_us: float) -> list
     gaps = [] if line.samples else [Gap(Reason.NO_SAMPLES)]
     idle_us = line.real_step_us - line.steady_busy_us - unexplained_us
     comm_us = line.breakdown().comm_us
-    if idle_us > _LARGE * line.real_step_us:
+    # An engine's idle time gets a finding only if an option removes it, so the lack of one proves less.
+    max_idle_share = _NOTABLE if line.stack in (*ENGINES, LLAMA_CPP) else _LARGE
+    if idle_us > max_idle_share * line.real_step_us:
         gaps.append(Gap(Reason.IDLE, idle_us))
     elif comm_us > _LARGE * line.steady_us:
         gaps.append(Gap(Reason.COMMUNICATION, comm_us))
