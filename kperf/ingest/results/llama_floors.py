@@ -18,7 +18,6 @@ from kperf.roofline.hardware import Catalog
 from kperf.wording import duration
 
 _NO_MODEL = "its model is not described; pass its GGUF file as --model-config"
-_ALL_LAYERS = 99  # llama.cpp's conventional -ngl for "all"
 _CPU_BACKENDS = {"cpu", "blas", "zendnn"}
 _OLD_GPU_FLAGS = ("cuda", "opencl", "vulkan", "kompute", "metal", "sycl")  # before the field `backends`
 _UNSET = ("", "0", "false", "none")
@@ -120,12 +119,12 @@ class _Work(NamedTuple):
     flops: Counter[str]  # by peak class
 
 
-def _why_no_floor(test: Test) -> str | None:
+def _why_no_floor(test: Test, layers: int) -> str | None:
     """Returns why one GPU's limit does not apply to the test."""
     if test.is_on_cpu:
         return "its weights are on the CPU"
-    if 0 < test.gpu_layers < _ALL_LAYERS:
-        return f"-ngl {test.gpu_layers} may keep layers on the CPU; run with -ngl {_ALL_LAYERS}"
+    if 0 < test.gpu_layers <= layers:  # the output head counts as one more
+        return f"-ngl {test.gpu_layers} keeps layers on the CPU; run with -ngl {layers + 1}"
     if reason := next((reason for name, reason in _OTHER_WORK.items() if test.setting(name) not in _UNSET), None):
         return reason
     is_remote = "rpc" in test.setting("backends") and test.setting("devices") in ("", "auto")
@@ -153,7 +152,7 @@ class Judge:
             self._contradictions.append(InputError.at(self._path, test.line, contradiction))
             return Stated(no_floor="it ran another model than --model-config describes")
         self._has_matched = True
-        if reason := _why_no_floor(test):
+        if reason := _why_no_floor(test, len(self._model(config, "fp16").layers) if config else 0):
             return Stated(no_floor=reason)
         if not config:
             return Stated(no_floor=_NO_MODEL)
@@ -172,7 +171,7 @@ class Judge:
         if self._contradictions and not self._has_matched:
             raise self._contradictions[0]
         warnings = []
-        if ignored := [name for name in ("batch", "context", "kv_dtype", "tp") if getattr(self._options, name)]:
+        if ignored := [name for name in ("batch", "context", "kv_dtype", "tp", "ep") if getattr(self._options, name)]:
             flags = " and ".join(f"--{name.replace('_', '-')}" for name in ignored)
             warnings.append(f"Ignored {flags}, since llama-bench states each test's settings.")
         if self._tighter:
@@ -184,7 +183,7 @@ class Judge:
 
     def _model(self, config: Path, cache_type: str) -> Model:
         if cache_type not in self._models:
-            self._models[cache_type] = model_config.read(config, cache_type, 1)
+            self._models[cache_type] = model_config.read(config, cache_type, own_families=self._options.families)
         return self._models[cache_type]
 
     def _contradiction(self, config: Path, test: Test) -> str | None:
