@@ -29,20 +29,33 @@ from kperf.dashboard.pages import (
 from kperf.db.store import Connection, Store
 from kperf.errors import KperfError, NoDatabase
 
-_PAGES = {
-    "/overview": ("Overview", overview.layout),
-    "/timeline": ("Timeline", timeline.layout),
-    "/": ("Kernels", kernels.layout),
-    "/roofline": ("Roofline", roofline.layout),
-    "/what-if": ("What if", what_if.layout),
-    "/ranks": ("Ranks", ranks.layout),
-    "/compare": ("Compare", compare.layout),
-    "/history": ("History", history.layout),
-    "/implementations": ("Implementations", implementations.layout),
-    "/experiments": ("Experiments", experiments.layout),
-    "/runs": ("Runs", runs.layout),
-    "/sql": ("SQL", sql.layout),
-    "/measurement": ("", measurement.layout),
+_LAYOUTS = {
+    "/overview": overview.layout,
+    "/timeline": timeline.layout,
+    "/": kernels.layout,
+    "/roofline": roofline.layout,
+    "/ranks": ranks.layout,
+    "/what-if": what_if.layout,
+    "/experiments": experiments.layout,
+    "/implementations": implementations.layout,
+    "/compare": compare.layout,
+    "/history": history.layout,
+    "/runs": runs.layout,
+    "/sql": sql.layout,
+    "/measurement": measurement.layout,
+}
+# The menu: for each task, the paths and titles of its pages.
+_MENU = {
+    "Find what is slow": {
+        "/overview": "Overview",
+        "/timeline": "Timeline",
+        "/": "Kernels",
+        "/roofline": "Roofline",
+        "/ranks": "Ranks",
+    },
+    "Choose a change": {"/what-if": "What if", "/experiments": "Experiments", "/implementations": "Implementations"},
+    "Catch regressions": {"/compare": "Compare", "/history": "History"},
+    "See the data": {"/runs": "Runs", "/sql": "SQL"},
 }
 _PAGES_WITH_SCOPE = ("/overview", "/timeline", "/", "/roofline", "/what-if")
 _CONTENT_SECURITY_POLICY = "default-src 'self' data: blob: 'unsafe-inline' 'unsafe-eval'; frame-ancestors 'self'"
@@ -175,22 +188,24 @@ def _shell(database: str) -> Any:
 
 
 def _navigation(current: str, scope: Mapping[str, str]) -> list[Any]:
-    """Returns the menu's links. The browser adds the last chosen run and regime: see assets/navigation.js."""
+    """Returns the menu's links, by task. The browser adds the last chosen run and regime: see assets/navigation.js."""
 
-    def params(path: str) -> Mapping[str, str]:
-        return scope if path in _PAGES_WITH_SCOPE else {}
+    def link(path: str, title: str) -> Any:
+        params = scope if path in _PAGES_WITH_SCOPE else {}
+        return dcc.Link(title, href=ui.url(path, **params), className="current" if path == current else "")
 
-    return [
-        dcc.Link(title, href=ui.url(path, **params(path)), className="current" if path == current else "")
-        for path, (title, _) in _PAGES.items()
-        if title
-    ]
+    def group(task: str, pages: Mapping[str, str]) -> Any:
+        links = html.Div([link(path, title) for path, title in pages.items()])
+        label: Any = {"aria-label": task}
+        return html.Div([html.Small(task), links], role="group", className="task", **label)
+
+    return [group(task, pages) for task, pages in _MENU.items()]
 
 
 def _page(store: Store, path: str, params: ui.Params) -> ui.Page:
-    if path not in _PAGES:
+    if path not in _LAYOUTS:
         return ui.Page(ui.notice("There is no such page.", "bad"))
-    _, layout = _PAGES[path]
+    layout = _LAYOUTS[path]
     result = _guarded(store, lambda connection: layout(connection, params), path)
     return result if isinstance(result, ui.Page) else ui.Page(result)
 
@@ -203,5 +218,5 @@ def _guarded(store: Store, build: Callable[[Connection], Any], path: str = "/") 
     except NoDatabase:
         return ui.nothing_ingested()
     except KperfError as error:
-        menu_title, _ = _PAGES[path]
-        return [ui.notice(str(error), "bad"), ui.link("Start again", path if menu_title else "/")]
+        is_in_menu = any(path in pages for pages in _MENU.values())
+        return [ui.notice(str(error), "bad"), ui.link("Start again", path if is_in_menu else "/")]

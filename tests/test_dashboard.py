@@ -32,6 +32,17 @@ def test_every_page_opens_from_the_menu_and_fits(page):
         assert page.evaluate("document.documentElement.scrollWidth") <= 1280
 
 
+@on_one_engine
+def test_the_menu_is_grouped_by_task_and_follows_the_keyboard(page):
+    page.open("/runs")
+    expect(page.get_by_role("group", name="Catch regressions").get_by_role("link")).to_have_text(["Compare", "History"])
+    assert page.locator("header").bounding_box()["height"] < 60  # one row
+    page.locator("nav").get_by_text("History").focus()
+    for key in ("Tab", "Tab", "Enter"):
+        page.keyboard.press(key)
+    expect(page.locator("nav .current")).to_have_text("SQL")
+
+
 def test_pickers_set_the_address_and_back_restores_the_view(page):
     page.open("/")
     pick(page, "Regime", "decode")
