@@ -5,7 +5,7 @@ import pytest
 from kperf.errors import KperfError
 from kperf.records import shapes
 from kperf.roofline.ops import OpLibrary, bundled
-from tests.support import record, steps, write
+from tests.support import PyTorch, record, steps, write
 
 # 64 tokens choose 8 of 128 experts. An expert has 37.7 MB, which an H200 reads in 8.38 µs.
 TOKENS, TOP_K, EXPERTS, HIDDEN, INTER = 64, 8, 128, 4096, 1536
@@ -105,6 +105,17 @@ def test_skewed_routing_keeps_its_floor_and_claims_nothing(either):
     ) in " ".join(either("advise").stdout.split())
     assert "Faster than their expected time" in either("top").stdout
     assert "unknown: it beats its expected time" in either("explain", row["id"]).stdout
+
+
+@pytest.mark.parametrize(("name", "is_idle_named"), [("step[DECODE bs=8]", True), ("step", False)])
+def test_an_engine_whose_gpu_is_a_tenth_idle_is_never_near_its_limit(cli, name, is_idle_named):
+    trace = PyTorch()
+    for now in range(0, 4000, 1000):
+        trace.range(name, now, now + 999)
+        trace.range("read bytes=4000000000", now + 1, now + 9)
+        trace.kernel("read", now + 10, now + 910, now + 2, grid=4096)
+    output = cli("advise", trace.save("engine")).stdout
+    assert ("kperf finds no fix for that" in output) == is_idle_named
 
 
 def test_a_kernel_near_its_expected_time_is_neither_tuned_nor_cleared(cli):

@@ -140,7 +140,7 @@ def test_a_floor_that_mixes_roofs_is_flagged_with_the_tighter_limit():
         ({"backends": "", "cuda": 0, "gpu_info": ""}, "on the CPU"),
         ({"n_gpu_layers": 0}, "on the CPU"),
         ({"devices": "none"}, "on the CPU"),
-        ({"n_gpu_layers": 20}, "-ngl 20 may keep layers on the CPU"),
+        ({"n_gpu_layers": 20}, "-ngl 20 keeps layers on the CPU"),
         ({"n_cpu_moe": 4}, "-ncmoe"),
         ({"no_kv_offload": True}, "-nkvo"),
         ({"tensor_buft_overrides": "exps=CPU"}, "-ot"),
