@@ -1,4 +1,4 @@
-"""Simulates the gate on a nightly benchmark, and prints its false alarms and its power for docs/accuracy.md.
+"""Simulates the gate on a nightly benchmark, and prints its false alarms and its power for docs/ci.md.
 
 Usage: python benchmarks/gate.py [NIGHTS]
 """

@@ -1,4 +1,4 @@
-"""Limits on input. Each is above what real files need; docs/formats.md lists them."""
+"""Limits on input. Each is above what real files need."""
 
 import os
 

@@ -24,7 +24,7 @@ _READER_DATA = (
     "vocabulary.toml",
 )
 _ADVICE_DATA = ("backends.toml", "efficiencies.toml", "remedies.toml")
-_PROSE_KEYS = ("assumes", "expected_if", "no_floor", "origin")  # that they are set matters, but their wording does not
+_PROSE_KEYS = ("assumes", "expected_if", "no_floor", "origin", "summary")  # their wording does not matter
 
 
 @cache

@@ -1,11 +1,15 @@
 """Prints docs/cli.md from the commands' own help: python scripts/cli_reference.py > docs/cli.md"""
 
 import inspect
+import re
+from collections import Counter
 
 import click
 
 from kperf.cli import main
 
+_TYPE_NAMES = re.compile(r" (TEXT|INTEGER|FLOAT)( RANGE)?$")
+_RANGE = re.compile(r"\[[\d.<=]*x[<>=][^]]*\]|; [\d.<=]*x[<>=][^];]*")
 INTRO = """\
 # Commands
 
@@ -15,6 +19,7 @@ Every command takes `--db PATH_OR_URL` (else `KPERF_DB`, else `./kperf.db`). Tho
 `--format table|csv|json|markdown`. JSON is a list of objects, unrounded, with the column names of the
 [views](sql.md). In CSV, text that a spreadsheet would run as a formula gets a leading apostrophe.
 Results go to stdout; progress, warnings and errors go to stderr. In tables, `?` means unknown.
+Options that several commands take are described [at the end](#shared-options).
 
 | Exit code | Meaning |
 |---|---|
@@ -26,28 +31,50 @@ Results go to stdout; progress, warnings and errors go to stderr. In tables, `?`
 """
 
 
-def sections(group, parent):
+def commands(group, parent):
     for name, command in group.commands.items():
         context = click.Context(command, parent, name)
-        usage = " ".join([context.command_path, *command.collect_usage_pieces(context)])
-        about = click.formatting.wrap_text(inspect.cleandoc(command.help), 110, preserve_paragraphs=True)
-        yield f"## {context.command_path}\n\n`{usage}`\n\n{about}\n"
-        shown = [
-            p
-            for p in command.params
-            if isinstance(p, click.Option) and (p.expose_value or p.name not in ("db", "format"))
-        ]
-        records = [[cell.replace("|", "\\|") for cell in option.get_help_record(context)] for option in shown]
-        if records:
-            yield "| Option | Meaning |\n|---|---|\n" + "".join(
-                f"| `{flags}` | {' '.join(text.split())} |\n" for flags, text in records
-            )
+        yield context
         if isinstance(command, click.Group):
-            yield from sections(command, context)
+            yield from commands(command, context)
+
+
+def options(context):
+    """Returns the flags and the help of each option, other than those that the introduction describes."""
+    shown = (
+        option
+        for option in context.command.params
+        if isinstance(option, click.Option) and (option.expose_value or option.name not in ("db", "format"))
+    )
+    records = (option.get_help_record(context) for option in shown)
+    return [(_TYPE_NAMES.sub("", flags), " ".join(_RANGE.sub("", text).split())) for flags, text in records]
+
+
+def listed(records):
+    return "".join(f"- `{flags}`: {text}\n" for flags, text in records)
+
+
+def section(context, shared):
+    command = context.command
+    usage = " ".join([context.command_path, *command.collect_usage_pieces(context)]).replace(" [OPTIONS]", "")
+    about = click.formatting.wrap_text(inspect.cleandoc(command.help), 120, preserve_paragraphs=True)
+    own = [record for record in options(context) if record not in shared]
+    others = ", ".join(
+        f"`{flags.split()[0].rstrip(',')}`" for flags, text in options(context) if (flags, text) in shared
+    )
+    parts = [f"## `{usage}`\n", f"{about}\n", listed(own), f"Shared: {others}.\n" if others else ""]
+    return "\n".join(filter(None, parts))
 
 
 def reference():
-    return "\n".join([INTRO, *sections(main, click.Context(main, info_name="kperf"))])
+    contexts = list(commands(main, click.Context(main, info_name="kperf")))
+    uses = Counter(record for context in contexts for record in options(context))
+    # Of several meanings of one flag, only the most common is shared.
+    by_flag = {record[0].split()[0]: record for record, number in reversed(uses.most_common()) if number > 1}
+    shared = sorted(by_flag.values())
+    return "\n".join(
+        [INTRO, *(section(context, shared) for context in contexts), "## Shared options\n", listed(shared)]
+    )
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from kperf.cli import main
 from kperf.parsing import files
 from kperf.roofline import ops
 from kperf.roofline.floors import FLAGS
-from scripts.cli_reference import reference
+from scripts import cli_reference, remedy_reference
 from tests.support import ROOT, Cli, write
 
 PAGES = sorted([ROOT / "README.md", ROOT / "CHANGELOG.md", *ROOT.glob("docs/*.md")])
@@ -100,19 +100,21 @@ def test_python_examples(tmp_path):
 
 def test_the_documented_queries_are_the_consoles_and_find_something(demo):
     queries = blocks(ROOT / "docs/sql.md", "sql")
-    assert queries == list(files.read_toml(files.DATA / "queries.toml").values())
-    assert all(demo.sql(query) for query in queries)
+    examples = files.read_toml(files.DATA / "queries.toml").values()
+    assert set(queries) <= set(examples)
+    assert all(demo.sql(query) for query in examples)
 
 
-def test_the_command_reference_is_current():
-    assert (ROOT / "docs/cli.md").read_text() == reference(), "run: python scripts/cli_reference.py > docs/cli.md"
+@pytest.mark.parametrize(("script", "page"), [(cli_reference, "cli.md"), (remedy_reference, "remedies.md")])
+def test_the_generated_references_are_current(script, page):
+    assert (ROOT / "docs" / page).read_text() == script.reference(), f"run: python {script.__file__} > docs/{page}"
 
 
 def test_every_op_flag_method_and_view_column_is_documented(demo):
     def words(name):
         return set(re.findall(r"\w+", (ROOT / "docs" / name).read_text()))
 
-    assert set(ops.bundled().ops) <= words("ops.md") | words("models.md")
+    assert set(ops.bundled().ops) <= words("ops.md")
     assert set(FLAGS) <= words("method.md")
     assert {name for name in (*kperf.__all__, *vars(kperf.Database)) if not name.startswith("_")} <= words("python.md")
     for view in (

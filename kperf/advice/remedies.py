@@ -37,6 +37,7 @@ class Remedy(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     id: str
     kind: str
+    summary: tuple[str, str]  # what the trace shows, and the fix, for the manual
     title: str  # names the problem
     action: str  # names the change, in a few words
     evidence: str

@@ -4,8 +4,7 @@ Each constant is marked with its origin:
 
 - [hardware] follows from the architecture.
 - [judgement] was chosen while the rules were written against the development set, which is nine memory-bound CUDA
-  kernels on an H100. No measurement of the constant itself is on record: only the resulting predictions were checked,
-  as docs/accuracy.md reports.
+  kernels on an H100. No measurement of the constant itself is on record: only the resulting predictions were checked.
 - [adjusted] is a judgement that was added after a wrong diagnosis on the held-out set.
 - [fitted] was chosen with measured times in view: those of the public programs in benchmarks/answers/wild-cuda.csv, and
   of benchmarks/programs/classics.cu.
