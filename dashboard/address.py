@@ -1,7 +1,7 @@
 """Builds and parses URLs. Every page lies directly below one root, to which a proxy may add any prefix."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 from urllib.parse import parse_qsl, quote, urlencode
 
@@ -27,6 +27,11 @@ def url(path: str, /, **params: Any) -> str:
     query = urlencode({key: value for key, value in params.items() if value is not None})
     root: str = g.get("root", "") if has_app_context() else ""
     return f"{root}{path}?{query}" if query else root + path
+
+
+def to_measurement(row: Mapping[str, Any]) -> str:
+    """Returns the row's URL. With the row's key, it still works after the run is read again and the id changes."""
+    return url("/measurement", id=row["id"], **({"run": row["run"], "row": row["key"]} if row.get("key") else {}))
 
 
 def relative(index: str) -> str:

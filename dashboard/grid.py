@@ -8,7 +8,8 @@ import dash_ag_grid as dag
 from dash import html
 
 from kperf.dashboard import grid_filters
-from kperf.dashboard.address import Params, url
+from kperf.dashboard.address import Params
+from kperf.dashboard.address import to_measurement as to_measurement
 from kperf.present.columns import cells_by_column, column
 from kperf.present.document import Table, plain
 from kperf.queries.frames import Record
@@ -16,7 +17,7 @@ from kperf.roofline.floors import FLAGS
 from kperf.wording import count
 
 _RENDERERS = {"sol_pct": "Sol", "flags": "Flags", "lines": "Lines"}
-_RENDERERS |= dict.fromkeys(("verdict", "ratio_band", "sol_band", "step", "section", "agrees"), "Mark")
+_RENDERERS |= dict.fromkeys(("verdict", "ratio_band", "sol_band", "step", "result", "section", "agrees"), "Mark")
 # These columns share the width that the others leave.
 _ELASTIC = (
     "label",
@@ -46,6 +47,8 @@ _NARROW_GRID_PX = 700  # a narrower grid has room to spare
 _MAX_TEXT_PX = 420
 _SOL_COLUMN_PX = 104
 _BLANK_COLUMN_FLEX = 60
+_PARAGRAPH_FLEX = 1000
+_PARAGRAPH_STYLE = {"lineHeight": "20px", "paddingBlock": "6px", "wordBreak": "normal"}
 _MIN_ELASTIC_PX = 130
 _MIN_ELASTIC_PX_BY_NAME = {"label": 200, "job": 100, "source_file": 90}
 
@@ -60,11 +63,6 @@ _MARK_PX = 18  # for a verdict's sign and bold letters
 _SORTED_HEADER_PADDING_PX = 40  # including the arrow
 
 Link = Callable[[Record], str]
-
-
-def to_measurement(row: Record) -> str:
-    """Returns the row's URL. With the row's key, it still works after the run is read again and the id changes."""
-    return url("/measurement", id=row["id"], **({"run": row["run"], "row": row["key"]} if "key" in row else {}))
 
 
 def _longest(cells: Sequence[str]) -> int:
@@ -123,6 +121,8 @@ def grid(
         definition["getQuickFilterText"] = {"function": "''" if index else "params.data.s"}
         if key == link_column:
             definition["cellRenderer"] = "Link"
+        elif key == "warning":  # whole sentences
+            definition |= {"wrapText": True, "autoHeight": True, "cellStyle": _PARAGRAPH_STYLE, "flex": _PARAGRAPH_FLEX}
         elif key in wrapped:
             width_px = min(_longest(cells), _MAX_WRAPPED_LENGTH) * 4 + 36  # half the letters, and room for a word break
             definition |= {"cellRenderer": "Wrapped", "flex": width_px, "minWidth": width_px, "width": None}
@@ -186,10 +186,9 @@ def _definition(name: str, index: int, title: str, numeric: bool, cells: list[st
 
 
 def _grid(name: str, data: list[Record], definitions: list[dict[str, Any]], params: Params, **props: Any) -> Any:
-    sorted_by, _, direction = params.get(f"sort-{name}", "").rpartition(":")
-    for definition in definitions:
-        if definition["colId"] == sorted_by and direction in ("asc", "desc"):
-            definition["sort"] = direction
+    by_column = {definition["colId"]: definition for definition in definitions}
+    for priority, (key, direction) in enumerate(grid_filters.sort_order(name, by_column, params)):
+        by_column[key] |= {"sort": direction, "sortIndex": priority}
     widths_px = [definition.get("width") or definition["flex"] for definition in definitions]
     if sum(widths_px) < _NARROW_GRID_PX or not any("flex" in definition for definition in definitions):
         for definition, width_px in zip(definitions, widths_px, strict=True):  # all columns share the spare room

@@ -5,6 +5,7 @@
     slower: ["▲", "bad"], faster: ["▼", "good"], same: ["=", "quiet"], unknown: ["?", "quiet"],
     added: ["+", "bad"], removed: ["−", "good"], ahead: ["▲", "good"], behind: ["▼", "bad"], level: ["=", "quiet"],
     suspect: ["!", "bad"], "at ceiling": ["✓", "good"], "not rated": ["", "quiet"], NO: ["×", "bad"],
+    wrong: ["×", "bad"], crashed: ["×", "bad"],
     plan: ["●", "quiet"], outside: ["◆", "bad"],
   };
 
@@ -64,8 +65,8 @@
     },
     rememberSort({ api, context, source }) {
       if (source !== "uiColumnSorted") return;
-      const column = api.getColumnState().find((state) => state.sort);
-      kperf.remember({ [`sort-${context.name}`]: column ? `${column.colId}:${column.sort}` : null });
+      const sorted = api.getColumnState().filter((state) => state.sort).sort((one, other) => one.sortIndex - other.sortIndex);
+      kperf.remember({ [`sort-${context.name}`]: sorted.map(({ colId, sort }) => `${colId}:${sort}`).join(",") || null });
     },
   };
 })();

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from kperf.dashboard.address import to_measurement
 from kperf.dashboard.figures import style
 from kperf.present.changes import row_names
 from kperf.queries.frames import Record
@@ -31,7 +32,7 @@ def _trace(verdict: str, rows: dict[int, Record]) -> dict[str, Any]:
             "thickness": 1.5,
         },
         "marker": {"color": colour, "symbol": symbol, "size": 10},
-        "customdata": [row["id"] for row in rows.values()],
+        "customdata": [row["id"] and to_measurement(row) for row in rows.values()],
         "hovertext": [
             style.lines(row["label"], short_shape(row["shape"]), row["regime"], f"{row['change_pct']:+.1f} %")
             for row in rows.values()

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
+from kperf.dashboard.address import to_measurement
 from kperf.dashboard.figures import style
 from kperf.dashboard.figures.labels import Labels
 from kperf.queries.frames import Record, records
@@ -93,7 +94,7 @@ def _points(rows: list[Record], point: Point) -> list[dict[str, Any]]:
             traces.append(_trace(section_rows, point, name, mode="markers", marker=marker, hoverinfo="skip"))
             section_rows = sorted(section_rows, key=_size)  # among equally near points, Plotly picks the last
             links = {
-                "customdata": [row["id"] for row in section_rows],
+                "customdata": list(map(to_measurement, section_rows)),
                 "hovertext": list(map(_hover, section_rows)),
                 **style.HOVER,
             }

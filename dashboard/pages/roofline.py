@@ -11,7 +11,7 @@ def layout(connection: Connection, params: ui.Params) -> ui.Page:
     scope = scopes.resolve(connection, params)
     if scope is None:
         return ui.Page(ui.nothing_ingested())
-    rows = scope.selection.rows
+    rows = scope.selection.rows.assign(key=scope.selection.rows["id"].map(scope.keys))
     cards = [
         ui.card(title, ui.plot(f"roofline-{index}", figure), note=f"{note} Click a point to open it.")
         for index, (title, figure, note) in enumerate(plots(rows, inventory.profiles_of(connection, rows)))

@@ -1,12 +1,13 @@
 """The SQL page: a read-only console, with the schema and examples."""
 
 from decimal import Decimal
+from functools import partial
 from typing import Any
 
 import dash_mantine_components as dmc
 from dash import html
 
-from kperf.dashboard import ui
+from kperf.dashboard import grid_filters, ui
 from kperf.dashboard.grid import raw_grid
 from kperf.db import readonly
 from kperf.db.store import Connection
@@ -26,15 +27,16 @@ def run(connection: Connection, query: str) -> readonly.Result:
 
 def as_shown(result: readonly.Result, params: ui.Params) -> list[Any]:
     """Returns the rows in the order of the grid, whose columns are named c0, c1 and so on."""
-    key, _, direction = params.get("sort-result", "").rpartition(":")
-    if (index := {f"c{index}": index for index in range(len(result.columns))}.get(key)) is None:
-        return list(result.rows)
+    indices = {f"c{index}": index for index in range(len(result.columns))}
+    rows = list(result.rows)
+    for key, direction in reversed(grid_filters.sort_order("result", indices, params)):  # each sort is stable
+        rows.sort(key=partial(_sort_key, indices[key]), reverse=direction == "desc")
+    return rows
 
-    def order(row: Any) -> tuple[bool, float, str]:
-        is_number = isinstance(row[index], int | float | Decimal)
-        return row[index] is not None, row[index] if is_number else 0, "" if is_number else raw_text(row[index])
 
-    return sorted(result.rows, key=order, reverse=direction == "desc")
+def _sort_key(index: int, row: Any) -> tuple[bool, float, str]:
+    is_number = isinstance(row[index], int | float | Decimal)
+    return row[index] is not None, row[index] if is_number else 0, "" if is_number else raw_text(row[index])
 
 
 def layout(connection: Connection, params: ui.Params) -> ui.Page:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from urllib.parse import quote
 
 import pandas as pd
-from sqlalchemy import Connection, select
+from sqlalchemy import ColumnElement, Connection, select
 
 from kperf.advice import row_gains
 from kperf.advice.remedies import Text
@@ -169,15 +169,30 @@ def kernel_names(connection: Connection, ids: Iterable[int]) -> dict[int, list[s
 
 def row_keys(connection: Connection, run_id: int) -> dict[int, str]:
     """Returns a short key for each measurement id. Unlike the id, the key stays the same when the run is read again."""
+    return _keys(connection, schema.measurement.c.run_id == run_id)
+
+
+def with_keys(connection: Connection, table: pd.DataFrame) -> pd.DataFrame:
+    """Adds `run` and `key` to rows that have a measurement's `id`, so that links to them outlast a new reading."""
+    found = query(
+        connection, f"SELECT id, run_id, run, label FROM all_kernels WHERE id IN ({id_list(table['id'].dropna())})"
+    )
+    columns = schema.measurement.c
+    keys = _keys(connection, columns.run_id.in_(set(found["run_id"].tolist())) & columns.label.in_(set(found["label"])))
+    runs = dict(zip(found["id"].tolist(), found["run"], strict=True))
+    return table.assign(run=table["id"].map(runs), key=table["id"].map(keys))
+
+
+def _keys(connection: Connection, condition: ColumnElement[bool]) -> dict[int, str]:
     columns = schema.measurement.c
     identifying = ("process", "device", "regime", "phase", "label", "shape", "impl", "workload")
-    statement = select(columns.id, *(columns[name] for name in identifying)).where(columns.run_id == run_id)
-    occurrences: Counter[str] = Counter()
+    statement = select(columns.id, columns.run_id, *(columns[name] for name in identifying)).where(condition)
+    occurrences: Counter[tuple[int, str]] = Counter()
     keys = {}
-    for id_, *identity in connection.execute(statement.order_by(columns.position)):
+    for id_, run_id, *identity in connection.execute(statement.order_by(columns.position)):
         text = repr(identity)
-        occurrences[text] += 1
-        keys[id_] = "r" + hashlib.sha256(f"{text}{occurrences[text]}".encode()).hexdigest()[:9]
+        occurrences[run_id, text] += 1
+        keys[id_] = "r" + hashlib.sha256(f"{text}{occurrences[run_id, text]}".encode()).hexdigest()[:9]
     return keys
 
 
