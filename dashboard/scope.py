@@ -7,8 +7,9 @@ from typing import Any
 import pandas as pd
 
 from kperf.dashboard import ui
+from kperf.dashboard.address import to_measurement
 from kperf.db.store import Connection
-from kperf.errors import NoMatch
+from kperf.errors import KperfError, NoMatch
 from kperf.name_matching import choose
 from kperf.present.kernels import varying, with_lines
 from kperf.queries import inventory, jobs, kernels, provenance, top
@@ -20,7 +21,7 @@ NO_REGIME = "(no regime)"
 _ALL_REGIMES = "(all regimes)"
 _ALL_RANKS = "(all)"
 # The keys of the URL that lose their meaning when another step, or another run, is chosen.
-_STEP_KEYS = "rows findings listed sample zoom"
+_STEP_KEYS = "rows findings highlight listed sample zoom"
 _RUN_KEYS = f"version rank regime plan {_STEP_KEYS}"
 _MAX_TOOLTIP_KERNELS = 32
 _MAX_RUN_ID = 2**31 - 1  # a larger id from the URL would overflow PostgreSQL's integer
@@ -47,10 +48,13 @@ class Scope:
             rows.append(row | {"key": self.keys[row["id"]], "tip": tooltip})
         return rows
 
-    def ticked(self, params: ui.Params) -> list[Finding]:
+    def measurement_url(self, row_id: int) -> str:
+        return to_measurement({"id": row_id, "run": self.run["run"], "key": self.keys[row_id]})
+
+    def ticked(self, params: ui.Params, key: str = "findings") -> list[Finding]:
         if not (self.focus and self.focus.regime.steps):
             return []
-        positions = ui.whole_numbers(params, "findings")
+        positions = ui.whole_numbers(params, key)
         return [finding for finding in self.focus.regime.findings if finding.position in positions]
 
     def part(self) -> str | None:
@@ -65,9 +69,13 @@ class Scope:
         part = self.part()
         return [ui.notice(f"This page shows the largest part of the selection: {part}.")] if part else []
 
-    def page(self, *content: Any) -> ui.Page:
+    def as_drawn(self) -> ui.Params:
+        """Returns the parameters by which a later request finds this scope, and notices that its findings changed."""
         fingerprint = _fingerprint(self.focus)
-        pinned = self.params | ({"listed": fingerprint} if fingerprint else {})
+        return self.params | ({"listed": fingerprint} if fingerprint else {})
+
+    def page(self, *content: Any) -> ui.Page:
+        pinned = {"plan": None, **self.as_drawn()}  # a plan that does not apply leaves the URL
         return ui.Page([self.pickers, *map(ui.notice, self.selection.notes), *content], pinned, self.params)
 
 
@@ -128,9 +136,11 @@ def resolve(connection: Connection, params: ui.Params) -> Scope | None:
         focus = _focus(connection, selection, lane)
 
     selection.notes += regime_notes
-    if params.get("findings") and params.get("listed") not in (None, _fingerprint(focus)):
+    if (params.get("findings") or params.get("highlight")) and params.get("listed") not in (None, _fingerprint(focus)):
         selection.notes.append("The findings have changed since this link was saved, so check which ones are selected.")
-    chosen |= {"run": run["run"], "regime": shown_regime, "plan": selection.plan or NO_PLAN}
+    chosen |= {"run": run["run"], "regime": shown_regime}
+    if selection.plan or params.get("plan") == NO_PLAN:  # the lack of a plan is no choice: one may be added later
+        chosen["plan"] = selection.plan or NO_PLAN
     if not run["is_current"]:
         chosen["version"] = str(run["run_id"])
         ingested_at = str(run["ingested_at"])[:19]  # up to the seconds
@@ -152,10 +162,20 @@ def resolve(connection: Connection, params: ui.Params) -> Scope | None:
         ui.picker("run", "Run", run["run"], [*runs, run["run"]], _RUN_KEYS, 220),
         ui.picker("rank", "Rank", chosen["rank"], rank_options, _STEP_KEYS, 90) if len(lanes) > 1 else None,
         ui.picker("regime", "Regime", shown_regime, regime_options, _STEP_KEYS, 220),
-        ui.picker("plan", "Plan", chosen["plan"], [*plans, NO_PLAN], "", 170),
+        ui.picker("plan", "Plan", chosen.get("plan", NO_PLAN), [*plans, NO_PLAN], "", 170),
     ]
     names = provenance.kernel_names(connection, selection.rows["id"])
     return Scope(chosen, selection, focus, ui.row(*pickers), names, run, provenance.row_keys(connection, run["run_id"]))
+
+
+def resolve_again(connection: Connection, drawn: ui.Params, ticked: list[str]) -> Scope:
+    """Returns the scope of a page that is open, whose run may have been ingested again since `as_drawn`."""
+    scope = resolve(connection, drawn)
+    if scope is None or scope.focus is None or scope.params["regime"] != drawn["regime"]:
+        raise KperfError("The run no longer has these measurements. Reload the page.")
+    if ticked and drawn.get("listed") != _fingerprint(scope.focus):
+        raise KperfError("The run's findings have changed since this page was loaded. Reload the page.")
+    return scope
 
 
 def _narrowed_runs(facets: pd.DataFrame, chosen: ui.Params) -> tuple[dict[str, list[str]], dict[str, int]]:

@@ -16,7 +16,8 @@ from kperf.errors import KperfError
 DROPDOWN: Any = {"width": "max-content", "position": "bottom-start", "keepMounted": False}
 MAX_OPTIONS = 200  # that a drop-down lists at once; typing finds the others
 _PICKER_PADDING_PX = 56
-_PICKER_LETTER_PX = 7.4
+_PICKER_LETTER_PX = 7.6
+_PICKER_WIDE_LETTER_PX = 10.5  # capitals, digits and signs
 _CLEAR_BUTTON_PX = 24
 _MAX_PICKER_PX = 1200
 _MAX_DIGITS = 17  # a longer number could overflow the database's integers
@@ -26,8 +27,9 @@ Meter = tuple[Any, list[Any], str]  # a name, the bars to draw over each other, 
 
 class Page(NamedTuple):
     content: Any
-    pinned: Mapping[str, str] = {}  # the defaults that it chose, which go into the URL so that a link keeps its view
+    pinned: Mapping[str, str | None] = {}  # the defaults that it chose, for the URL to keep; None removes a key
     scope: Mapping[str, str] = {}  # the run and regime that the menu's pages about a step should open
+    forgets: bool = False  # a choice that the browser remembers is gone
 
 
 def link(text: str, path: str, /, **params: Any) -> Any:
@@ -110,7 +112,7 @@ def picker(
     options = list(dict.fromkeys(options))
     shown = titles.get(value, value) if titles and value else value or ""
     # The picker grows to show the whole value, because names may differ only at their ends.
-    fitting_px = _PICKER_PADDING_PX + (_CLEAR_BUTTON_PX if unset else 0) + round(_PICKER_LETTER_PX * len(shown))
+    fitting_px = _PICKER_PADDING_PX + (_CLEAR_BUTTON_PX if unset else 0) + _text_px(shown)
     encoded_keeps = " ".join(f"x{choice.encode().hex()}" for choice in keeps)
     return dmc.Select(
         id={"param": name, "was": (value or "").encode().hex(), "resets": resets, "keeps": encoded_keeps},
@@ -126,6 +128,11 @@ def picker(
         clearable=bool(unset),
         placeholder=unset,
     )
+
+
+def _text_px(text: str) -> int:
+    narrow = sum(letter.islower() or letter in " .,:()" for letter in text)
+    return round(_PICKER_LETTER_PX * narrow + _PICKER_WIDE_LETTER_PX * (len(text) - narrow))
 
 
 def form(path: str, *fields: Any, button: str, kind: str = "controls") -> Any:

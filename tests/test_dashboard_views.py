@@ -179,7 +179,7 @@ def test_runs_lists_every_warning_of_the_ingest(own, cli):
     warnings = re.findall(r"^warning: m.toml: (.*)", said, re.M)
     assert len(warnings) == 2
     own.open("/runs")
-    expect(own.locator("main li")).to_have_text([f"m {text}".replace("`", "") for text in warnings])
+    expect(own.locator('.ag-row [col-id="warning"]')).to_have_text([text.replace("`", "") for text in warnings])
 
 
 @on_one_engine
@@ -296,6 +296,6 @@ def test_a_saved_address_outlasts_a_new_reading_and_a_new_plan(own, cli):
     cli("plan", "add", "new", "--from-run", "legacy")
     own.goto(saved)
     expect(own.locator(".ag-row-selected")).to_have_count(2)
-    expect(picker(own, "Plan")).to_have_value("none")
+    expect(picker(own, "Plan")).to_have_value("new")
     own.open(address)
     expect(own.locator("h1")).to_have_text(name)

@@ -17,8 +17,10 @@
   function attach(canvas, data) {
     const context = canvas.getContext("2d"), tip = document.getElementById("timeline-tip");
     const [first, last] = data.extent;
-    const saved = (new URLSearchParams(location.search).get("zoom") || "").split(",").map(Number);
-    let [from, to] = saved.length === 2 && saved[0] < saved[1] ? saved : data.extent;
+    // A zoom belongs to the step that it was made in. In another, it could show nothing.
+    const [savedFrom, savedTo, savedStep = data.step] = (new URLSearchParams(location.search).get("zoom") || "").split(",").map(Number);
+    const isZoomed = savedStep === data.step && Math.max(savedFrom, first) < Math.min(savedTo, last);
+    let [from, to] = isZoomed ? [Math.max(savedFrom, first), Math.min(savedTo, last)] : data.extent;
     let height = AXIS, pending = false, drag = null, saving;
     data.tracks.forEach((track, index) => {
       track.opens = track.section !== data.tracks[index - 1]?.section;
@@ -116,7 +118,7 @@
       to = from + span;
       redraw();
       clearTimeout(saving);
-      const zoom = span < last - first ? `${from.toFixed(3)},${to.toFixed(3)}` : null;
+      const zoom = span < last - first ? `${from.toFixed(3)},${to.toFixed(3)},${data.step}` : null;
       saving = setTimeout(() => canvas.isConnected && kperf.remember({ zoom }), 200);
     }
 
@@ -138,7 +140,7 @@
 
     function hover(event) {
       const slice = drag?.moved ? null : sliceAt(event);
-      canvas.style.cursor = slice?.id ? "pointer" : "grab";
+      canvas.style.cursor = slice?.href ? "pointer" : "grab";
       tip.hidden = !slice;
       if (!slice) return;
       tip.textContent = [slice.name, `${duration(slice.time)}, from ${duration(slice.start)}`, ...slice.lines].join("\n");
@@ -163,9 +165,9 @@
       hover(event);
     };
     canvas.onpointerup = (event) => {
-      const id = drag && !drag.moved && sliceAt(event)?.id;
+      const href = drag && !drag.moved && sliceAt(event)?.href;
       drag = null;
-      if (id) kperf.go(`measurement?id=${id}`);
+      if (href) kperf.go(href);
     };
     canvas.onpointercancel = () => (drag = null);
     canvas.onpointerleave = () => (tip.hidden = true);

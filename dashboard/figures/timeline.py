@@ -1,5 +1,6 @@
 """Converts a sample step to the arrays that assets/timeline.js draws."""
 
+from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
 
@@ -9,6 +10,7 @@ from kperf.records.sample import Series
 from kperf.trace.builder import Interned
 from kperf.wording import duration, estimate, short_shape
 
+Link = Callable[[Any], str | None]  # from a measurement's id to its URL
 _DARK_TEXT = "#14181f"
 _LIGHT_TEXT = "#ffffff"
 _MAX_NAME_LENGTH = 200
@@ -54,12 +56,12 @@ def _launch_colour_and_tooltip(picture: Picture, row_index: int) -> tuple[str, l
     return UNRATED["no floor"], [title, "It has no floor."]
 
 
-def _appearance(picture: Picture, span: Slice) -> dict[str, Any]:
+def _appearance(picture: Picture, span: Slice, link: Link) -> dict[str, Any]:
     """Returns the colours and texts of a slice. `keeps` means that it is not dimmed while a finding is highlighted."""
     look: dict[str, Any] = {"name": span.name[:_MAX_NAME_LENGTH], "marked": span.is_marked}
     if span.row is not None:
         row = picture.rows[span.row]
-        look["id"] = row.id
+        look["href"] = link(row.id)
         look["colour"], look["lines"] = _launch_colour_and_tooltip(picture, span.row)
         # A label such as `gate_up_proj` says more than a kernel's name, but one such as `aten::mm` says less.
         if row.kind == "op" and "::" not in row.label:
@@ -69,6 +71,9 @@ def _appearance(picture: Picture, span: Slice) -> dict[str, Any]:
         lines = ["The GPU is idle while the host runs this call."] if span.name else []
         look |= {"name": look["name"] or cause, "colour": colour, "lines": lines, "keeps": True}
     else:
+        if span.kind == "frame":  # its path starts like that of every other frame
+            path, _, function = span.name.rpartition(": ")
+            look["caption"] = f"{function} {path.rpartition('/')[2]}"[:_MAX_NAME_LENGTH]
         colour = _HOST_COLOURS.get(span.kind, _RANGE_COLOUR)
         look |= {"colour": colour, "lines": [span.kind], "keeps": "call" not in span.kind}
     return look | {"ink": _LIGHT_TEXT if look["colour"] in _DARK_COLOURS else _DARK_TEXT}
@@ -102,7 +107,7 @@ def _curve(name: str, series: Series, delay_us: float) -> dict[str, Any]:
     }
 
 
-def drawing(picture: Picture) -> dict[str, Any]:
+def drawing(picture: Picture, link: Link = lambda _: None) -> dict[str, Any]:
     sections = {"host": "Host", "gpu": "GPU"}
     delay_us = 0.0
     host_ends_us = [_end_us(track) for track in picture.tracks if track.section == "host" and track.slices]
@@ -133,9 +138,10 @@ def drawing(picture: Picture) -> dict[str, Any]:
         extents_us.append((picture.begin_us, picture.begin_us + picture.replayed_us))
     return {
         "tracks": [*tracks[:stream_count], *curves, *tracks[stream_count:]],
-        "looks": [_appearance(picture, Slice(0, 0, *fields)) for fields in appearances],
+        "looks": [_appearance(picture, Slice(0, 0, *fields), link) for fields in appearances],
         "dims": any(is_marked for *_, is_marked in appearances),
         "sections": sections,
+        "step": picture.number,
         "ends": {"replay": picture.begin_us + picture.replayed_us} if picture.replayed_us else {},
         "extent": [min(start for start, _ in extents_us), max(picture.end_us, *(end for _, end in extents_us))],
     }

@@ -53,8 +53,8 @@ def layout(connection: Connection, params: ui.Params) -> ui.Page:
 
 def update_prediction(connection: Connection, params: ui.Params, ticked: list[str]) -> Any:
     """Returns the prediction for the findings that are ticked in the browser."""
-    scope = scopes.resolve(connection, params)
-    return _prediction(connection, scope, list(map(int, ticked))) if scope else None
+    scope = scopes.resolve_again(connection, params, ticked)
+    return _prediction(connection, scope, list(map(int, ticked)))
 
 
 def _side_by_side(left: Any, right: Any) -> Any:
@@ -117,7 +117,7 @@ def _findings_card(connection: Connection, scope: scopes.Scope, assessment: Asse
         "What to change",
         *map(ui.notice, advice.verdict(assessment)),
         ui.hint(f"{untraced} The gains below refer to that step.") if untraced else None,
-        dcc.Store("overview-scope", data=scope.params),
+        dcc.Store("overview-scope", data=scope.as_drawn()),
         html.Div(_prediction(connection, scope, ticked), id="replayed"),
         dmc.CheckboxGroup(articles, id="ticked", value=list(map(str, ticked))),
         *map(ui.hint, advice.underfilled(assessment) + advice.hints(assessment)),
@@ -142,7 +142,7 @@ def _finding_article(
     head: list[Any] = [title]
     if can_replay:
         position = str(finding.position)
-        link = ui.link("Show in the timeline", "/timeline", **scope.params, findings=position, sample="")
+        link = ui.link("Show in the timeline", "/timeline", **scope.params, highlight=position, sample="")
         head = [dmc.Checkbox(label=title, value=position), link]
     bars = [
         ui.bar(finding.gain_high_us, scale_us, "pale"),
@@ -172,7 +172,7 @@ def _prediction(connection: Connection, scope: scopes.Scope, positions: list[int
 
 
 def _replay_link(scope: scopes.Scope, positions: list[int], text: str) -> Any:
-    view = {"findings": ",".join(map(str, positions)), "replay": "shown", "sample": "", "zoom": ""}
+    view = {"highlight": ",".join(map(str, positions)), "replay": "shown", "sample": "", "zoom": ""}
     return ui.link(text, "/timeline", **scope.params, **view)
 
 

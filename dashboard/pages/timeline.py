@@ -13,7 +13,7 @@ from kperf.db.store import Connection
 from kperf.errors import KperfError
 from kperf.present import findings
 from kperf.queries import timeline
-from kperf.records.runs import Regime
+from kperf.records.runs import Finding, Regime
 from kperf.wording import count, duration, percent
 
 _USAGE = "Hold Ctrl and scroll to zoom, and drag to move, or use +, − and the arrow keys. Click a launch to open it."
@@ -21,6 +21,7 @@ _SERIES_NOTES = {
     "bandwidth": "DRAM is the sampled bandwidth, up to its peak.",
     "memory": "Tensors is the memory that PyTorch has allocated, on the host's clock.",
 }
+_NO_FINDING = "none"
 _ZOOM_KEYS = {"Zoom in": "+", "Zoom out": "-", "Whole step": "0"}
 
 
@@ -34,17 +35,17 @@ def layout(connection: Connection, params: ui.Params) -> ui.Page:
         return scope.page(ui.empty("No timeline", str(error)))
     assert scope.focus
     regime = scope.focus.regime
-    view = {name: params[name] for name in ("findings", "replay", "sample") if params.get(name)}
+    view = {name: params[name] for name in ("findings", "highlight", "replay", "sample") if params.get(name)}
     controls = ui.row(
-        *_finding_pickers(regime, view),
+        *_finding_pickers(scope, regime, params),
         _step_class_picker(picture),
         ui.download("timeline.json", {}, "Download for Perfetto", **scope.params, **view),
     )
     notices = [
         ui.notice(f"{findings.sentence(finding, regime.gain_basis)} {finding.change}")
-        for finding in scope.ticked(params)
+        for finding in _highlighted(scope, params)
     ]
-    return scope.page(*scope.narrowed(), controls, _timeline_card(regime, picture), *notices)
+    return scope.page(*scope.narrowed(), controls, _timeline_card(scope, regime, picture), *notices)
 
 
 def picture_of(connection: Connection, scope: scopes.Scope, params: ui.Params) -> timeline.Picture:
@@ -53,21 +54,31 @@ def picture_of(connection: Connection, scope: scopes.Scope, params: ui.Params) -
         raise KperfError(timeline.NO_SAMPLE)
     regime = scope.focus.regime
     sample_index = next(iter(ui.whole_numbers(params, "sample")), None)
-    positions = [finding.position for finding in scope.ticked(params)]
+    positions = [finding.position for finding in _highlighted(scope, params)]
     with_replay = bool(params.get("replay") and regime.steps)
     return timeline.picture(connection, regime, positions, with_replay, sample_index)
 
 
-def _finding_pickers(regime: Regime, view: ui.Params) -> list[Any]:
+def _highlighted(scope: scopes.Scope, params: ui.Params) -> list[Finding]:
+    """Returns the findings to highlight. They have their own key, so that looking at one leaves the ticks alone."""
+    return scope.ticked(params, "highlight" if params.get("highlight") else "findings")
+
+
+def _finding_pickers(scope: scopes.Scope, regime: Regime, params: ui.Params) -> list[Any]:
     if not regime.steps or not regime.findings:
         return []
-    titles = {str(finding.position): ui.without_backticks(findings.title(finding)) for finding in regime.findings}
-    chosen = view.get("findings")
-    if chosen and chosen not in titles:  # a link from the overview may name several
-        titles[chosen] = f"Findings {chosen}"
+
+    def option(chosen: list[Finding]) -> str:
+        return ",".join(str(finding.position) for finding in chosen) or _NO_FINDING
+
+    titles = {_NO_FINDING: _NO_FINDING}
+    titles |= {str(finding.position): ui.without_backticks(findings.title(finding)) for finding in regime.findings}
+    shown = option(_highlighted(scope, params))
+    for several in (option(scope.ticked(params)), shown):
+        titles.setdefault(several, f"Findings {several}")
     return [
-        ui.picker("findings", "Highlight a finding", chosen, titles, "sample", width=420, unset="none", titles=titles),
-        ui.picker("replay", "Replayed step", view.get("replay"), ["shown"], width=130, unset="hidden"),
+        ui.picker("highlight", "Highlight a finding", shown, titles, "sample", width=420, titles=titles),
+        ui.picker("replay", "Replayed step", params.get("replay") or None, ["shown"], width=130, unset="hidden"),
     ]
 
 
@@ -81,7 +92,7 @@ def _step_class_picker(picture: timeline.Picture) -> Any:
     return ui.picker("sample", "Class of steps", str(picture.sample), titles, "zoom", width=150, titles=titles)
 
 
-def _timeline_card(regime: Regime, picture: timeline.Picture) -> Any:
+def _timeline_card(scope: scopes.Scope, regime: Regime, picture: timeline.Picture) -> Any:
     canvas_key = uuid4().hex  # by which assets/timeline.js matches the data to this canvas
     attributes: dict[str, Any] = {"data-key": canvas_key, "aria-label": "Timeline of the sample step"}
     canvas = html.Canvas(id="timeline", tabIndex=0, **attributes)
@@ -89,7 +100,7 @@ def _timeline_card(regime: Regime, picture: timeline.Picture) -> Any:
         _title(regime, picture),
         _legend(picture),
         html.Div([canvas, html.Div(id="timeline-tip", hidden=True)], className="timeline"),
-        dcc.Store("timeline-data", data=figures.drawing(picture) | {"key": canvas_key}),
+        dcc.Store("timeline-data", data=figures.drawing(picture, scope.measurement_url) | {"key": canvas_key}),
         aside=[html.Button(text, value=key, className="button zoom") for text, key in _ZOOM_KEYS.items()],
         note=_note(regime, picture),
     )
@@ -128,5 +139,5 @@ def _note(regime: Regime, picture: timeline.Picture) -> str:
         if series.is_reduced:
             notes.append(f"It is reduced to {len(series.values):,} points, each the maximum of its segment.")
     if picture.hidden:
-        notes.append(f"Nested too deeply to show: {count(picture.hidden, 'range')}.")
+        notes.append(f"Not drawn: {count(picture.hidden, 'range')} that only wrap others, or are nested too deeply.")
     return " ".join(notes)

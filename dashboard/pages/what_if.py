@@ -39,7 +39,7 @@ def layout(connection: Connection, params: ui.Params) -> ui.Page:
         page.append(ui.notice(f"This URL names {count(missing, 'row')} that the run no longer has here.", "warn"))
     return scope.page(
         *page,
-        dcc.Store("what-if-scope", data=scope.params),
+        dcc.Store("what-if-scope", data=scope.as_drawn()),
         ui.card(
             "Target speed of light",
             _target_slider(target_sol_pct),
@@ -58,11 +58,13 @@ def update_prediction(
     target_sol_pct: float,
     ticked: list[str],
 ) -> Any:
-    """Returns the prediction for the browser's controls. The grid reports only ids until its selection changes."""
-    scope = scopes.resolve(connection, params)
-    if scope is None or scope.focus is None:
-        return None
-    row_ids = [row["id"] for row in selected] if isinstance(selected, list) else list(map(int, selected["ids"]))
+    """Returns the prediction for the browser's controls. The grid reports only keys until its selection changes."""
+    scope = scopes.resolve_again(connection, params, ticked)
+    assert scope.focus
+    keys = [row["key"] for row in selected] if isinstance(selected, list) else selected["ids"]
+    row_ids, missing = _selected_rows(scope, scope.focus.group("ranked"), {"rows": ",".join(keys)})
+    if missing > 0:
+        return ui.notice(f"The run no longer has {missing} of the ticked rows. Reload the page.", "warn")
     return _prediction(connection, scope.focus, row_ids, target_sol_pct, list(map(int, ticked)))
 
 
@@ -103,8 +105,8 @@ def _rows_grid(scope: scopes.Scope, rows: pd.DataFrame, selected_ids: list[int],
         ("label", to_measurement),
         options={"rowSelection": {"mode": "multiRow"}},
         searched=False,
-        getRowId="'' + params.data.id",
-        selectedRows={"ids": list(map(str, selected_ids))},
+        getRowId="params.data.key",
+        selectedRows={"ids": [scope.keys[row_id] for row_id in selected_ids]},
     )
 
 
@@ -112,7 +114,6 @@ def _prediction(
     connection: Connection, focus: top.Focus, row_ids: list[int], target_sol_pct: float, positions: list[int]
 ) -> Any:
     regime = focus.regime
-    row_ids = focus.rows.loc[focus.rows["id"].isin(row_ids), "id"].tolist()
     result = what_if.what_if(connection, regime, positions, row_ids, target_sol_pct)
     if not result:
         return ui.notice("These rows state no share of a regime's time, so their effect on a step is unknown.")

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -18,8 +19,10 @@ from kperf.records.sample import SampleStep, Series
 from kperf.replay.constants import OVERHEAD
 from kperf.replay.edits import Edit
 from kperf.replay.engine import Played
+from kperf.replay.regime import Replay
 
-_MAX_RANGE_DEPTH = 12  # per thread; deeper ranges are counted but not drawn
+_MAX_RANGE_DEPTH = 12  # per thread; what does not fit is counted but not drawn
+_WRAPPER_SHARE = 0.9  # a Python frame that spends this much of its time in one call only wraps that call
 _MAX_NAMED_GAPS = 300  # only the longest gaps are named
 _SITE_KINDS = ("loader", "blocking call", "op", "call", "frame", "module", "range")  # most informative first
 _WHOLE_STEP_SHARE = 0.95  # a range that covers this much of the step does not explain a gap
@@ -45,6 +48,11 @@ class Track(NamedTuple):
     slices: list[Slice]
 
 
+class _Thread(NamedTuple):
+    ranges: list[Slice]
+    calls: list[Slice]
+
+
 class Picture(NamedTuple):
     """Everything needed to draw one step."""
 
@@ -53,7 +61,7 @@ class Picture(NamedTuple):
     end_us: float
     tracks: list[Track]
     rows: Sequence[Row]  # the run's rows by position, followed by rows for the calls that the replay changes
-    hidden: int  # the number of ranges that are nested too deeply to show
+    hidden: int  # the number of ranges, mostly Python frames, that are left out for lack of room
     replayed_us: float | None
     is_part: bool  # the sample is only part of a step that is too large to store whole
     series: Mapping[str, Series]  # bandwidth and memory, where the trace has them
@@ -98,7 +106,7 @@ def picture(
 ) -> Picture:
     """Returns the tracks of one sample step. `positions` are the findings to mark, and to fix in the replay.
 
-    `index` chooses among the classes of steps. By default, the first sample that the findings change is shown.
+    `index` chooses among the classes of steps. By default, it is the one in which the findings save the most.
     """
     if not (rank := rank_samples(regime)):
         raise KperfError(NO_SAMPLE)
@@ -106,14 +114,15 @@ def picture(
     changes = predictions.changes(regime, advisor, positions) if advisor else []
     edits = advisor.estimator.combined(changes) if advisor else [Edit()] * len(rank.samples)
     if index is None or index >= len(edits):
-        index = next((index for index, edit in enumerate(edits) if edit != Edit()), 0)
+        index = _sample_that_gains_most(advisor.replay, edits) if advisor else 0
     sample = rank.samples[index]
     edit = edits[index]
     rows = list(regime.run.rows)
-    edited_calls = {*edit.host, *edit.pauses, *edit.unblocked}
+    edited_calls = {call for change in changes for call in _targeted_calls(change.edits[LIKELY][index])}
     launches = _launch_slices(sample, rows, edit, edited_calls)
-    host_tracks, hidden = _host_tracks(sample, edited_calls)
-    tracks = [*_stream_tracks("gpu", sample, launches), Track("gpu", "idle", _gap_slices(sample, host_tracks))]
+    host_slices = _host_slices(sample, edited_calls)
+    host_tracks, hidden = _host_tracks(host_slices, sample.host_end / 1e3)
+    tracks = [*_stream_tracks("gpu", sample, launches), Track("gpu", "idle", _gap_slices(sample, host_slices))]
     played = advisor.replay.played(index, edits, OVERHEAD.likely) if advisor and replay else None
     if played:
         launches, rows = _with_replayed_rows(sample, launches, played, rows, _launches_with_new_work(changes, index))
@@ -133,6 +142,29 @@ def picture(
         sample=index,
         classes=list(map(_class_of, rank.samples)),
     )
+
+
+def _sample_that_gains_most(replay: Replay, edits: Sequence[Edit]) -> int:
+    """Returns the index of the class of steps that contributes the most to the edits' gain."""
+    edited = [index for index, edit in enumerate(edits) if edit != Edit()]
+    if len(edited) < 2:
+        return next(iter(edited), 0)
+
+    def weighted_gain_us(index: int) -> float:
+        before_us = replay.played(index, [Edit()] * len(edits), OVERHEAD.likely).period_us
+        after_us = replay.played(index, edits, OVERHEAD.likely).period_us
+        return round(replay.weights[index] * (before_us - after_us), 3)
+
+    return max(edited, key=weighted_gain_us)
+
+
+def _targeted_calls(edit: Edit) -> set[int]:
+    """Returns the host calls that one finding is about.
+
+    If it changes launches, then the shorter pauses around them are a side effect, which may reach the whole step.
+    """
+    pauses = () if edit.durations else edit.pauses
+    return {*edit.host, *edit.unblocked, *pauses}
 
 
 def _launch_slices(sample: SampleStep, rows: Sequence[Row], edit: Edit, edited_calls: Collection[int]) -> list[Slice]:
@@ -190,14 +222,14 @@ def _at_replayed_times(launches: list[Slice], played: Played, begin_us: float) -
     return slices
 
 
-def _gap_slices(sample: SampleStep, host_tracks: list[Track]) -> list[Slice]:
+def _gap_slices(sample: SampleStep, threads: list[_Thread]) -> list[Slice]:
     """Returns the idle gaps. A wait for the host is named after what the host ran for at least half of it."""
     gaps = [Slice(gap.start / 1e3, gap.duration / 1e3, "", gap.cause) for gap in sample.gaps]
     whole_step_us = _WHOLE_STEP_SHARE * sample.host_end / 1e3
     sites = [
         site
-        for track in host_tracks
-        for site in track.slices
+        for thread in threads
+        for site in (*thread.ranges, *thread.calls)
         if site.time_us < whole_step_us or site.kind in ("loader", "blocking call")
     ]
     # Among ops, prefer the outermost, which the program itself called. Among other kinds, prefer the innermost.
@@ -237,11 +269,8 @@ def _stream_tracks(section: str, sample: SampleStep, launches: list[Slice], move
     return [track for stream in busiest_first for track in _pack_into_tracks(section, stream, by_stream[stream])]
 
 
-def _host_tracks(sample: SampleStep, marked: Collection[int]) -> tuple[list[Track], int]:
-    """Returns the host's tracks, the step's own thread first, and the number of ranges too deep to show.
-
-    Threads that only poll, such as a watchdog, are omitted.
-    """
+def _host_slices(sample: SampleStep, marked: Collection[int]) -> list[_Thread]:
+    """Returns the host's threads, the step's own first. Threads that only poll, such as a watchdog, are omitted."""
     ranges = defaultdict(list)
     for range_ in sample.ranges:
         text = sample.texts[range_.text]
@@ -252,11 +281,55 @@ def _host_tracks(sample: SampleStep, marked: Collection[int]) -> tuple[list[Trac
         calls[call.thread].append(Slice(call.start / 1e3, call.duration / 1e3, call.name, kind, None, index in marked))
     launching = {sample.host_calls[launch.host_call].thread for launch in sample.launches if launch.host_call >= 0}
     threads = sorted({sample.thread, *launching, *ranges}, key=lambda thread: (thread != sample.thread, thread))
-    tracks = []
+    return [_Thread(ranges[thread], calls[thread]) for thread in threads]
+
+
+def _host_tracks(threads: list[_Thread], host_end_us: float) -> tuple[list[Track], int]:
+    """Returns the threads' tracks, and the number of ranges that are left out."""
+
+    def encloses_step(span: Slice) -> bool:
+        return span.start_us <= 0 and span.start_us + span.time_us >= host_end_us - _OVERLAP_TOLERANCE_US
+
+    tracks: list[Track] = []
     hidden = 0
-    for number, thread in enumerate(threads, 1):
-        nested = list(_pack_into_tracks("host", f"thread {number}", ranges[thread]))
-        tracks += nested[:_MAX_RANGE_DEPTH]
-        tracks += _pack_into_tracks("host", f"API calls {number}", calls[thread])
-        hidden += sum(len(track.slices) for track in nested[_MAX_RANGE_DEPTH:])
+    number = 0
+    for thread in threads:
+        # Frames such as `main`, and all those of a sleeping thread, say nothing about this step.
+        ranges = [span for span in thread.ranges if not (span.kind == "frame" and encloses_step(span))]
+        nested = _nested_tracks(f"thread {number + 1}", ranges)
+        hidden += len(thread.ranges) - sum(len(track.slices) for track in nested)
+        if nested or thread.calls:
+            number += 1
+            tracks += [*nested, *_pack_into_tracks("host", f"API calls {number}", thread.calls)]
     return tracks, hidden
+
+
+def _nested_tracks(name: str, ranges: list[Slice]) -> list[Track]:
+    """Returns a track per level of nesting. If there are too many, Python frames give way to ops and annotations."""
+    tracks = list(_pack_into_tracks("host", name, ranges))
+    if len(tracks) <= _MAX_RANGE_DEPTH:
+        return tracks
+    others = [span for span in ranges if span.kind != "frame"]
+    frames = [span for span in _without_wrappers(ranges) if span.kind == "frame"]
+    frame_levels = [track.slices for track in _pack_into_tracks("host", name, frames)]
+    for depth in range(min(len(frame_levels), _MAX_RANGE_DEPTH), -1, -1):
+        tracks = list(_pack_into_tracks("host", name, chain(*frame_levels[:depth], others)))
+        if len(tracks) <= _MAX_RANGE_DEPTH:
+            break
+    return tracks[:_MAX_RANGE_DEPTH]
+
+
+def _without_wrappers(ranges: list[Slice]) -> list[Slice]:
+    """Returns the ranges without the frames that spend nearly all their time in one other frame."""
+    ordered = sorted(ranges, key=lambda span: (span.start_us, -span.time_us))
+    wrappers = set()
+    stack: list[int] = []
+    for index, span in enumerate(ordered):
+        while stack and ordered[stack[-1]].start_us + ordered[stack[-1]].time_us <= span.start_us:
+            stack.pop()
+        if stack:
+            parent = ordered[stack[-1]]
+            if parent.kind == span.kind == "frame" and span.time_us >= _WRAPPER_SHARE * parent.time_us:
+                wrappers.add(stack[-1])
+        stack.append(index)
+    return [span for index, span in enumerate(ordered) if index not in wrappers]
