@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from kperf.compare import gate, run_comparison
+from kperf.compare import choices, gate, run_comparison
 from kperf.db.store import Store
 from kperf.parsing import files
 from kperf.queries.selection import current_runs
@@ -189,8 +189,8 @@ def test_history_leads_with_the_series_that_stepped_and_names_the_runs_that_it_j
 def test_runs_without_a_commit_are_offered_by_name(cli):
     def offered():
         with Store(cli.db).reading() as connection:
-            choices = run_comparison.choices(connection)
-        return choices.likely(), choices.newest_first()
+            names = choices.offered(connection)
+            return choices.likely_pair(connection, names), names.newest_first()
 
     for time_us, name in enumerate(("tuned", "before"), 1):
         cli("ingest", write(Path(f"{name}.toml"), record(time_us=time_us)))

@@ -5,13 +5,14 @@ from typing import Any
 import dash_mantine_components as dmc
 from dash import html
 
-from kperf.compare import run_comparison
+from kperf.compare import choices, run_comparison
 from kperf.compare.step_diff import StepDiff
 from kperf.dashboard import change_cards, ui
 from kperf.dashboard.grid import grid
 from kperf.db.store import Connection
 from kperf.errors import KperfError
 from kperf.present import changes, step_diff
+from kperf.queries import provenance
 from kperf.queries.frames import records
 from kperf.stats.difference import Rules
 from kperf.wording import duration, estimate
@@ -26,9 +27,11 @@ _SUGGESTED_RUNS = 8
 
 
 def layout(connection: Connection, params: ui.Params) -> ui.Page:
-    choices = run_comparison.choices(connection)
-    base, new = (params["base"], params.get("new", "")) if "base" in params else choices.likely()
-    names = choices.newest_first()
+    offered = choices.offered(connection)
+    base, new = (
+        (params["base"], params.get("new", "")) if "base" in params else choices.likely_pair(connection, offered)
+    )
+    names = offered.newest_first()
     is_on = {name: name in params for name in _SWITCHES}
     form = ui.form(
         "/compare",
@@ -40,7 +43,7 @@ def layout(connection: Connection, params: ui.Params) -> ui.Page:
     )
     if not base.strip() or not new.strip():
         hint = "Pick names, or type globs. A verdict needs three runs on each side: `kperf profile --repeat 5`."
-        newest = f"The newest runs are {', '.join(reversed(choices.runs[-_SUGGESTED_RUNS:]))}."
+        newest = f"The newest runs are {', '.join([*reversed(offered.runs)][:_SUGGESTED_RUNS])}."
         return ui.Page([form, ui.empty("Choose the runs to compare", newest, hint)] if names else ui.nothing_ingested())
     try:
         rules = Rules(ui.number(params, "min_change", _DEFAULT_CHANGE_PCT), paired=is_on["paired"])
@@ -58,7 +61,9 @@ def layout(connection: Connection, params: ui.Params) -> ui.Page:
         ui.card("Verdict", *verdicts, *map(ui.hint, comparison.too_few), aside=changes.sides(comparison)),
         *(ui.notice(note, "warn") for note in comparison.notes if note not in comparison.too_few),
         *(_step_card(diff) for diff in comparison.diffs if not diff.is_noise),
-        *change_cards.comparison_rows(comparison.rows, rules.min_change_pct, params, changes.method(comparison)),
+        *change_cards.comparison_rows(
+            provenance.with_keys(connection, comparison.rows), rules.min_change_pct, params, changes.method(comparison)
+        ),
     ]
     if len(comparison.steps):
         table = grid("steps", records(comparison.steps), changes.step_columns(comparison.steps), params)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from kperf.compare.matching import bare_label
+from kperf.compare.matching import bare_label, without_grid
 from kperf.queries.frames import records
 from kperf.records import families, shapes
 from kperf.records.runs import Row
@@ -19,6 +19,7 @@ _MAX_CALL_DIFFERENCE = 0.1  # within this, two runs call a kernel equally often
 _DTYPE_KEYS = re.compile(r"(?<!\S)\w*(dtype|causal)=\S+|:[a-z]+\d*")
 
 RunIds = list[int]
+Work = dict[Hashable, float]  # the time in µs of each op and shape, in any precision
 
 
 def is_one_program(rows: Sequence[Row], other_rows: Sequence[Row]) -> bool:
@@ -29,6 +30,21 @@ def is_one_program(rows: Sequence[Row], other_rows: Sequence[Row]) -> bool:
     if len({row.model for row in (*rows, *other_rows)} - {None}) > 1:
         return False
     return max(_common_share(rows, other_rows), _common_share(other_rows, rows)) >= _MIN_COMMON_SHARE
+
+
+def work_of(table: pd.DataFrame) -> Work:
+    work: Work = defaultdict(float)
+    for row in records(table):
+        shape = shapes.match_key(_DTYPE_KEYS.sub("", without_grid(row["shape"])))
+        work[bare_label(row), shape] += row["weight_us"]
+    return work
+
+
+def have_common_work(work: Work, other: Work) -> bool:
+    """Returns whether most of the time of at least one side is in work that both have."""
+    common = work.keys() & other.keys()
+    shares = (sum(side[key] for key in common) >= _MIN_COMMON_SHARE * sum(side.values()) for side in (work, other))
+    return bool(common) and any(shares)
 
 
 def _work_key(row: Row) -> Hashable:

@@ -1,11 +1,9 @@
 """Compares two sets of runs, and gives a change, an interval and a verdict for each measurement and for the step."""
 
-import glob
-import re
 from collections import Counter
 from dataclasses import dataclass, field
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any
 
 import pandas as pd
 from sqlalchemy import Connection, Row
@@ -22,7 +20,6 @@ from kperf.stats.difference import MIN_RUNS, Rules, Sides
 from kperf.wording import first_few
 
 Runs = list[Row[Any]]
-_BASELINE_NAME = r"(?i)(.*[-_.])?(base(line)?|before|old)([-_.]|$)"
 _KEY_COLUMNS = ["label", "regime", "shape", "phase", "impl", "workload"]
 _DETAIL_COLUMNS = ["step_effect_us", "id", "base_times", "new_times", "more_runs", "program", "alarm_pct"]
 _DETAIL_COLUMNS += ["is_rival", "recent_times", "earlier_change_pct"]
@@ -30,7 +27,6 @@ _MAX_CLOCK_DIFFERENCE = 0.02  # a larger difference between the sides gets a not
 _MAX_CALL_DIFFERENCE = 0.01  # the same for the calls per step
 _MAX_NAMED_RUNS = 3
 _RIVALS_HISTORY_RUNS = 2  # most rows of a night are rivals', and they get only a note
-_MAX_REPEATS = 20  # a larger family of numbered runs is not offered as one set of repeats
 
 
 class Unlike(KperfError):
@@ -82,41 +78,6 @@ def side(connection: Connection, name: str) -> Runs:
             return commits.runs_of(commits.in_order(connection), name)
         except NoMatch:
             raise error from None
-
-
-class Choices(NamedTuple):
-    """The names that a side can have. Each list is in the order of first ingest, which a refresh does not change."""
-
-    repeats: list[str]  # globs of numbered runs, such as `base-*`
-    commits: list[str]
-    runs: list[str]  # and jobs
-
-    def likely(self) -> tuple[str, str]:
-        """Returns a default base and new side: the two newest sets of repeats or commits, or the only two runs."""
-        for names in (self.repeats, self.commits, self.runs if len(self.runs) == 2 else []):
-            if len(names) >= 2:
-                base, new = sorted(names[-2:], key=lambda name: not re.match(_BASELINE_NAME, name))
-                return base, new
-        return "", ""
-
-    def newest_first(self) -> list[str]:
-        return list(dict.fromkeys(name for names in self for name in reversed(names)))
-
-
-def choices(connection: Connection) -> Choices:
-    table = query(
-        connection,
-        "SELECT coalesce(j.name, r.name) AS name FROM run r LEFT JOIN job_run x ON x.run_id = r.id "
-        "LEFT JOIN job j ON j.id = x.job_id WHERE r.is_current "
-        "AND EXISTS (SELECT 1 FROM measurement WHERE run_id = r.id) ORDER BY r.ingested_at, r.id",
-    )
-    names = list(dict.fromkeys(table["name"]))
-    stems = Counter(match[1] for name in names if (match := re.fullmatch(r"(.+[-_.])\d+", name)))
-    return Choices(
-        [f"{glob.escape(stem)}*" for stem, number in stems.items() if 2 <= number <= _MAX_REPEATS],
-        [COMMIT + group[0].commit_sha for group in commits.in_order(connection) if group[0].commit_sha],
-        names,
-    )
 
 
 def compare(connection: Connection, base: Runs, new: Runs, terms: Terms, history: Runs | None = None) -> Comparison:
