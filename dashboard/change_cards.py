@@ -17,11 +17,11 @@ def verdict(name: str, text: str, link: Any = None) -> Any:
 
 
 def steps_of_a_history(points: list[Record]) -> list[Any]:
-    """Returns a notice for each change point, with a link to its comparison, or one that says that there is none."""
+    """Returns notices on wrong results and change points. A change point links to its comparison."""
+    notices = [verdict("wrong", text) for text in changes.wrong_results(points)]
     change_points = [point for point in points if point["step"]]
     if not change_points:
-        return [ui.notice(text) for text in changes.stepped(points)]
-    notices = []
+        return [*notices, *map(ui.notice, changes.stepped(points))]
     for point, text in zip(change_points, changes.stepped(points), strict=True):
         if not point["sides"]:  # it is unconfirmed
             notices.append(verdict(changes.direction(point), text))
@@ -33,7 +33,13 @@ def steps_of_a_history(points: list[Record]) -> list[Any]:
     return notices
 
 
-def comparison_rows(table: pd.DataFrame, min_change_pct: float, params: ui.Params, method: str | None) -> list[Any]:
+def comparison_rows(
+    table: pd.DataFrame,
+    min_change_pct: float,
+    params: ui.Params,
+    method: str | None,
+    title: str = "Measurements, by effect on the step",
+) -> list[Any]:
     """Returns a plot and a table of a comparison's rows. A saved comparison has no `method`."""
     is_saved = not method  # then its measurements may be gone, so its rows get no links
     rows = [row | {"id": None} for row in records(table)] if is_saved else records(table)
@@ -44,5 +50,5 @@ def comparison_rows(table: pd.DataFrame, min_change_pct: float, params: ui.Param
     rows_grid = grid("changes", rows, changes.comparison_columns(table), params, link)
     return [
         ui.card(changes.tally(table), plot, note=" ".join(filter(None, (method, omitted_note)))),
-        ui.card("Measurements, by effect on the step", rows_grid),
+        ui.card(title, rows_grid),
     ]

@@ -1,7 +1,10 @@
 """Plots a measurement across commits, with its change points."""
 
+from typing import Any
+
+from kperf.dashboard.address import to_measurement
 from kperf.dashboard.figures import style
-from kperf.present.columns import cell
+from kperf.present.changes import commit_name
 from kperf.queries.frames import Record
 from kperf.wording import count, duration
 
@@ -10,34 +13,44 @@ _MANY_POINTS = 60  # from here on, the markers are small
 _Y_MARGIN = 0.08  # an axis that fits the points tightly would make noise look like a change
 
 
-def figure(points: list[Record]) -> style.Figure:
-    names = [cell("commit_sha", point["commit_sha"]) or point["run"] for point in points]
-    positions = list(range(len(points)))
-    trace = {
+def _trace(points: dict[int, Record], **more: Any) -> dict[str, Any]:
+    """The keys of `points` are their positions on the x axis."""
+    return {
         "type": "scatter",
-        "mode": "lines+markers",
-        "x": positions,
-        "y": [point["time_us"] for point in points],
-        "error_y": {
-            "array": [point["max_us"] - point["time_us"] for point in points],
-            "arrayminus": [point["time_us"] - point["min_us"] for point in points],
-            "thickness": 1,
-        },
-        "line": {"color": style.BLUE, "width": 1.5},
-        "marker": {"size": 9 if len(points) < _MANY_POINTS else 4},
-        "customdata": [point["id"] for point in points],
+        "x": list(points),
+        "y": [point["time_us"] for point in points.values()],
+        "customdata": list(map(to_measurement, points.values())),
         "hovertext": [
-            style.lines(name, duration(point["time_us"]), count(point["runs"], "run"))
-            for name, point in zip(names, points, strict=True)
+            style.lines(commit_name(point), duration(point["time_us"]), count(point["runs"], "run"), point["result"])
+            for point in points.values()
         ],
         **style.POINTS,
+        **more,
     }
+
+
+def figure(points: list[Record]) -> style.Figure:
+    names = list(map(commit_name, points))
+    positions = list(range(len(points)))
+    right = {position: point for position, point in enumerate(points) if not point["result"]}
+    wrong = {position: point for position, point in enumerate(points) if point["result"]}
+    ranges = {
+        "array": [point["max_us"] - point["time_us"] for point in right.values()],
+        "arrayminus": [point["time_us"] - point["min_us"] for point in right.values()],
+        "thickness": 1,
+    }
+    line = {"color": style.BLUE, "width": 1.5}
+    marker = {"size": 9 if len(points) < _MANY_POINTS else 4}
+    traces = [_trace(right, mode="lines+markers", error_y=ranges, line=line, marker=marker, showlegend=False)]
+    if wrong:
+        cross = {"color": style.ORANGE, "symbol": "x", "size": 12}
+        traces.append(_trace(wrong, mode="markers", marker=cross, name="wrong result", showlegend=True))
     change_points = [(position - 0.5, point) for position, point in enumerate(points) if point["step"]]
     ticks = slice(None, None, len(points) // _MAX_TICKS + 1)
     min_us = min(point["min_us"] for point in points)
     max_us = max(point["max_us"] for point in points)
     return style.figure(
-        [trace],
+        traces,
         340,
         xaxis=style.axis(
             "commit",

@@ -2,12 +2,13 @@
 
 import re
 
-from kperf.compare import history
+from kperf.compare import history, recent_changes
 from kperf.dashboard import change_cards, ui
 from kperf.dashboard.figures import history as figures
 from kperf.dashboard.grid import grid, to_measurement
 from kperf.db.store import Connection
 from kperf.present import changes
+from kperf.queries import provenance
 from kperf.queries.frames import Record, records
 from kperf.queries.selection import Filter
 from kperf.stats.difference import Rules
@@ -19,8 +20,11 @@ def layout(connection: Connection, params: ui.Params) -> ui.Page:
     labels = history.labels(connection)
     if not labels:
         return ui.Page(ui.nothing_ingested())
-    label = params.get("label") or history.likely_label(connection)
-    table = history.history(connection, label, Filter(), Rules())
+    news = recent_changes.by_label(connection, Rules())
+    label = params.get("label") or recent_changes.likely_label(connection, news)
+    label_titles = {name: f"{name} ({changes.latest_news(points)})" for name, points in news.items()}
+    label_titles |= {name: name for name in (label, *labels) if name not in news}
+    table = provenance.with_keys(connection, history.history(connection, label, Filter(), Rules()))
     series: dict[str, list[Record]] = {}
     for _, rows in table.groupby("series"):
         points = records(rows)
@@ -30,17 +34,20 @@ def layout(connection: Connection, params: ui.Params) -> ui.Page:
     title = wanted if wanted in series else next(iter(series))
     points = series[title]
     titles = dict(zip(series, changes.series_choices([*series.values()]), strict=True))
-    others = [name for name in series if name != title and history.has_step(series[name])]
+    others = [name for name in series if name != title and changes.latest_news(series[name])]
+    other_labels = [name for name in news if name != label]
     page = [
         ui.row(
-            ui.picker("label", "Label", label, [label, *labels], "series", 320),
+            ui.picker("label", "Label", label, label_titles, "series", 320, titles=label_titles),
             ui.picker("series", "Series", title, series, width=560, titles=titles),
         ),
         *(
-            ui.notice(
-                "Another series has a change point:", link=ui.link(titles[name], "/history", label=label, series=name)
-            )
+            ui.notice("Another series changed:", link=ui.link(titles[name], "/history", label=label, series=name))
             for name in others[:_MAX_OTHER_SERIES]
+        ),
+        *(
+            ui.notice("Another label changed recently:", link=ui.link(label_titles[name], "/history", label=name))
+            for name in other_labels[:_MAX_OTHER_SERIES]
         ),
         ui.card(
             changes.series_title(points[0]),
@@ -50,4 +57,6 @@ def layout(connection: Connection, params: ui.Params) -> ui.Page:
         ),
         ui.card("Commits", grid("commits", points[::-1], changes.HISTORY_COLUMNS, params, ("run", to_measurement))),
     ]
+    if wanted and wanted != title:
+        page.insert(1, ui.notice(f"{label} no longer has the series {wanted}, so another is shown.", "warn"))
     return ui.Page(page, {"label": label, "series": title})

@@ -14,7 +14,7 @@ from kperf.compare import attempts, commits, matching
 from kperf.db import schema
 from kperf.name_matching import choose
 from kperf.queries import jobs
-from kperf.queries.frames import Record, frame, id_list, query
+from kperf.queries.frames import Record, frame, query
 from kperf.queries.selection import Filter, chosen_runs, narrowed, read_otherwise
 from kperf.records import shapes
 from kperf.stats import from_history
@@ -23,10 +23,10 @@ from kperf.stats.difference import MAX_RUNS, Rules
 
 SERIES = ["label", "regime", "phase", "shape", "impl", "hardware", "model", "timing"]
 _POINT = ["commit_sha", "run", "runs", "time_us", "min_us", "max_us", "step", "change_pct", "low_pct", "high_pct"]
-_DETAILS = ["id", "siblings", "order", "sides"]
+_DETAILS = ["id", "siblings", "order", "sides", "result"]
 _CONDITIONS = ("hardware", "model", "timing")  # measurements that differ in these belong to different series
-_RECENT_COMMITS = 10
 UNCONFIRMED = "unconfirmed"
+WRONG = "wrong"
 
 
 def labels(connection: Connection) -> list[str]:
@@ -52,13 +52,23 @@ def of_label(
 
 
 def history(connection: Connection, label: str, where: Filter, rules: Rules, shape: str | None = None) -> pd.DataFrame:
-    """Returns a row for each series and commit. The series that have a change point come first.
+    """Returns a row for each series and commit. The series with news come first.
 
     At a change point, `step` is the verdict, and `sides` names the compared runs in the form that `compare` takes.
     A recent jump with too few runs for that has the step `unconfirmed`.
+    A commit with a wrong result has the `result` `wrong`. The times of its wrong runs are not judged.
     """
-    table = _measurements(connection, label, where, shape)
-    groups = commits.in_order(connection)
+    histories = of_rows(connection, _measurements(connection, label, where, shape), commits.in_order(connection), rules)
+    for number, points in enumerate(histories, 1):
+        for point in points:
+            point["series"] = number
+    return frame(chain(*histories), ["series", *SERIES, *_POINT, *_DETAILS])
+
+
+def of_rows(
+    connection: Connection, table: pd.DataFrame, groups: list[commits.Runs], rules: Rules
+) -> list[list[Record]]:
+    """Returns the points of each series in the table of measurements, ordered by `urgency`."""
     run_ids = set(table["run_id"])
     leaders = jobs.leaders(connection, [run for group in groups for run in group if run.id in run_ids])
     matched = matching.match(connection, matching.with_jobs_as_runs(table, leaders), _CONDITIONS)
@@ -72,11 +82,17 @@ def history(connection: Connection, label: str, where: Filter, rules: Rules, sha
     commits_with = cache(lambda run_ids: _commits_with(run_ids, groups))  # most series have the same runs
     histories = [_points(series, commits_with(frozenset(series.rows)), side_name, rules) for series in all_series]
     _mark_unconfirmed(histories, rules)
-    histories.sort(key=lambda points: not has_step(points))
-    for number, points in enumerate(histories, 1):
-        for point in points:
-            point["series"] = number
-    return frame(chain(*histories), ["series", *SERIES, *_POINT, *_DETAILS])
+    return sorted(histories, key=urgency)
+
+
+def urgency(points: list[Record]) -> int:
+    """Returns 0 for a result that is wrong now, 1 for a change point, 2 for an unconfirmed jump, and otherwise 3."""
+    if points[-1]["result"] == WRONG:
+        return 0
+    steps = {point["step"] for point in points} - {None}
+    if steps - {UNCONFIRMED}:
+        return 1
+    return 2 if steps else 3
 
 
 def _chosen_labels(connection: Connection, label: str) -> list[str]:
@@ -90,7 +106,7 @@ def _chosen_labels(connection: Connection, label: str) -> list[str]:
 
 def _measurements(connection: Connection, label: str, where: Filter, shape: str | None) -> pd.DataFrame:
     chosen = _chosen_labels(connection, label)
-    sql = f"SELECT {matching.COLUMNS} FROM all_kernels WHERE label = :label AND correct IS NOT FALSE ORDER BY id"
+    sql = f"SELECT {matching.COLUMNS} FROM all_kernels WHERE label = :label ORDER BY id"
     table = pd.concat([query(connection, sql, label=name) for name in chosen], ignore_index=True)
     table = narrowed(table, where, "run", "hardware", "model", "regime")
     if shape is not None:
@@ -102,6 +118,10 @@ def _measurements(connection: Connection, label: str, where: Filter, shape: str 
 
 def has_step(points: list[Record]) -> bool:
     return any(point["step"] for point in points)
+
+
+def has_wrong_result(points: list[Record]) -> bool:
+    return any(point["result"] == WRONG for point in points)
 
 
 class _Commit(NamedTuple):
@@ -143,9 +163,10 @@ def _points(
     """Returns a point for each commit that has the series, with the change points marked."""
     common = {name: series.example[name] for name in SERIES} | {"step": None, "order": its_commits.order}
     points: list[Record] = [_point(series, commit) | common for commit in its_commits.all]
-    judged_ids = [run_id for commit in its_commits.all for run_id in commit.judged_ids]
+    judged_ids = [run_id for commit in its_commits.all for run_id in series.right_runs(commit.judged_ids)]
     times_us = [point["judged_times"] for point in points]
-    for index, (change, before, after) in change_points(times_us, rules, series.averaged_calls).items():
+    found = change_points(times_us, rules, series.averaged_calls) if judged_ids else {}
+    for index, (change, before, after) in found.items():
         # More than the nearest runs would only make the comparison slow.
         nearest = before[-MAX_RUNS:], after[:MAX_RUNS]
         sides = [side_name({judged_ids[position] for position in positions}) for positions in nearest]
@@ -181,15 +202,22 @@ def _point(series: matching.Series, commit: _Commit) -> Record:
         {"run": name, "id": series.rows[run_id][0]["id"], "time_us": time_us}
         for (run_id, name), time_us in zip(commit.run_names.items(), times_us, strict=True)
     ]
+    right_ids = series.right_runs(list(commit.run_names))
+    # The time of a wrong result is shown only if the commit has no other.
+    shown = [
+        sibling for run_id, sibling in zip(commit.run_names, siblings, strict=True) if run_id in right_ids
+    ] or siblings
+    times_us = [sibling["time_us"] for sibling in shown]
     return {
-        **siblings[0],
+        **shown[0],
+        "result": WRONG if len(right_ids) < len(siblings) else None,
         "time_us": statistics.median(times_us),
         "min_us": min(times_us),
         "max_us": max(times_us),
         "commit_sha": commit.sha,
-        "runs": len(siblings),
+        "runs": len(shown),
         "siblings": siblings,
-        "judged_times": series.times(commit.judged_ids),
+        "judged_times": series.times(series.right_runs(commit.judged_ids)),
     }
 
 
@@ -215,24 +243,3 @@ def of_measurement(connection: Connection, row: Record) -> pd.DataFrame:
     if table["series"].nunique() > 1:
         table = table[table["phase"] == row["phase"]]
     return table if table["series"].nunique() == 1 else table.iloc[:0]
-
-
-def likely_label(connection: Connection) -> str:
-    """Returns the label whose time changed most in recent commits, or else the one with the most recoverable time."""
-    recent = [group for group in commits.in_order(connection) if group[0].commit_sha][-_RECENT_COMMITS:]
-    series = "label, shape, regime, impl, model"
-    most_changed = query(
-        connection,
-        f"SELECT label FROM (SELECT {series}, avg(coalesce(trimmed_us, time_us)) AS mean_us FROM all_kernels "
-        f"WHERE run_id IN ({id_list(run.id for run in chain(*recent))}) GROUP BY {series}, commit_sha) c "
-        f"GROUP BY {series} HAVING count(*) > 1 ORDER BY max(mean_us) / min(mean_us) DESC LIMIT 1",
-    )
-    if len(most_changed):
-        return str(most_changed["label"].iloc[0])
-    most_recoverable = query(
-        connection,
-        "SELECT label FROM all_kernels WHERE run_id = (SELECT id FROM run WHERE EXISTS "
-        "(SELECT 1 FROM measurement WHERE run_id = run.id) ORDER BY commit_sha IS NULL, id DESC LIMIT 1) "
-        "ORDER BY coalesce(recoverable_pct, 0) DESC LIMIT 1",
-    )
-    return str(most_recoverable["label"].iloc[0])

@@ -4,7 +4,7 @@ from itertools import groupby
 
 import pandas as pd
 
-from kperf.compare.history import SERIES, UNCONFIRMED, has_step
+from kperf.compare.history import SERIES, UNCONFIRMED, WRONG, has_step, has_wrong_result
 from kperf.compare.run_comparison import Comparison, Runs
 from kperf.compare.totals import BUSY_TIME, WALL_TIME, WITH_OUTLIERS
 from kperf.present import step_diff
@@ -13,10 +13,10 @@ from kperf.present.document import Block, Heading, Table
 from kperf.present.kernels import known, varying
 from kperf.queries.frames import Record, records
 from kperf.stats.difference import MIN_RUNS
-from kperf.wording import count, place, short_shape
+from kperf.wording import count, first_few, place, short_shape
 
 VERDICT_COLUMNS = ["base_us", "new_us", "change_pct", "low_pct", "high_pct", "verdict"]
-HISTORY_COLUMNS = ["commit_sha", "run", "runs", "time_us", "min_us", "max_us", "step", "change_pct"]
+HISTORY_COLUMNS = ["commit_sha", "run", "runs", "time_us", "min_us", "max_us", "step", "change_pct", "result"]
 _NOTABLE_VERDICTS = ("wrong", "slower", "faster")  # worst first
 _MAX_NAMED_ROWS = 4
 _MAX_NAMED_RUNS = 6
@@ -171,6 +171,31 @@ def direction(point: Record) -> str:
     return "slower" if point["change_pct"] > 0 else "faster"
 
 
+def latest_news(points: list[Record]) -> str | None:
+    """Returns a few words on a series whose result is wrong now, or on its last change."""
+    if points[-1]["result"] == WRONG:
+        return "wrong result"
+    change = next((point for point in reversed(points) if point["step"]), None)
+    if change is None:
+        return None
+    doubt = ", unconfirmed" if change["step"] == UNCONFIRMED else ""
+    return f"{abs(change['change_pct']):.1f} % {direction(change)}{doubt}"
+
+
+def commit_name(point: Record) -> str:
+    return str(cell("commit_sha", point["commit_sha"]) or point["run"])
+
+
+def wrong_results(points: list[Record]) -> list[str]:
+    """Returns a sentence that names the commits with a wrong result, newest first, if there are any."""
+    names = [commit_name(point) for point in reversed(points) if point["result"] == WRONG]
+    if not names:
+        return []
+    return [
+        f"It gives a wrong result at {first_few(names, _MAX_NAMED_RUNS)}. The time of a wrong result is not judged."
+    ]
+
+
 def series_choices(histories: list[list[Record]]) -> list[str]:
     """Returns a short title for each series: its last change, and the parts of its title that not all series share."""
     all_parts = [series_title(points[0]).split(" · ") for points in histories]
@@ -179,8 +204,8 @@ def series_choices(histories: list[list[Record]]) -> list[str]:
     for points, parts in zip(histories, all_parts, strict=True):
         distinctive = [part for part in parts if part not in common] or parts
         title = " · ".join(map(short_shape, distinctive))
-        if change := next((point for point in reversed(points) if point["step"]), None):
-            title = f"{abs(change['change_pct']):.1f} % {direction(change)}: {title}"
+        if change := latest_news(points):
+            title = f"{change}: {title}"
         titles.append(f"{title} (different kernels, {len(titles) + 1})" if title in titles else title)
     return titles
 
@@ -189,7 +214,7 @@ def stepped(points: list[Record]) -> list[str]:
     """Returns a sentence for each change point of a series, or one that says why there is none."""
     sentences = [
         f"It became {abs(point['change_pct']):.1f} % {direction(point)} "
-        f"at {cell('commit_sha', point['commit_sha']) or point['run']} "
+        f"at {commit_name(point)} "
         f"({point['low_pct']:+.1f} to {point['high_pct']:+.1f} %)."
         + (" That is unconfirmed until it has three runs on each side." if point["step"] == UNCONFIRMED else "")
         for point in points
@@ -197,7 +222,8 @@ def stepped(points: list[Record]) -> list[str]:
     ]
     if sentences:
         return sentences
-    if len(points) < 2 or sum(point["runs"] for point in points) < 2 * MIN_RUNS:
+    right = [point for point in points if point["result"] != WRONG]
+    if len(right) < 2 or sum(point["runs"] for point in right) < 2 * MIN_RUNS:
         return ["Too few runs to find a change point: that takes three on each side."]
     return ["No change point was found."]
 
@@ -214,7 +240,7 @@ def basis(points: list[Record]) -> str:
 def _history_table(points: list[Record]) -> list[Block]:
     if len(points) <= _MAX_HISTORY_ROWS:
         return [Table.of(points, HISTORY_COLUMNS)]
-    steps = {index for index, point in enumerate(points) if point["step"]}
+    steps = {index for index, point in enumerate(points) if point["step"] or point["result"]}
     newest = range(len(points) - _MAX_HISTORY_ROWS // 2, len(points))
     shown = sorted({0, *steps, *(index - 1 for index in steps), *newest})
     omitted = f"{count(len(points) - len(shown), 'commit')} with no change not shown; --format csv prints them."
@@ -228,11 +254,18 @@ def _steady_row(points: list[Record]) -> Record:
 
 def history(table: pd.DataFrame) -> list[Block]:
     histories = [list(points) for _, points in groupby(records(table), lambda point: point["series"])]
-    steady = [points for points in histories if not has_step(points)]
+    notable = [points for points in histories if has_step(points) or has_wrong_result(points)]
+    steady = [points for points in histories if not (has_step(points) or has_wrong_result(points))]
     is_brief = len(steady) > _MAX_STEADY_SERIES
     blocks: list[Block] = []
-    for points in filter(has_step, histories) if is_brief else histories:
-        blocks += [Heading(series_title(points[0]), 3), *_history_table(points), *stepped(points), basis(points)]
+    for points in notable if is_brief else histories:
+        blocks += [
+            Heading(series_title(points[0]), 3),
+            *_history_table(points),
+            *wrong_results(points),
+            *stepped(points),
+            basis(points),
+        ]
     if is_brief:
         names = ["label", *varying(table, *SERIES[1:]), "runs", "time_us", "min_us", "max_us"]
         blocks += [
