@@ -10,8 +10,9 @@ import dash_mantine_components as dmc
 from dash import ALL, ClientsideFunction, Dash, Input, Output, State, dcc, html
 from flask import Response, request
 
-from kperf.dashboard import address, downloads, ui
+from kperf.dashboard import address, downloads, remembered, ui
 from kperf.dashboard.pages import (
+    check,
     compare,
     experiments,
     history,
@@ -40,6 +41,7 @@ _LAYOUTS = {
     "/implementations": implementations.layout,
     "/compare": compare.layout,
     "/history": history.layout,
+    "/check": check.layout,
     "/runs": runs.layout,
     "/sql": sql.layout,
     "/measurement": measurement.layout,
@@ -54,7 +56,7 @@ _MENU = {
         "/ranks": "Ranks",
     },
     "Choose a change": {"/what-if": "What if", "/experiments": "Experiments", "/implementations": "Implementations"},
-    "Catch regressions": {"/compare": "Compare", "/history": "History"},
+    "Catch regressions": {"/check": "Check", "/compare": "Compare", "/history": "History"},
     "See the data": {"/runs": "Runs", "/sql": "SQL"},
 }
 _PAGES_WITH_SCOPE = ("/overview", "/timeline", "/", "/roofline", "/what-if")
@@ -100,10 +102,15 @@ def _add_server_callbacks(app: Dash, store: Store) -> None:
     )
     def show(visit: dict[str, Any]) -> tuple[Any, Any, Any]:
         path = address.visit(visit["path"])
-        page = _page(store, path, address.parse(visit["search"]))
+        page = _page(store, path, address.parse(visit["search"]), address.parse(visit["requested"]))
         # A new key makes React start afresh, so that no grid keeps the state of the last page.
         content = html.Div(page.content, id={"view": uuid4().hex})
-        pinned = {"visit": visit["number"], "params": dict(page.pinned), "scope": dict(page.scope)}
+        pinned = {
+            "visit": visit["number"],
+            "params": dict(page.pinned),
+            "scope": dict(page.scope),
+            "forget": page.forgets,
+        }
         return content, _navigation(path, {} if path == "/ranks" else page.scope), pinned
 
     @app.callback(
@@ -202,11 +209,12 @@ def _navigation(current: str, scope: Mapping[str, str]) -> list[Any]:
     return [group(task, pages) for task, pages in _MENU.items()]
 
 
-def _page(store: Store, path: str, params: ui.Params) -> ui.Page:
+def _page(store: Store, path: str, params: ui.Params, requested: ui.Params) -> ui.Page:
+    """`params` are the `requested` ones, with the choices that the browser remembers."""
     if path not in _LAYOUTS:
         return ui.Page(ui.notice("There is no such page.", "bad"))
     layout = _LAYOUTS[path]
-    result = _guarded(store, lambda connection: layout(connection, params), path)
+    result = _guarded(store, lambda db: remembered.page(layout, db, params, requested), path)
     return result if isinstance(result, ui.Page) else ui.Page(result)
 
 

@@ -13,31 +13,41 @@
   const kept = () => JSON.parse(sessionStorage.getItem("choices") ?? "{}");
   const keep = (choices) => sessionStorage.setItem("choices", JSON.stringify(choices));
   const isKept = (scope) => ["run", "version", "rank", "regime"].every((key) => scope[key] === kept()[key]);
+  // These pages reopen as the user left them. Their defaults are not kept, because a new ingest changes those.
+  const hasOwnChoices = () => /^(compare|history|runs|sql)$/.test(pageName());
+  const keepOwn = (choices) => hasOwnChoices() && sessionStorage.setItem(`page-${pageName()}`, JSON.stringify(choices));
   const withKept = () => {
     const requested = current();
     const last = kept();
     if (isAboutAStep() && (!requested.run || isKept(requested))) return { ...last, ...requested };
+    if (hasOwnChoices() && !location.search) return JSON.parse(sessionStorage.getItem(`page-${pageName()}`) ?? "{}");
     return pageName() === "ranks" && !requested.job && /^\d+$/.test(last.rank) ? { job: last.run } : {};
   };
 
-  const remember = (changes) => {
+  const remember = (changes, isDefault = false) => {
+    const before = location.search;
     history.replaceState(null, "", address(changes));
+    if (!isDefault && location.search !== before) keepOwn(current());
     if (isAboutAStep()) keep(current());
     for (const link of document.querySelectorAll("a.download")) link.href = address(changes, link.pathname, link.search);
   };
 
   // Every visit renders its page again, even at the same URL, because the database may have changed.
   let visits = 0;
-  const visit = () => ({ path: location.pathname, search: location.search, number: ++visits });
-  const show = () => dash_clientside.set_props("visit", { data: visit() });
+  const visit = (requested = location.search) => { // `requested` is the search without the remembered choices
+    keepOwn(current());
+    return { path: location.pathname, search: location.search, requested, number: ++visits };
+  };
+  const show = (requested) => dash_clientside.set_props("visit", { data: visit(requested) });
   const go = (url) => {
     history.pushState(null, "", url);
     show();
   };
-  addEventListener("popstate", show);
+  addEventListener("popstate", () => show());
   addEventListener("_dashprivate_pushstate", () => { // dcc.Link sends this
+    const requested = location.search;
     history.replaceState(null, "", address(withKept()));
-    show();
+    show(requested);
   });
 
   // A page that failed to load must not leave the last one's figures under the new one's name.
@@ -61,16 +71,17 @@
         // The scripts for plots and grids are large and load on first use. A hidden component starts that while the server works.
         const page = pageName();
         const unseen = [];
-        if (/^(roofline|ranks|compare|history|implementations|experiments|measurement)$/.test(page))
+        if (/^(roofline|ranks|check|compare|history|implementations|experiments|measurement)$/.test(page))
           unseen.push({ namespace: "dash_core_components", type: "Graph", props: {} });
         else if (/^(what-if|runs|sql|)$/.test(page)) unseen.push({ namespace: "dash_ag_grid", type: "AgGrid", props: {} });
         const children = { namespace: "dash_html_components", type: "Div", props: { hidden: true, children: unseen } };
         dash_clientside.set_props("page", { children }); // the page takes their place before they are drawn
         return visit();
       },
-      pin({ visit, params, scope }) {
+      pin({ visit, params, scope, forget }) {
         if (visit !== visits) return;
-        remember(params);
+        if (forget) hasOwnChoices() ? keepOwn({}) : keep({});
+        remember(params, true);
         if (isAboutAStep()) keep(scope.run ? current() : {});
         else if (scope.run && (pageName() === "ranks" ? !kept().run : !isKept(scope))) keep(scope);
       },
@@ -95,10 +106,10 @@
       },
       whatIf(rows, target, findings) {
         if (Array.isArray(rows)) remember({ rows: rows.map((row) => row.key).join(","), sol: target });
-        remember({ findings: findings?.join(",") || null });
+        remember({ findings: findings?.join(",") || null, highlight: null });
       },
       tick(findings) {
-        remember({ findings: findings.join(",") || null });
+        remember({ findings: findings.join(",") || null, highlight: null });
       },
       timeline(data) {
         kperf.drawTimeline(data);
@@ -114,6 +125,7 @@
     for (const box of event.target.querySelectorAll("input[type=checkbox]:checked")) fields[box.value] = "1";
     go(address(fields, event.target.getAttribute("action"), ""));
   });
+  document.addEventListener("input", ({ target }) => target.name === "query" && keepOwn({ query: target.value }));
   document.addEventListener("keydown", (event) => {
     if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) event.target.form?.requestSubmit();
   });

@@ -29,6 +29,9 @@ def layout(connection: Connection, params: ui.Params) -> ui.Page:
         return ui.Page(ui.nothing_ingested())
     selection = scope.selection
     page = []
+    if scope.run["series"] and scope.run["commit_sha"]:
+        link = ui.link("Did it regress?", "/check", commit=scope.run["commit_sha"])
+        page.append(ui.notice(f"This run is part of the series {scope.run['series']}.", link=link))
     if scope.focus:
         page += _summary(scope, scope.focus)
         page += _ranking_cards(scope, across(connection, scope.focus, selection.rows), params)

@@ -66,6 +66,17 @@ def order_of(groups: list[Runs]) -> str:
     return "Commits are in git's order. A commit that git did not know comes after what was ingested before it."
 
 
+def later_nights_without_commit(groups: list[Runs]) -> Runs:
+    """Returns the current runs that have no commit, but follow the last run of their series that has one."""
+    later: dict[str, Runs] = {}
+    for run in (run for group in groups for run in group if run.series and run.is_current):
+        if run.commit_sha:
+            later[run.series] = []
+        elif run.series in later:
+            later[run.series].append(run)
+    return [run for runs in later.values() for run in runs]
+
+
 def runs_of(groups: list[Runs], commit: str) -> Runs:
     by_commit: dict[str, Runs] = {}
     for group in groups:

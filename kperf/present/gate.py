@@ -1,5 +1,7 @@
 """Builds the page of the CI gate. It leads with what failed, and counts what needs no attention."""
 
+import pandas as pd
+
 from kperf.compare.crashes import CRASHED
 from kperf.compare.gate import NO_EVIDENCE, PASS, REGRESSION, Gate
 from kperf.compare.run_comparison import Comparison
@@ -19,10 +21,10 @@ _MAX_COMMENT_CHARACTERS = 60_000  # GitHub refuses a comment of over 65,536
 _ALL_ROWS = "`kperf check --format csv` prints every row."
 
 
-def _sentences(sentences: list[str], noun: str, limit: int) -> list[Block]:
+def sentences(texts: list[str], noun: str, limit: int) -> list[str]:
     limit = min(limit, _MAX_SENTENCES)
-    omitted = len(sentences) - limit
-    return [*sentences[:limit], *([f"And {count(omitted, f'more {noun}')}."] if omitted > 0 else [])]
+    omitted = len(texts) - limit
+    return [*texts[:limit], *([f"And {count(omitted, f'more {noun}')}."] if omitted > 0 else [])]
 
 
 def _omitted_rows(omitted: int) -> list[Block]:
@@ -70,16 +72,29 @@ def _evidence(comparison: Comparison, limit: int) -> list[Block]:
     return [*blocks, changes.sides(comparison)]
 
 
+def gated_rows(comparison: Comparison) -> pd.DataFrame:
+    """Returns all rows but the rivals', with the failures first, and otherwise the largest change first."""
+    rows = [row for row in records(comparison.rows) if not row["is_rival"]]
+    rows.sort(key=lambda row: (row["verdict"] not in _FAILING, -abs(row["change_pct"] or 0)))
+    return frame(rows, list(comparison.rows.columns))
+
+
+def title(gate: Gate) -> str:
+    return f"kperf check: {_TITLES[gate.status]}"
+
+
+def all_clear(gate: Gate) -> list[str]:
+    return ["No row is slower than its noise explains."] if gate.status == PASS and gate.comparison else []
+
+
 def page(gate: Gate, limit: int = _MAX_ROWS) -> list[Block]:
-    blocks: list[Block] = [Heading(f"kperf check: {_TITLES[gate.status]}")]
-    if gate.status == PASS and gate.comparison:
-        blocks.append("No row is slower than its noise explains.")
-    blocks += _sentences(gate.failures, "failure", limit)
-    blocks += _sentences(gate.warnings, "warning", limit)
-    blocks += _sentences(gate.notes, "note", limit)
+    blocks: list[Block] = [Heading(title(gate)), *all_clear(gate)]
+    blocks += sentences(gate.failures, "failure", limit)
+    blocks += sentences(gate.warnings, "warning", limit)
+    blocks += sentences(gate.notes, "note", limit)
     if gate.comparison:
         blocks += _evidence(gate.comparison, limit)
-        blocks += _sentences([note for note in gate.comparison.notes if note not in gate.warnings], "note", limit)
+        blocks += sentences([note for note in gate.comparison.notes if note not in gate.warnings], "note", limit)
     if budgets := sorted(records(gate.budgets), key=lambda row: row["verdict"] == "kept"):
         blocks += [Heading("Budgets:", 3), Table.of(budgets[:limit], gate.budgets.columns)]
         blocks += _omitted_rows(len(budgets) - limit)
