@@ -35,7 +35,7 @@ def layout(connection: Connection, params: ui.Params) -> ui.Page:
     explained = provenance.explain(connection, row_id)
     row = explained.row
     scope = scopes.of_measurement(connection, row)
-    points = records(history.of_measurement(connection, row))
+    points = records(provenance.with_keys(connection, history.of_measurement(connection, row)))
     page = [
         _heading(row, scope),
         _summary_card(row, explained.record.peak_pct),
