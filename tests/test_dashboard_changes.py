@@ -95,3 +95,10 @@ def test_the_check_page_links_to_a_series_that_its_verdict_omits(cli):
     cli("ingest", write_night(Path("first"), "2026-03-01"), "--series", "attention")
     cli("ingest", write_night(Path("second"), "2026-03-02"), "--series", "scan")
     assert "The series attention has no run at this commit." in text(cli, check)
+
+
+def test_compare_of_two_nights_marks_a_crash_and_leads_to_the_check(cli):
+    Nights(cli, quiet=1, ops=2).add(crashed=[1])
+    rows = cli.rows("compare", "--base", "c1", "--new", "c2")
+    assert {(row["label"], row["verdict"]) for row in rows} == {("Op0", "unknown"), ("Op1", "crashed")}
+    assert "/check?commit=c2" in [getattr(part, "href", None) for part in parts(asked(cli, compare.layout, {}).content)]

@@ -56,6 +56,9 @@ def layout(connection: Connection, params: ui.Params) -> ui.Page:
     except KperfError as error:
         return ui.Page([form, ui.notice(str(error), "bad")])
     verdicts = [change_cards.verdict(name, text) for name, text in changes.verdicts(comparison)]
+    if comparison.too_few and (commit := comparison.new[0].commit_sha):
+        link = ui.link("Check this commit", "/check", commit=commit)
+        verdicts.append(ui.notice("One new run is enough if earlier commits show the noise.", link=link))
     page = [
         form,
         ui.card("Verdict", *verdicts, *map(ui.hint, comparison.too_few), aside=changes.sides(comparison)),

@@ -8,7 +8,7 @@ from typing import Any
 import pandas as pd
 from sqlalchemy import Connection, Row
 
-from kperf.compare import batches, commits, matching, programs, totals, verdicts
+from kperf.compare import batches, commits, crashes, matching, programs, totals, verdicts
 from kperf.compare.commits import COMMIT as COMMIT
 from kperf.compare.step_diff import StepDiff, between
 from kperf.compare.totals import WALL_TIME, Scope
@@ -60,7 +60,9 @@ class Comparison:
 
 
 def by_name(connection: Connection, base: str, new: str, terms: Terms) -> Comparison:
-    return compare(connection, side(connection, base), side(connection, new), terms)
+    comparison = compare(connection, side(connection, base), side(connection, new), terms)
+    crashes.mark_rows(comparison.rows, crashes.find(connection, comparison.new))  # they are not simply removed
+    return comparison
 
 
 def side(connection: Connection, name: str) -> Runs:
