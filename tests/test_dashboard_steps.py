@@ -206,7 +206,9 @@ def test_an_address_says_what_it_has_lost(cli):
     assert "no longer has this measurement" in text(cli, measurement, id="1", run="bert-fp32", row="r000000000")
 
 
-@pytest.mark.parametrize("params", [{"run": "legacy", "regime": "prefill"}, {"run": "gb10-glm"}, {"run": "memory"}])
+@pytest.mark.parametrize(
+    "params", [{"run": "legacy", "regime": "prefill"}, {"run": "gb10-glm"}, {"run": "memory"}, {"run": "forge"}]
+)
 def test_no_words_of_a_roofline_lie_on_others_or_on_points(demo, params):
     rows = asked(demo, scope.resolve, params).selection.rows
     for _, figure, _ in roofline.plots(rows, asked(demo, inventory.profiles_of, rows)):
@@ -219,9 +221,23 @@ def test_no_words_of_a_roofline_lie_on_others_or_on_points(demo, params):
         for each in layout["annotations"]:
             x, y = plot.pixels(10 ** each["x"], 10 ** each["y"])
             words.append(labels.Box(x + each["xshift"], y + each["yshift"], 6.5 * len(each["text"]), 13))
+        assert not any(one.touches(point) for one in words for point in plot.points)
+        for trace in (trace for trace in figure["data"] if "marker" in trace):
+            named = zip(
+                trace["x"], trace["y"], trace["marker"]["size"], trace["text"], trace["textposition"], strict=True
+            )
+            for x, y, size_px, text, position in (point for point in named if point[3]):
+                x, y = plot.pixels(x, y)
+                dx, dy = labels.text_offsets(size_px, 7 * len(text))[position]
+                words.append(name := labels.Box(x + dx, y + dy, 7 * len(text), 13))
+                nearest_px = min(name.distance_to(point.x, point.y) for point in plot.points)
+                assert name.distance_to(x, y) <= nearest_px + 2, text
+        for leader in (trace for trace in figure["data"] if trace["mode"] == "lines+text"):
+            x, y = plot.pixels(leader["x"][1], leader["y"][1])
+            dx, _ = labels.text_offsets(0, 7 * len(leader["text"][1]))[leader["textposition"][1]]
+            words.append(labels.Box(x + dx, y, 7 * len(leader["text"][1]), 13))
         assert len(words) > 3
         assert not any(one.touches(other) for one, other in combinations(words, 2))
-        assert not any(one.touches(point) for one in words for point in plot.taken)
 
 
 def test_numbers_in_a_text_sort_as_numbers():

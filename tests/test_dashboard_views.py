@@ -254,7 +254,9 @@ def test_the_new_views_draw(page, demo):
     page.open("/overview?run=memory")
     says(page, "Peak memory1.13 GB")
     page.open("/overview?run=train.kineto")
-    says(page, re.compile("The best set of changes.*to 6.83 ms.*to 4 ms.*−549 µs, to 3.45 ms.*× as fast"))
+    stages = re.findall(r"\(finding \d\): ([\d.]+ ms)", demo("advise", "--run", "train.kineto").stdout)
+    assert len(stages) == 3
+    says(page, re.compile(f"The best set of changes.*{'.*'.join(f'to {step}' for step in stages)}.*× as fast"))
     page.get_by_text("Replay this set").click()
     expect(picker(page, "Highlight a finding")).to_have_value("Findings 1,2,3")
     page.open("/overview?run=made-up-serving")
@@ -299,3 +301,15 @@ def test_a_saved_address_outlasts_a_new_reading_and_a_new_plan(own, cli):
     expect(picker(own, "Plan")).to_have_value("new")
     own.open(address)
     expect(own.locator("h1")).to_have_text(name)
+
+
+@on_one_engine
+def test_a_rooflines_names_go_with_their_series_and_a_zoom_keeps_its_ticks(page):
+    page.open("/roofline?run=forge")
+    expect(page.locator(".scatterlayer .textpoint").get_by_text("row_sum")).to_be_visible()
+    expect(page.locator(".ytick")).to_have_text(["50", "100", "200", "500", "1,000"])
+    expect(page.locator(".xtick")).to_have_text(["200M", "500M", "1G"])
+    page.evaluate("Plotly.relayout(document.querySelector('main .js-plotly-plot'), {'yaxis.range': [2.46, 2.8]})")
+    expect(page.locator(".ytick")).to_have_text(["300", "400", "500", "600"])
+    page.locator(".legendtoggle").click()
+    expect(page.locator(".scatterlayer .textpoint")).to_have_count(0)

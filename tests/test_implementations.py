@@ -215,3 +215,22 @@ def test_a_sweep_follows_a_benchmarks_own_key_or_else_the_bytes(cli):
         "named against bytes": [6 * 64**2, 6 * 512**2],
     }
     assert [each["name"] for each in sweep.figure(found["bare against n"])["data"]] == ["mine", "torch"]
+
+
+def test_an_implementation_keeps_its_colour_and_variants_are_not_joined(cli):
+    lines = [
+        f"sum,w{n}{dim},{n}x4096,dim={dim},f16,{impl},{n / 1000}"
+        for n in (64, 512)
+        for dim in (0, -1)
+        for impl in ("mine", "z")
+    ]
+    lines += [f"max,w{n},{n}x4096,dim=-1,f16,{impl},{n / 1000}" for n in (64, 512) for impl in ("mine", "a", "z")]
+    table = write(Path("t.csv"), HEADER + "\n".join(lines).replace("sum,", "SumFwd,").replace("max,", "AmaxFwd,"))
+    cli("ingest", table, "--hardware", "h200", "--subject", "mine")
+    figures = {found.op: sweep.figure(found)["data"] for found in sweeps_of(cli, "t").values()}
+    rivals = {
+        op: [trace for trace in traces if trace["name"] == "z" and "xaxis" not in trace]
+        for op, traces in figures.items()
+    }
+    assert len({trace["marker"]["color"] for traces in rivals.values() for trace in traces}) == 1
+    assert [(trace["mode"], trace["y"]) for trace in rivals["SumFwd"]] == [("lines+markers", [64, 512])] * 2

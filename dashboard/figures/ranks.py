@@ -88,7 +88,7 @@ def bandwidth(rows: Sequence[Record], curves: Mapping[tuple[str, int], list[tupl
             x, y = map(list, zip(*curve, strict=True))
             line = {"line": {"color": colour, "width": 1.5, "dash": "dot"}, "hoverinfo": "skip", "showlegend": False}
             traces.append({"type": "scatter", "mode": "lines", "x": x, "y": y, "legendgroup": name, **line})
-    xaxis = style.axis("bytes", type="log", dtick=1, exponentformat="SI", minexponent=2, ticksuffix="B")
+    xaxis = style.log_axis("bytes", (size_bytes for trace in traces for size_bytes in trace["x"]), has_si_prefixes=True)
     return style.figure(
         traces, 300 + 8 * len(traces), xaxis=xaxis, yaxis=style.axis("GB/s", rangemode="tozero"), showlegend=True
     )

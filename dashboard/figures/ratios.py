@@ -1,9 +1,11 @@
 """Plots the subject's speed relative to its best alternative, with a point for each workload, by op."""
 
+from typing import Any
+
 from kperf.dashboard.figures import style
 from kperf.queries.frames import Record
 
-_TICK_EXPONENTS = range(-10, 11)  # of two
+_MIN_RANGE = (0.8, 1.25)  # a tighter axis would make noise look like a lead
 _MAX_OP_LENGTH = 24
 # The colour and symbol of each band. A higher ratio is better, so the triangles are the reverse of the verdicts'.
 _BANDS = {
@@ -20,7 +22,7 @@ def _hover(row: Record) -> str:
 
 def figure(rows: list[Record], by: str = "op") -> style.Figure:
     ops = {op: position for position, op in enumerate(dict.fromkeys(row[by] for row in rows))}
-    traces = []
+    traces: list[dict[str, Any]] = []
     for band, (colour, symbol) in _BANDS.items():
         if band_rows := [row for row in rows if row["ratio_band"] == band and row["ratio"]]:
             traces.append(
@@ -36,22 +38,18 @@ def figure(rows: list[Record], by: str = "op") -> style.Figure:
                     **style.HOVER,
                 }
             )
-    bottom_margin_px = 36 + 5 * min(max(map(len, ops)), _MAX_OP_LENGTH)
+    names = style.short_names(list(ops), _MAX_OP_LENGTH)
+    bottom_margin_px = 36 + 5 * max(map(len, names))
     return style.figure(
         traces,
-        250 + bottom_margin_px,
+        290 + bottom_margin_px,
         xaxis=style.axis(
             tickvals=list(ops.values()),
-            ticktext=[style.text(op, _MAX_OP_LENGTH) for op in ops],
+            ticktext=[style.text(name) for name in names],
             range=[-0.6, len(ops) - 0.4],
             tickangle=-30,
         ),
-        yaxis=style.axis(
-            "speed-up over the best alternative",
-            type="log",
-            tickvals=[2.0**n for n in _TICK_EXPONENTS],
-            ticktext=[f"1/{2**-n}" if n < 0 else str(2**n) for n in _TICK_EXPONENTS],
-        ),
+        yaxis=style.log_axis("speed-up, ×", [*_MIN_RANGE, *(ratio for trace in traces for ratio in trace["y"])]),
         shapes=[style.rule("y", 1)],
         showlegend=True,
         margin=style.MARGIN | {"b": bottom_margin_px},

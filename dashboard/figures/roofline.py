@@ -8,7 +8,7 @@ import pandas as pd
 
 from kperf.dashboard.address import to_measurement
 from kperf.dashboard.figures import style
-from kperf.dashboard.figures.labels import Labels
+from kperf.dashboard.figures.labels import Labels, Name
 from kperf.queries.frames import Record, records
 from kperf.roofline.hardware import PEAK_CLASSES, Profile
 from kperf.wording import count, duration, percent, short_shape
@@ -17,12 +17,11 @@ Point = Callable[[Record], tuple[float, float]]
 _SECTIONS = {"plan": "in the plan", "outside": "outside the plan", None: "measurements"}
 _HOLLOW_NOTE = "A hollow point mostly waits for other kernels."
 _NEGLIGIBLE_PCT = 0.5  # of the GPU time
-_MAX_LABELLED_POINTS = 10
-_MAX_LABEL_LENGTH = 24
-_AXIS_MARGIN = 3  # an axis starts this factor below its lowest value
-_ROOF_LABEL_ROOM = 60  # the intensity axis extends this factor to the right, for the roofs' labels
+_MAX_LABELLED_POINTS = 12
+_MAX_LABEL_LENGTH = 30
+_AXIS_MARGIN = 2  # an axis starts this factor below its lowest value
+_ROOF_LABEL_ROOM = 30  # the intensity axis extends this factor to the right, for the roofs' labels
 _LINE_SHARE = 0.037  # of the roofline's height, which a line of text takes
-_LOG = {"type": "log", "dtick": 1, "exponentformat": "SI"}
 
 
 def _is_drawn(table: pd.DataFrame) -> "pd.Series[bool]":
@@ -57,6 +56,8 @@ def plots(table: pd.DataFrame, profiles: list[Profile]) -> Iterator[tuple[str, s
         )
         rows = [row for row in records(drawn) if row["bytes"]]
         note = _HOLLOW_NOTE
+        if any(row["bytes"] / row["time_us"] > profile.ceilings["bandwidth"].value * 1e3 for row in rows):
+            note += " A point faster than DRAM may have its data in L2."
         if any(row["expected_bytes"] for row in rows):
             note += " Work that depends on routing or a mask is drawn as expected, and may be less."
         if with_flops := [row for row in rows if row["flops"]]:
@@ -76,9 +77,10 @@ def _size(row: Record) -> float:
     return 8 + 4 * math.sqrt(min(row["own_pct"], 100))
 
 
-def _points(rows: list[Record], point: Point) -> list[dict[str, Any]]:
+def _points(rows: list[Record], point: Point, names: dict[int, Name]) -> list[dict[str, Any]]:
     """Returns the markers, and an invisible line that takes their hovers and clicks.
 
+    A name is its marker's own text, so that it follows a zoom and is hidden with its series.
     Among overlapping markers Plotly picks the smallest, but on a line it picks the nearest point.
     """
     traces: list[dict[str, Any]] = []
@@ -91,7 +93,17 @@ def _points(rows: list[Record], point: Point) -> list[dict[str, Any]]:
                 "opacity": 0.75,
                 "line": {"width": 1, "color": colour},
             }
-            traces.append(_trace(section_rows, point, name, mode="markers", marker=marker, hoverinfo="skip"))
+            section_names = [names.get(row["id"], Name()) for row in section_rows]
+            markers = {
+                "mode": "markers+text",
+                "marker": marker,
+                "text": ["" if point_name.leader_end else style.text(point_name.text) for point_name in section_names],
+                "textposition": [point_name.position for point_name in section_names],
+            }
+            traces.append(_trace(section_rows, point, name, hoverinfo="skip", **markers))
+            for row, point_name in zip(section_rows, section_names, strict=True):
+                if point_name.leader_end:
+                    traces.append(_leader(point(row), point_name.leader_end, point_name) | {"legendgroup": name})
             section_rows = sorted(section_rows, key=_size)  # among equally near points, Plotly picks the last
             links = {
                 "customdata": list(map(to_measurement, section_rows)),
@@ -100,6 +112,12 @@ def _points(rows: list[Record], point: Point) -> list[dict[str, Any]]:
             }
             traces.append(_trace(section_rows, point, name, mode="lines", line={"width": 0}, showlegend=False, **links))
     return traces
+
+
+def _leader(start: tuple[float, float], end: tuple[float, float], name: Name) -> dict[str, Any]:
+    x, y = map(list, zip(start, end, strict=True))
+    text = {"mode": "lines+text", "text": ["", style.text(name.text)], "textposition": [name.position] * 2}
+    return _line(x, y) | text | {"line": {"color": style.GREY, "width": 0.8}}
 
 
 def _trace(rows: list[Record], point: Point, name: str, **more: Any) -> dict[str, Any]:
@@ -129,24 +147,22 @@ def _figure(
         labels.keep_clear(*point(row), _size(row))
     for line_label in line_labels:
         labels.label_line(*line_label)
+    for line in lines:
+        labels.keep_clear_of_line(line["x"], line["y"])
+    names = {}
     largest: dict[str, Record] = {}
     for row in sorted(rows, key=_size, reverse=True)[:_MAX_LABELLED_POINTS]:
         largest.setdefault(row["label"].rpartition("::")[2], row)
-    for name, row in largest.items():
-        text = name if len(name) <= _MAX_LABEL_LENGTH else f"{name[: _MAX_LABEL_LENGTH - 1]}…"
-        labels.label_point(*point(row), _size(row), text)
+    for text, row in zip(style.short_names(list(largest), _MAX_LABEL_LENGTH), largest.values(), strict=True):
+        names[row["id"]] = labels.name_point(*point(row), _size(row), text) or Name()
     return style.figure(
-        lines + _points(rows, point),
+        lines + _points(rows, point, names),
         height,
         xaxis=xaxis,
-        yaxis=yaxis | {"exponentformat": "none"},
+        yaxis=yaxis,
         annotations=labels.annotations,
         hoverdistance=26,
     )
-
-
-def _axis(title: str, low: float, high: float, **more: Any) -> dict[str, Any]:
-    return style.axis(title, **_LOG, range=[math.log10(low), math.log10(high)], **more)
 
 
 def _hover(row: Record) -> str:
@@ -204,13 +220,13 @@ def _roofline(rows: list[Record], profile: Profile) -> style.Figure:
     for peak in peaks:
         roofs.append(_line([peak / bandwidth_tbs, right], [peak, peak], "solid" if peak == max(peaks) else "dot"))
     bottom = min(left * bandwidth_tbs, _lowest_tflops(rows)) / _AXIS_MARGIN
-    top = 2.5 * max(ridge * bandwidth_tbs, *(row["tflops"] for row in rows))
+    top = 1.5 * max(ridge * bandwidth_tbs, *(row["tflops"] for row in rows))
     labels = [
         _LineLabel(right, peak, text) for peak, text in _roof_labels(peaks, (top / bottom) ** _LINE_SHARE).items()
     ]
     middle = math.sqrt(left * ridge)
     labels.append(_LineLabel(middle, middle * bandwidth_tbs, f"{bandwidth_tbs * 1e3:,.0f} GB/s"))
-    axes = [_axis("FLOP per byte", left, right), _axis("TFLOP/s", bottom, top)]
+    axes = [style.log_axis("FLOP per byte", (left, right)), style.log_axis("TFLOP/s", (bottom, top))]
     return _figure(roofs, labels, rows, lambda row: (row["flops"] / row["bytes"], row["tflops"]), axes, 500)
 
 
@@ -221,16 +237,16 @@ def _time_against_bytes(rows: list[Record], profile: Profile) -> style.Figure:
     latency = profile.ceiling("latency")
     min_us = latency.value if latency else min(times_us) / 10
     knee = min_us * bytes_per_us  # where the memory floor meets the latency floor
-    left = min(*sizes, knee) / _AXIS_MARGIN
-    right = max(max(sizes) * 20, knee * 10)  # leaves room for the labels
-    floors = [_line([knee, right], [min_us, right / bytes_per_us])]
-    label_x = right / 1.5
-    labels = [_LineLabel(label_x, label_x / bytes_per_us, "memory floor")]
-    if latency:
+    left = min(sizes) / _AXIS_MARGIN
+    right = max(*sizes, knee) * _AXIS_MARGIN
+    start = max(left, knee)
+    floors = [_line([start, right], [start / bytes_per_us, right / bytes_per_us])]
+    labels = [_LineLabel(right, right / bytes_per_us, "memory floor")]
+    if latency and left < knee:
         floors.append(_line([left, knee], [min_us, min_us], "dot"))
         labels.append(_LineLabel(left, min_us, f"latency floor: {min_us:g} µs", direction=1))
     axes = [
-        _axis("bytes per call", left, right, ticksuffix="B"),
-        _axis("µs per call", min(min_us, *times_us) / 2, 2 * max(right / bytes_per_us, *times_us)),
+        style.log_axis("bytes per call", (left, right), has_si_prefixes=True),
+        style.log_axis("µs per call", [*times_us, *floors[0]["y"]]),
     ]
     return _figure(floors, labels, rows, lambda row: (row["bytes"], row["time_us"]), axes, 460)

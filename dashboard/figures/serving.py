@@ -7,7 +7,7 @@ from kperf.dashboard.figures import style
 from kperf.queries.frames import Record
 from kperf.wording import count, duration
 
-_MAX_POINTS = 1500  # divisor regime
+_MAX_POINTS = 1500  # per regime
 _SLOWEST_POINTS = 150  # these are always drawn too
 _LOG_SCALE_RATIO = 20  # times that span a larger ratio get a logarithmic axis
 
@@ -23,7 +23,7 @@ def _points(steps: Sequence[Record], x: str, divisor: float) -> list[dict[str, A
     traces = []
     for number, regime in enumerate(dict.fromkeys(step["regime"] for step in steps)):
         regime_steps = _thinned([step for step in steps if step["regime"] == regime and step[x] is not None])
-        colour, symbol = style.SERIES[number % len(style.SERIES)]
+        colour, symbol = style.series(number)
         traces.append(
             {
                 "type": "scatter",
@@ -46,8 +46,10 @@ def _hover(step: Record) -> str:
 
 def _figure(steps: Sequence[Record], traces: list[dict[str, Any]], xaxis: dict[str, Any]) -> style.Figure:
     times = [step["step_us"] for step in steps if step["step_us"]]
-    scale = {"type": "log"} if max(times) > _LOG_SCALE_RATIO * min(times) else {"rangemode": "tozero"}
-    return style.figure(traces, 300, xaxis=xaxis, yaxis=style.axis("step, ms", **scale), showlegend=True)
+    yaxis = style.axis("step, ms", rangemode="tozero")
+    if max(times) > _LOG_SCALE_RATIO * min(times):
+        yaxis = style.log_axis("step, ms", (time_us / 1e3 for time_us in times))
+    return style.figure(traces, 300, xaxis=xaxis, yaxis=yaxis, showlegend=True)
 
 
 def by_batch(steps: Sequence[Record]) -> style.Figure:

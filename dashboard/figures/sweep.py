@@ -1,55 +1,73 @@
 """Plots a sweep: each implementation's time against the problem size, and its share of the speed of light."""
 
-from itertools import cycle
 from typing import Any
 
 from kperf.dashboard.figures import style
 from kperf.queries.frames import Record
-from kperf.queries.implementations import Sweep
+from kperf.queries.implementations import Sweep, curves
 from kperf.wording import duration, percent, size
 
 _MAX_TICKS = 9
-_DECADE_TICKS_RATIO = 100  # times that span a larger ratio get only one tick per decade
+_SECOND_PLOT = {"xaxis": "x2", "yaxis": "y2", "showlegend": False}
+_FLOOR_LINE = {"color": style.GREY, "width": 2, "dash": "dash"}
 
 
 def figure(sweep: Sweep) -> style.Figure:
     """Returns both plots. The times span orders of magnitude, so only the second plot shows a gap of 10 %."""
-    impls = sorted({row["impl"] for row in sweep.rows}, key=lambda impl: (impl != sweep.rows[0]["subject"], impl))
-    floors = {row["size"]: row["floor_us"] for row in sweep.rows if row["floor_us"]}
+    has_floors = any(row["floor_us"] for row in sweep.rows)
     traces: list[dict[str, Any]] = []
-    for index, (impl, (colour, symbol)) in enumerate(zip(impls, cycle(style.SERIES), strict=False)):
-        impl_rows = [row for row in sweep.rows if row["impl"] == impl]
-        line = {
-            "type": "scatter",
-            "mode": "lines+markers",
-            "name": style.text(impl),
-            "legendgroup": str(index),
-            "x": [row["size"] for row in impl_rows],
-            "line": {"color": colour, "width": 1.5, "dash": "solid" if index < len(style.SERIES) else "dot"},
-            "marker": {"symbol": symbol, "size": 7},
-            "customdata": [row["id"] for row in impl_rows],
-            "hovertext": [_hover(row) for row in impl_rows],
-            **style.POINTS,
-        }
-        traces.append(line | {"y": [row["time_us"] for row in impl_rows]})
-        if floors:
-            traces.append(
-                line | {"y": [row["sol_pct"] for row in impl_rows], "xaxis": "x2", "yaxis": "y2", "showlegend": False}
-            )
-    axes: dict[str, Any] = {"xaxis": _size_axis(sweep), "yaxis": style.axis("µs per call", type="log", dtick="D2")}
-    times = [*floors.values(), *(row["time_us"] for row in sweep.rows)]
-    if max(times) > _DECADE_TICKS_RATIO * min(times):
-        axes["yaxis"] |= {"dtick": 1}
-    if floors:
-        floor = {"type": "scatter", "mode": "lines", "name": "floor", "legendgroup": "floor", "hoverinfo": "skip"}
-        dashed: dict[str, Any] = {"x": list(floors), "line": {"color": style.GREY, "width": 2, "dash": "dash"}}
-        traces.append(floor | dashed | {"y": list(floors.values())})
-        traces.append(floor | dashed | {"y": [100] * len(floors), "xaxis": "x2", "yaxis": "y2", "showlegend": False})
+    for index, impl in enumerate(sweep.impls):
+        for number, (mode, rows) in enumerate(_pieces([row for row in sweep.rows if row["impl"] == impl])):
+            points = _points(index, rows) | {"mode": mode, "showlegend": number == 0}
+            traces.append(points | {"y": [row["time_us"] for row in rows]})
+            if has_floors:
+                traces.append(points | {"y": [row["sol_pct"] for row in rows]} | _SECOND_PLOT)
+    times_us = [row[name] for row in sweep.rows for name in ("time_us", "floor_us") if row[name]]
+    axes = {"xaxis": _size_axis(sweep), "yaxis": style.log_axis("µs per call", times_us)}
+    if has_floors:
+        traces += _floors([row for row in sweep.rows if row["floor_us"]])
         axes["xaxis"] |= {"domain": [0, 0.47]}
         axes["xaxis2"] = _size_axis(sweep) | {"domain": [0.53, 1], "anchor": "y2"}
         axes["yaxis2"] = style.axis("% of the speed of light", anchor="x2", rangemode="tozero")
-    axes["yaxis"] |= {"tickformat": ",~r"}
     return style.figure(traces, 380, showlegend=True, **axes)
+
+
+def _pieces(rows: list[Record]) -> list[tuple[str, list[Record]]]:
+    """Returns the rows of each line, and then those that no line joins, with Plotly's mode for them."""
+    split = curves(rows)
+    lone_rows = [curve[0] for curve in split if len(curve) == 1]
+    lines = [("lines+markers", curve) for curve in split if len(curve) > 1]
+    return [*lines, ("markers", lone_rows)] if lone_rows else lines
+
+
+def _points(index: int, rows: list[Record]) -> dict[str, Any]:
+    colour, symbol = style.series(index)
+    return {
+        "type": "scatter",
+        "name": style.text(rows[0]["impl"]),
+        "legendgroup": str(index),
+        "x": [row["size"] for row in rows],
+        "line": {"color": colour, "width": 1.5, "dash": "solid" if index < len(style.SERIES) else "dot"},
+        "marker": {"color": colour, "symbol": symbol, "size": 7},
+        "customdata": [row["id"] for row in rows],
+        "hovertext": [_hover(row) for row in rows],
+        **style.POINTS,
+    }
+
+
+def _floors(rows: list[Record]) -> list[dict[str, Any]]:
+    """Returns the floors in both plots. Where implementations differ in a workload's floor, the lowest is drawn."""
+    highest_first = sorted(rows, key=lambda row: -row["floor_us"])
+    by_workload = {row["contest"]: row | {"impl": "floor"} for row in highest_first}
+    common = {"type": "scatter", "name": "floor", "legendgroup": "floor", "hoverinfo": "skip", "line": _FLOOR_LINE}
+    dash = {"symbol": "line-ew", "size": 14, "line": {"color": style.GREY, "width": 2}}
+    traces: list[dict[str, Any]] = []
+    for mode, piece in _pieces(sorted(by_workload.values(), key=lambda row: row["size"])):
+        points = {"x": [row["size"] for row in piece], "y": [row["floor_us"] for row in piece]}
+        look = {"mode": mode, "marker": dash} if mode == "markers" else {"mode": "lines"}
+        traces.append({**common, **points, **look, "showlegend": not traces})
+    ends = [rows[0]["size"], rows[-1]["size"]]
+    return [*traces, {**common, "mode": "lines", "x": ends, "y": [100, 100], **_SECOND_PLOT}]
 
 
 def _size_axis(sweep: Sweep) -> dict[str, Any]:
@@ -60,7 +78,7 @@ def _size_axis(sweep: Sweep) -> dict[str, Any]:
         if value >= min_tick_ratio * ticks[-1]:
             ticks.append(value)
     names = [size(value) if sweep.axis == "bytes" else f"{value:,}" for value in ticks]
-    return style.axis(style.text(sweep.axis), type="log", tickvals=ticks, ticktext=names)
+    return style.log_axis(style.text(sweep.axis), sizes) | {"tickvals": ticks, "ticktext": names}
 
 
 def _hover(row: Record) -> str:

@@ -51,7 +51,9 @@ def layout(connection: Connection, params: ui.Params) -> ui.Page:
         ui.card(
             f"{table['subject'].iloc[0]} against the best alternative",
             *map(html.P, present.standing(table)),
-            ui.plot("ratios", ratios.figure(records(table))) if table["ratio"].notna().any() else None,
+            ui.plot("ratios", ratios.figure(records(table), "workload" if op else "op"))
+            if table["ratio"].notna().any()
+            else None,
             note=present.BANDS,
         ),
         *_sweep_card(implementations.sweeps(connection, run), op, params),
@@ -68,4 +70,5 @@ def _sweep_card(sweeps: list[implementations.Sweep], op: str | None, params: ui.
         return []
     title = params["sweep"] if params.get("sweep") in by_title else next(iter(by_title))
     picker = ui.picker("sweep", "Sweep", title, by_title, width=560)
-    return [ui.card("Time against size", picker, ui.plot("sweep", sweep_figure.figure(by_title[title])))]
+    plot = ui.plot("sweep", sweep_figure.figure(by_title[title]))
+    return [ui.card("Time against size", picker, plot, note="A line joins only the sizes of one variant of a problem.")]

@@ -6,6 +6,7 @@ import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from itertools import pairwise
 from operator import itemgetter
 from typing import NamedTuple
 
@@ -44,6 +45,7 @@ class Sweep(NamedTuple):
     axis: str  # a key of their shapes, or `bytes`
     fixed: str  # the keys that they share, if the op has other workloads too
     rows: list[Record]  # of all implementations, sorted by `size`
+    impls: list[str]  # all of its run's, with the subject first, so that each has one place in every sweep
 
 
 def workloads(connection: Connection, run: str | None = None, op: str | None = None) -> pd.DataFrame:
@@ -212,11 +214,13 @@ def sweeps(connection: Connection, run: str) -> list[Sweep]:
 
     Wrong results are excluded.
     """
-    groups = defaultdict(list)
+    groups: dict[tuple[int, str, str | None], list[Record]] = defaultdict(list)
     for row in _results(connection, [run_row.id for run_row in chosen_runs(connection, Filter(run))]):
         if row["correct"] is not False:
             groups[row["run_id"], row["op"], row["dtype"]].append(row | {"keys": _keys(row)})
-    all_sweeps = [sweep for rows in groups.values() for sweep in _sweeps(rows)]
+    is_subject = {row["impl"]: row["impl"] == row["subject"] for rows in groups.values() for row in rows}
+    impls = sorted(is_subject, key=lambda impl: (not is_subject[impl], impl))
+    all_sweeps = [sweep for rows in groups.values() for sweep in _sweeps(rows, impls)]
     return sorted(all_sweeps, key=lambda sweep: (sweep.axis == "bytes", -_size_count(sweep.rows)))
 
 
@@ -229,20 +233,45 @@ def _keys(row: Record) -> dict[str, str]:
     return {key: value for key, value in keys.items() if key not in ("op", "dtype")}
 
 
+def _is_size(value: str) -> bool:
+    return bool(re.fullmatch(r"[0-9]{1,18}", value) and int(value))
+
+
+def curves(rows: list[Record]) -> list[list[Record]]:
+    """Splits a sweep's rows into the runs of points that a line may join: one variant of the problem, as it grows.
+
+    A row that belongs to no such run is alone in its list.
+    """
+    by_variant = defaultdict(list)
+    for row in rows:
+        variant = frozenset((key, None if _is_size(value) else value) for key, value in row["keys"].items())
+        by_variant[row["impl"], variant].append(row)
+    split = []
+    for variant_rows in by_variant.values():
+        is_curve = all(_grows(smaller, larger) for smaller, larger in pairwise(variant_rows))
+        split += [variant_rows] if is_curve else [[row] for row in variant_rows]
+    return split
+
+
+def _grows(smaller: Record, larger: Record) -> bool:
+    sizes = [(int(value), int(larger["keys"][key])) for key, value in smaller["keys"].items() if _is_size(value)]
+    return smaller["size"] < larger["size"] and all(before <= after for before, after in sizes)
+
+
 def _size_count(rows: list[Record]) -> int:
     return len({row["size"] for row in rows})
 
 
-def _sweeps(rows: list[Record]) -> Iterator[Sweep]:
+def _sweeps(rows: list[Record], impls: list[str]) -> Iterator[Sweep]:
     """Yields the sweeps among one op's rows. It stops at a key that alone distinguishes all the workloads."""
 
     def sweep(axis: str, fixed: str, sized: list[Record]) -> Sweep:
-        return Sweep(rows[0]["op"], rows[0]["dtype"], axis, fixed, sorted(sized, key=itemgetter("size")))
+        return Sweep(rows[0]["op"], rows[0]["dtype"], axis, fixed, sorted(sized, key=itemgetter("size")), impls)
 
     along = defaultdict(list)
     for row in rows:
         for key, value in row["keys"].items():
-            if re.fullmatch(r"[0-9]{1,18}", value) and int(value):
+            if _is_size(value):
                 others = shapes.render({name: text for name, text in row["keys"].items() if name != key})
                 along[key, others].append(row | {"size": int(value)})
     for (key, others), sized in along.items():

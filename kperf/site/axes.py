@@ -62,12 +62,11 @@ class Axis:
         return [multiple * 10.0**exponent for exponent in exponents for multiple in multiples]
 
     def _label(self, value: float) -> str:
-        suffix = self.settings.get("ticksuffix", "")
-        if self.settings.get("exponentformat") == "SI":
+        if self.settings.get("tickformat") == "~s":
             for scale, prefix in _SI_PREFIXES:
                 if value >= scale:
-                    return f"{value / scale:g}{prefix}{suffix}"
-        return f"{value:z,.10g}{suffix}"
+                    return f"{value / scale:g}{prefix}"
+        return f"{value:z,.10g}"
 
 
 def _evenly(low: float, high: float) -> list[float]:

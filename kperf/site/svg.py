@@ -11,7 +11,7 @@ from typing import Any
 
 from markupsafe import Markup
 
-from kperf.dashboard.figures import style
+from kperf.dashboard.figures import labels, style
 from kperf.present.document import printable
 from kperf.site.axes import Axis
 
@@ -95,7 +95,11 @@ class _Panel:
         sizes = f"--left:{left_px:.0f}px;--slanted:{_SLANT * longest_px + 20:.0f}px;--least:{min_px:.0f}px"
         sizes += f";--row:{self.height / max(len(y_ticks), 1):.0f}px"
         parts = [*self._grid(x_ticks, y_ticks), *map(self._shape, self.shapes), self._lines()]
-        parts += [*map(self._markers, self.traces), *map(self._annotation, self.annotations)]
+        parts += [
+            *map(self._markers, self.traces),
+            *map(self._names, self.traces),
+            *map(self._annotation, self.annotations),
+        ]
         return (
             f'<div class="panel {fit}" style="{sizes}"><div class="y-title">{_text(self.y.title)}</div>'
             f'<div class="frame"><svg height="{self.height}" role="img">{"".join(parts)}</svg></div>'
@@ -154,6 +158,19 @@ class _Panel:
         opacity = marker.get("opacity", 1) if is_visible else 0
         return f'<g fill="{_colour(trace)}" stroke="{_colour(trace)}" opacity="{opacity}">{"".join(parts)}</g>'
 
+    def _names(self, trace: Trace) -> str:
+        """Returns the texts beside the markers."""
+        if "text" not in trace["mode"]:
+            return ""
+        sizes = _each(trace.get("marker", {}).get("size", 0), len(trace["x"]))
+        names = []
+        for index, (x, y) in self._points(trace).items():
+            if text := trace["text"][index]:
+                offsets = labels.text_offsets(sizes[index], _LETTER_PX * len(html.unescape(text)))
+                dx, dy = offsets[trace["textposition"][index]]
+                names.append(self._label(text, self.x.share(x), self.y.share(y), dx, dy))
+        return "".join(names)
+
     def _bars(self, trace: Trace) -> Iterator[str]:
         for index, low, high in _error_bars(trace, "x"):
             top = self._top(self.y.share(trace["y"][index]))
@@ -164,10 +181,13 @@ class _Panel:
             yield f'<line x1="{left}" x2="{left}" y1="{bottom:.1f}" y2="{top:.1f}"/>'
 
     def _annotation(self, label: dict[str, Any]) -> str:
-        left = 100 * self.x.share_of_scaled(label["x"])
-        top = self._top(label["y"] if label.get("yref") == "paper" else self.y.share_of_scaled(label["y"]))
-        shift = f'dx="{label.get("xshift", 0):.0f}" dy="{4 - label.get("yshift", 0):.0f}"'
-        return f'<text class="label" x="{left:.2f}%" y="{top:.1f}" {shift}>{_text(label["text"])}</text>'
+        x_share = self.x.share_of_scaled(label["x"])
+        y_share = label["y"] if label.get("yref") == "paper" else self.y.share_of_scaled(label["y"])
+        return self._label(label["text"], x_share, y_share, label.get("xshift", 0), label.get("yshift", 0))
+
+    def _label(self, text: str, x_share: float, y_share: float, right_px: float, up_px: float) -> str:
+        place = f'x="{100 * x_share:.2f}%" y="{self._top(y_share):.1f}" dx="{right_px:.0f}" dy="{4 - up_px:.0f}"'
+        return f'<text class="label" {place}>{_text(text)}</text>'
 
 
 def _error_bars(trace: Trace, axis: str) -> Iterator[tuple[int, float, float]]:
