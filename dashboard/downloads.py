@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from flask import Flask, Response, abort, request
 
 from kperf.dashboard import grid_filters, scope, ui
-from kperf.dashboard.pages import kernels, sql, timeline
+from kperf.dashboard.pages import experiments, kernels, sql, timeline
 from kperf.db.store import Connection, Store
 from kperf.errors import KperfError
 from kperf.present import perfetto
@@ -55,7 +55,9 @@ _FILES = {
     "implementations.csv": _implementations,
     "query.csv": _query,
     "timeline.json": _timeline,
+    "kperf.patch": experiments.patch,
 }
+_MIME_TYPES = {"csv": "text/csv", "json": "application/json", "patch": "text/x-diff"}
 
 
 def register(server: Flask, store: Store) -> None:
@@ -68,5 +70,5 @@ def register(server: Flask, store: Store) -> None:
                 text = _FILES[name](connection, request.args.to_dict())
         except KperfError as error:
             return Response(str(error), 400, mimetype="text/plain")
-        mimetype = "text/csv" if name.endswith(".csv") else "application/json"
+        mimetype = _MIME_TYPES[name.rpartition(".")[2]]
         return Response(text, mimetype=mimetype, headers={"Content-Disposition": f'attachment; filename="{name}"'})

@@ -1,5 +1,6 @@
 """Builds the pages for A/B experiments."""
 
+from collections import Counter, defaultdict
 from collections.abc import Callable
 
 import pandas as pd
@@ -8,6 +9,7 @@ from kperf.present.changes import comparison_columns, tally
 from kperf.present.document import Block, Code, Heading, Table
 from kperf.queries.experiments import Detail, Overall, Results
 from kperf.queries.frames import Record, records
+from kperf.redaction import MASK
 from kperf.stats.difference import MIN_RUNS
 from kperf.stats.paired import Pooled
 from kperf.wording import count, duration, estimate, size
@@ -62,6 +64,12 @@ def short_verdicts(results: Results) -> list[str]:
         figures = f"{pooled.change_pct:+z.1f} % against {overall.reference}, {pooled.verdict}" if pooled else "unknown"
         texts.append(f"{_screen(results, overall)}{overall.arm} {figures}")
     return texts
+
+
+def tally_of(overall: list[Overall]) -> str:
+    """Returns how many of the arms and screens have each verdict."""
+    counts = Counter(verdict.pooled.verdict if verdict.pooled else "unknown" for verdict in overall)
+    return ", ".join(f"{number} {verdict}" for verdict, number in counts.most_common())
 
 
 def _screen(results: Results, overall: Overall) -> str:
@@ -139,6 +147,25 @@ def warnings(row: Record) -> list[str]:
         "empty_logs": f"{row['empty_logs']} of {row['logs']} log hashes are of an empty file: they prove nothing.",
     }
     return [note for name, note in notes.items() if row[name]]
+
+
+def remarks(detail: Detail) -> list[str]:
+    """Returns the record's failures and notes. A note that several arms share is given once."""
+    arms_by_note: dict[str, list[str]] = defaultdict(list)
+    for remark in detail.remarks:
+        arm = next((arm for arm in detail.arms if remark.startswith(f"{arm}: ")), None)
+        arms_by_note[remark.removeprefix(f"{arm}: ") if arm else remark] += [arm] if arm else []
+    return [f"{', '.join(arms)}: {note}" if arms else note for note, arms in arms_by_note.items()]
+
+
+def patch_caveat(patch: str) -> str | None:
+    """Warns if the stored patch may differ from the user's files, so that `git apply` would refuse it."""
+    if MASK not in patch and "\N{REPLACEMENT CHARACTER}" not in patch:
+        return None
+    return (
+        "A secret was masked in this patch, or a character was not UTF-8, so it may not apply. "
+        "`kperf try --patch FILE` writes the exact bytes."
+    )
 
 
 def screen_title(screen: object, reference: object) -> str:

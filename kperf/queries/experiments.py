@@ -73,6 +73,12 @@ def search(connection: Connection, words: str = "") -> pd.DataFrame:
     return table.assign(match=matches).loc[has_all_words].drop(columns=["id", "arms", "raw_text", "format"])
 
 
+def verdicts(connection: Connection) -> dict[str, list[Overall]]:
+    """Returns the verdicts on each experiment's arms, by its name. A saved comparison has no arms to judge."""
+    listed = records(query(connection, _LIST.format(which="r.is_current AND r.format <> 'comparison'")))
+    return {row["experiment"]: _overalls(experiment_records.screens(_document(row)), MIN_CHANGE_PCT) for row in listed}
+
+
 def _document(row: Record) -> Record:
     return dict(json.loads(row["raw_text"].lstrip("\ufeff")))
 
@@ -190,10 +196,13 @@ def results_of(document: Record, min_change_pct: float, reference: str | None) -
         for cell in screen.cells()
     ]
     names = ["screen", "arm", "reference", "params", *paired.Recomputed._fields, "times", "reference_times"]
-    overall = [
+    return _judged(frame(rows, names), _overalls(screens, min_change_pct), min_change_pct)
+
+
+def _overalls(screens: list[experiment_records.Screen], min_change_pct: float) -> list[Overall]:
+    return [
         _overall(screen, arm, min_change_pct) for screen in screens for arm in screen.arms if arm != screen.reference
     ]
-    return _judged(frame(rows, names), overall, min_change_pct)
 
 
 def check_reference(reference: str, arms: list[str]) -> None:

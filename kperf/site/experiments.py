@@ -143,7 +143,7 @@ def _page(detail: Detail, withheld: list[str]) -> Page:
     if detail.judged is not None:
         blocks.append(Notice(f"Of the rows that were compared: {changes.tally(detail.judged)}."))
     blocks.append(Facts(_facts(detail)))
-    blocks += [Notice(text, "warn") for text in (*present.warnings(detail.about), *detail.remarks)]
+    blocks += [Notice(text, "warn") for text in (*present.warnings(detail.about), *present.remarks(detail))]
     if detail.judged is not None:
         rows = records(detail.judged)
         blocks += comparison.plot(rows, detail.judged["threshold_pct"].min())
