@@ -8,12 +8,13 @@ from uuid import uuid4
 import dash_ag_grid  # noqa: F401  # Dash serves the scripts only of libraries that are imported before it starts
 import dash_mantine_components as dmc
 from dash import ALL, ClientsideFunction, Dash, Input, Output, State, dcc, html
-from flask import Response, request
+from flask import Response, redirect, request
 
-from kperf.dashboard import address, downloads, remembered, ui
+from kperf.dashboard import address, commands, downloads, remembered, ui
 from kperf.dashboard.pages import (
     check,
     compare,
+    demo,
     experiments,
     history,
     implementations,
@@ -45,6 +46,7 @@ _LAYOUTS = {
     "/runs": runs.layout,
     "/sql": sql.layout,
     "/measurement": measurement.layout,
+    "/demo": demo.layout,
 }
 # The menu: for each task, the paths and titles of its pages.
 _MENU = {
@@ -73,17 +75,21 @@ class _App(Dash):
         return address.relative(super().interpolate_index(**parts))  # type: ignore[no-untyped-call]
 
 
-def create_app(store: Store, prefix: str = "") -> Dash:
+def create_app(store: Store, prefix: str = "", is_demo: bool = False, is_temporary: bool = False) -> Dash:
     """Returns the app, whose `server` is a WSGI application. It makes the store read-only.
 
     It works under any path. `prefix` is needed only for a proxy that leaves that path in its requests.
+    `is_temporary` says that the database lasts only as long as the server.
     """
     store.may_write = False
     assets = str(Path(__file__).parent / "assets")
     app = _App(__name__, assets_folder=assets, title="kperf", update_title="", suppress_callback_exceptions=True)
-    app.layout = _shell(Path(store.name).name if store.path else store.name)
+    app.layout = _shell(Path(store.name).name if store.path else store.name, is_demo)
+    app.server.config[commands.TEMPORARY_DATABASE] = store.path if is_temporary else None
     downloads.register(app.server, store)
     app.server.before_request(address.reject_nested_paths)
+    if is_demo:
+        app.server.before_request(_start_at_the_cases)
     app.server.after_request(_add_security_headers)
     app.server.after_request(_cache_assets)
     app.server.wsgi_app = address.without_prefix(app.server.wsgi_app, prefix)
@@ -152,6 +158,11 @@ def _add_browser_callbacks(app: Dash) -> None:
     call("timeline", Output("timeline-tip", "hidden"), Input("timeline-data", "data"), on_load=True)
 
 
+def _start_at_the_cases() -> Any:
+    """Leads from the bare address to the demo's first page. The Kernels page always has its run in the URL."""
+    return redirect("./demo") if request.path == "/" and not request.args else None
+
+
 def _add_security_headers(response: Response) -> Response:
     response.headers.update({"Content-Security-Policy": _CONTENT_SECURITY_POLICY, "X-Content-Type-Options": "nosniff"})
     return response
@@ -164,15 +175,19 @@ def _cache_assets(response: Response) -> Response:
     return response
 
 
-def _shell(database: str) -> Any:
+def _shell(database: str, is_demo: bool) -> Any:
     toggle = dmc.ColorSchemeToggle(
         lightIcon="☀", darkIcon="☾", variant="default", id="theme", **{"aria-label": "Light or dark"}
     )
+    home = "./demo" if is_demo else "./overview"
+    source: Any = html.Span(database, className="database", title=database)
+    if is_demo:
+        source = dcc.Link("Demo cases", href=home, className="to-cases")
     header = html.Header(
         [
-            dcc.Link([html.Img(src="./assets/icon.svg", alt=""), "kperf"], href="./overview", className="brand"),
+            dcc.Link([html.Img(src="./assets/icon.svg", alt=""), "kperf"], href=home, className="brand"),
             html.Nav(id="nav"),
-            html.Span(database, className="database", title=database),
+            source,
             toggle,
         ]
     )

@@ -28,7 +28,7 @@ def step_card(focus: Focus, line: Timeline, with_findings: bool = False) -> Any:
         f"Where the {_step_name(focus.regime)} goes" if line.steps else "Where the time goes",
         ui.row(_step_stats(line), _breakdown(step.parts(line, focus.plan_us)), kind="step"),
         *(ui.notice(text, "warn") for text in warnings if text),
-        *(ui.notice(text) for text in remarks if text),
+        ui.notice(" ".join(filter(None, remarks))) if any(remarks) else None,
     )
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from kperf.dashboard import ui
+from kperf.dashboard import commands, ui
 from kperf.dashboard.address import to_measurement
 from kperf.db.store import Connection
 from kperf.errors import KperfError, NoMatch
@@ -165,7 +165,9 @@ def resolve(connection: Connection, params: ui.Params) -> Scope | None:
         ui.picker("plan", "Plan", chosen.get("plan", NO_PLAN), [*plans, NO_PLAN], "", 170),
     ]
     names = provenance.kernel_names(connection, selection.rows["id"])
-    return Scope(chosen, selection, focus, ui.row(*pickers), names, run, provenance.row_keys(connection, run["run_id"]))
+    keys = provenance.row_keys(connection, run["run_id"])
+    commands.know_rows(run["run"], keys)
+    return Scope(chosen, selection, focus, ui.row(*pickers), names, run, keys)
 
 
 def resolve_again(connection: Connection, drawn: ui.Params, ticked: list[str]) -> Scope:

@@ -28,12 +28,14 @@ def serve(
     open_browser: bool = False,
     prefix: str = "",
     or_any_port: bool = False,
+    is_demo: bool = False,
+    is_temporary: bool = False,
 ) -> None:
-    """Serves until interrupted. `open_browser` opens the overview, and `or_any_port` falls back to a free port."""
+    """Serves until interrupted. `open_browser` opens the first page, and `or_any_port` falls back to a free port."""
     with contextlib.suppress(NoDatabase), store.reading():
         pass  # refuses a foreign database, and migrates an older one, before the server loses the right to write
     address = f"[{host}]" if ":" in host else host
-    app = create_app(store, prefix)
+    app = create_app(store, prefix, is_demo, is_temporary)
     if address in _LOOPBACK or allowed:
         # Otherwise any web page could read the database by pointing its own name at this machine.
         app.server.config["TRUSTED_HOSTS"] = [*_LOOPBACK, address, *allowed]
@@ -48,13 +50,14 @@ def serve(
                 ) from error
     logging.getLogger("waitress.queue").setLevel(logging.ERROR)
     url = f"http://{address}:{getattr(server, 'effective_port', port)}/{prefix.strip('/')}".rstrip("/")
-    start = f"; start at {url}/overview" if open_browser else ""
+    first_page = f"{url}/demo" if is_demo else f"{url}/overview"
+    start = f"; start at {first_page}" if open_browser else ""
     if address not in _LOOPBACK:
         notify(
             "warning: anyone who can reach this address can read the database; docs/runs.md shows how to add a login."
         )
     notify(f"The dashboard of {store.name} is at {url}/ (Ctrl-C stops it){start}")  # scripts read the first address
     if open_browser and sys.stderr.isatty() and (sys.platform != "linux" or os.environ.get("DISPLAY")):
-        webbrowser.open(f"{url}/overview")
+        webbrowser.open(first_page)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     server.run()

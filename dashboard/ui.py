@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import dash_mantine_components as dmc
 from dash import dcc, html
 
+from kperf.dashboard import commands
 from kperf.dashboard.address import Params as Params
 from kperf.dashboard.address import url as url
 from kperf.dashboard.code_spans import split_code
@@ -53,7 +54,24 @@ def whole_numbers(params: Params, key: str) -> list[int]:
 
 
 def prose(text: str) -> list[Any]:
-    """Returns the text with the parts between backticks set as code."""
+    """Returns a text of kperf's, with the parts between backticks set as code. A command becomes a link if it can."""
+    parts: list[Any] = []
+    before = ""
+    for part, is_code in split_code(text):
+        if not is_code:
+            parts.append(part)
+        elif page := commands.link(part):
+            starts_sentence = not before or before.endswith(". ")
+            title = page.text[0].upper() + page.text[1:] if starts_sentence else page.text
+            parts.append(dcc.Link(title, href=page.url))
+        else:
+            parts.append(html.Code(commands.runnable(part)))
+        before = part
+    return parts
+
+
+def quoted(text: str) -> list[Any]:
+    """Returns a text of the user's word for word, with the parts between backticks set as code."""
     return [html.Code(part) if is_code else part for part, is_code in split_code(text)]
 
 

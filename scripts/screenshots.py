@@ -11,11 +11,11 @@ from playwright.sync_api import sync_playwright
 IMAGES = Path(__file__).parents[1] / "docs/images"
 # An address, what must be drawn, and the height to keep.
 PAGES = {
-    "overview": ("overview?run=legacy", ".finding", 794),
+    "overview": ("overview?run=train.kineto", ".finding", 772),
     "timeline": ("timeline?run=legacy&findings=1&replay=shown", "canvas[data-shown]", 634),
     "ranks": ("ranks", ".barlayer .point", 620),
     "compare": ("compare?base=bert-fp32&new=bert-tf32", ".scatterlayer .point", 620),
-    "roofline": ("roofline?run=train.kineto", ".scatterlayer .point", 800),
+    "roofline": ("roofline?run=legacy&regime=prefill", ".scatterlayer .point", 760),
 }
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ IMAGE = "<img src=x onerror=alert(1)>"
 def test_every_page_opens_from_the_menu_and_fits(page):
     page.open("/")
     for title, text, drawn in [
-        ("Overview", "Regimes, by wall time", ".finding"),
+        ("Overview", "Segments of the capture", ".finding"),
         ("Timeline", "115 launches", "canvas[data-shown]"),
         ("Roofline", "Time against bytes on h200", POINT),
         ("What if", "Step, replayed", ".ag-row"),
@@ -35,7 +35,9 @@ def test_every_page_opens_from_the_menu_and_fits(page):
 @on_one_engine
 def test_the_menu_is_grouped_by_task_and_follows_the_keyboard(page):
     page.open("/runs")
-    expect(page.get_by_role("group", name="Catch regressions").get_by_role("link")).to_have_text(["Compare", "History"])
+    expect(page.get_by_role("group", name="Catch regressions").get_by_role("link")).to_have_text(
+        ["Check", "Compare", "History"]
+    )
     assert page.locator("header").bounding_box()["height"] < 60  # one row
     page.locator("nav").get_by_text("History").focus()
     for key in ("Tab", "Tab", "Enter"):

@@ -11,15 +11,15 @@ from kperf.dashboard import cards, ui
 from kperf.dashboard import scope as scopes
 from kperf.dashboard.figures import serving
 from kperf.db.store import Connection
-from kperf.present import advice, findings
-from kperf.present.step import expected_model_us, model_limit
-from kperf.queries import inventory, step, timeline, what_if
+from kperf.present import advice, explanation, findings
+from kperf.present.step import expected_model_us, model_limit, segments
+from kperf.queries import inventory, provenance, step, timeline, what_if
 from kperf.queries.frames import records
 from kperf.records.runs import Finding, Regime
 from kperf.records.steps import CAUSES, Timeline
 from kperf.wording import count, duration, estimate, percent
 
-_MAX_REGIMES = 12
+_MAX_SEGMENTS = 12
 _MAX_WAITS = 6
 _FULL_COVERAGE = 0.95  # if less of a family's time has a floor, the page says how much does
 _BUSY_LEGEND = "The dark part is GPU busy time."
@@ -39,12 +39,13 @@ def layout(connection: Connection, params: ui.Params) -> ui.Page:
     lane_lines = [other.timeline for other in regime.run.regimes if other.timeline and other.lane == regime.lane]
     page = scope.narrowed()
     if line:
-        page += [cards.step_card(scope.focus, line, with_findings=True), _model_limit_card(line)]
+        page.append(cards.step_card(scope.focus, line, with_findings=True))
     page += [
+        _side_by_side(_segments_card(scope, regime), _model_limit_card(line) if line else None),
         _best_set_card(scope, assessment),
         _findings_card(connection, scope, assessment, ui.whole_numbers(params, "findings")),
-        _side_by_side(_regimes_card(scope, lane_lines), _step_classes_card(scope, regime)),
         _side_by_side(_families_card(assessment), _waits_card(line) if line else None),
+        _step_classes_card(scope, regime),
     ]
     if any(lane_line.requests for lane_line in lane_lines):
         page.append(_serving_cards(connection, scope, regime))
@@ -78,7 +79,9 @@ def _model_limit_card(line: Timeline) -> Any:
         (f"The model's {line.model_roof} floor", [ui.bar(floor_us, scale_us)], duration(floor_us)),
     ]
     if expected_us:
-        meters.insert(1, ("Expected, at the same peaks", [ui.bar(expected_us, scale_us)], duration(expected_us)))
+        meters.insert(
+            1, ("Expected, with uniform routing", [ui.bar(expected_us, scale_us, "middle")], duration(expected_us))
+        )
     return ui.card("The model's limit", html.P(ui.prose(text)), ui.meters(meters))
 
 
@@ -132,6 +135,8 @@ def _linked_parts(scope: scopes.Scope, regime: Regime, finding: Finding, parts: 
     if row_id:
         link = ui.link("Open the measurement", "/measurement", id=row_id, run=regime.run.name, row=scope.keys[row_id])
         components["Where"] = [*ui.prose(finding.site), " · ", link]
+    if (line := provenance.line_at_fault(regime, finding)) and line.text:
+        components["Where"].append(html.Pre(explanation.numbered_line(line)))
     return components
 
 
@@ -176,31 +181,21 @@ def _replay_link(scope: scopes.Scope, positions: list[int], text: str) -> Any:
     return ui.link(text, "/timeline", **scope.params, **view)
 
 
-def _regimes_card(scope: scopes.Scope, lines: list[Timeline]) -> Any:
-    if len(lines) < 2:
+def _segments_card(scope: scopes.Scope, regime: Regime) -> Any:
+    listed = segments(regime)
+    if len(listed) < 2:
         return None
-    has_steps = any(line.steps for line in lines)
-    # Beside regimes with steps, one without them spans the others, so only its busy time is comparable.
-    wall_times_us = [(line.span_us or 0) if line.steps or not has_steps else line.busy_us for line in lines]
-    scale_us = max(wall_times_us)
+    scale_us = max(segment.time_us for segment in listed)
     meters = []
-    for line, wall_us in zip(lines[:_MAX_REGIMES], wall_times_us, strict=False):
-        name = line.regime or scopes.NO_REGIME
-        is_shown = name == scope.params["regime"]
-        title = html.B(name) if is_shown else ui.link(name, "/overview", **scope.params | {"regime": name})
-        bars = [ui.bar(wall_us, scale_us, "pale"), ui.bar(line.busy_us, scale_us)]
-        meters.append((title, bars, _regime_summary(line, wall_us)))
-    omitted = len(lines) - len(meters)
-    note = f"The picker has {count(omitted, 'smaller regime')}." if omitted else None
-    return ui.card("Regimes, by wall time", ui.meters(meters), aside=_BUSY_LEGEND, note=note)
-
-
-def _regime_summary(line: Timeline, wall_us: float) -> str:
-    if not line.steps:
-        return f"busy for {duration(line.busy_us)}"
-    steps = f"{count(line.steady_steps, 'step')} of {duration(line.steady_us)}"
-    left_out = f"; {len(line.left_out)} left out" if line.left_out else ""
-    return f"{duration(wall_us)}: {steps}, {percent(line.idle_pct)} idle{left_out}"
+    for segment in listed[:_MAX_SEGMENTS]:
+        params = scope.params | {"regime": segment.regime or scopes.NO_REGIME}
+        is_shown = segment.regime == regime.name
+        title = html.B(segment.title) if is_shown else ui.link(segment.title, "/overview", **params)
+        bars = [ui.bar(segment.time_us, scale_us, "pale"), ui.bar(segment.busy_us, scale_us)]
+        meters.append((title, bars, segment.summary))
+    omitted = len(listed) - len(meters)
+    note = f"The picker has {count(omitted, 'more regime')}." if omitted else None
+    return ui.card("Segments of the capture", ui.meters(meters), aside=_BUSY_LEGEND, note=note)
 
 
 def _step_classes_card(scope: scopes.Scope, regime: Regime) -> Any:
@@ -258,6 +253,8 @@ def _serving_cards(connection: Connection, scope: scopes.Scope, regime: Regime) 
     run_lines = records(inventory.lines(connection, scope.run["run_id"]))
     lane_lines = [line for line in run_lines if (line["process"], line["device"]) == regime.lane]
     steps = records(step.steps_of(connection, lane_lines))
+    if len(steps) < 2:
+        return None
     return _side_by_side(
         ui.card("Step time against batch size", ui.plot("batches", serving.by_batch(steps))),
         ui.card("Step time over time", ui.plot("steps", serving.over_time(steps))),

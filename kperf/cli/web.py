@@ -75,7 +75,18 @@ def view(
             change_profiles(connection, stored_profiles())
         ingest_quietly(store, paths, request_of(arguments))
         store.name = paths[0].name + (f" and {len(paths) - 1} more" if len(paths) > 1 else "")
-        run(store, note, host, port, allowed, open_browser=True, prefix=prefix, or_any_port=_is_default("port"))
+        or_any_port = _is_default("port")
+        run(
+            store,
+            note,
+            host,
+            port,
+            allowed,
+            open_browser=True,
+            prefix=prefix,
+            or_any_port=or_any_port,
+            is_temporary=True,
+        )
 
 
 def _is_default(option: str) -> bool:
@@ -100,7 +111,7 @@ def demo(serving: bool, **server_options: Any) -> None:
         note(f"Loading the demo data into {store.name}")
         load(store)
         if serving:
-            run(store, note, open_browser=True, **server_options)
+            run(store, note, open_browser=True, is_demo=True, is_temporary=not setting("db"), **server_options)
 
 
 _content_options = options(

@@ -5,6 +5,7 @@ from kperf.present.document import Block, Code, Heading, Table, WithCode
 from kperf.queries import inventory
 from kperf.queries.frames import Record, records
 from kperf.queries.provenance import Explanation
+from kperf.records.counters import SourceLine
 from kperf.records.runs import Finding, GainBasis, Row
 from kperf.redaction import redact
 from kperf.roofline.accumulators import peak_for
@@ -172,7 +173,11 @@ def line_at_fault(explanation: Explanation) -> str | None:
     """Returns `file:line`, and below it the line's text if the profiler had the file."""
     if not explanation.cause or not (line := explanation.cause.line):
         return None
-    return redact(f"{line.site}\n{line.line:>5}  {line.text}" if line.text else line.site)
+    return f"{redact(line.site)}\n{numbered_line(line)}" if line.text else redact(line.site)
+
+
+def numbered_line(line: SourceLine) -> str:
+    return redact(f"{line.line:>5}  {line.text}")
 
 
 def columns(explanation: Explanation) -> Record:

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 from kperf.analysis.assessment import Assessment, Bottleneck, Outside
 from kperf.models import limit
@@ -287,3 +288,37 @@ def _brief(line: Timeline) -> str:
         return f"{steps} on the GPU."
     total = f", {duration(line.span_us or 0)} in total" if line.steps != 1 else ""
     return f"{steps}, {percent(line.idle_pct)} idle{total}."
+
+
+class Segment(NamedTuple):
+    """A part of a capture, such as start-up, prefill or decode."""
+
+    regime: str
+    title: str
+    time_us: float
+    busy_us: float
+    summary: str
+
+
+def segments(regime: Regime) -> list[Segment]:
+    """Returns the segments of this regime's process and GPU. Those that are ranked come first, the longest on top."""
+    lines = [(other, other.timeline) for other in regime.run.regimes if other.timeline and other.lane == regime.lane]
+    has_steps = any(line.steps for _, line in lines)
+    listed = []
+    for other, line in lines:
+        # Beside regimes with steps, one without them spans the others, so only its busy time is comparable.
+        time_us = (line.span_us or 0) if line.steps or not has_steps else line.busy_us
+        title = other.name or ("start-up and the rest" if other.is_outside else "(no regime)")
+        summary = _segment_summary(line, time_us) + (", not ranked" if other.is_outside else "")
+        listed.append(Segment(other.name, title, time_us, line.busy_us, summary))
+    return listed
+
+
+def _segment_summary(line: Timeline, time_us: float) -> str:
+    if not line.steps:
+        return f"busy for {duration(line.busy_us)}"
+    steps = f"{count(line.steady_steps, 'step')} of {duration(line.steady_us)}"
+    total = f"{duration(time_us)}: " if line.steps > 1 else ""
+    idle = " on the GPU" if line.ignored_idle else f", {percent(line.idle_pct)} idle"
+    outliers = f"; {len(line.left_out)} left out" if line.left_out else ""
+    return f"{total}{steps}{idle}{outliers}"

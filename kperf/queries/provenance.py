@@ -122,6 +122,15 @@ def _cause(regime: Regime, row: Row, has_finding: bool) -> Cause | None:
     return Cause(findings.text_of(gain), saved_us, low_us, high_us, gain.change.remedy, gain.change.figures.get("line"))
 
 
+def line_at_fault(regime: Regime, finding: Finding) -> SourceLine | None:
+    """Returns the kernel's source line that a finding blames, if ncu's source page names one."""
+    row = next((row for row in regime.rows if row.position == finding.row), None)
+    if row is None or row.counted.source != "ncu":
+        return None
+    cause = _cause(regime, row, has_finding=True)
+    return cause.line if cause and cause.remedy == finding.remedy else None
+
+
 def causes(connection: Connection, run_id: int) -> dict[int | None, Cause | None]:
     """Returns the cause of each row with ncu's counters, by its id. It is None if no fix has a notable gain."""
     regimes = advised.run(connection, run_id).regimes
