@@ -15,7 +15,7 @@ PAGES = {
     "timeline": ("timeline?run=legacy&findings=1&replay=shown", "canvas[data-shown]", 634),
     "ranks": ("ranks", ".barlayer .point", 620),
     "compare": ("compare?base=bert-fp32&new=bert-tf32", ".scatterlayer .point", 620),
-    "roofline": ("roofline?run=legacy&regime=prefill", ".scatterlayer .point", 760),
+    "roofline": ("roofline?run=legacy&regime=prefill", ".scatterlayer .point", 780),
 }
 
 if __name__ == "__main__":

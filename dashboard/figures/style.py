@@ -33,6 +33,7 @@ _MIN_LOG_PADDING = 0.02  # in decades
 # Asked for more ticks than this, Plotly labels every digit of a decade, and 70, 80 and 90 collide.
 _MIN_LOG_TICKS = 3
 _MAX_LOG_TICKS = 8
+_TICKS_WITHIN_DECADE = 5  # there Plotly spaces them evenly
 
 
 def series(index: int) -> tuple[str, str]:
@@ -89,7 +90,9 @@ def log_axis(title: str, values: Iterable[float], has_si_prefixes: bool = False)
         title,
         type="log",
         range=[low, high],
-        nticks=min(max(math.ceil(high - low), _MIN_LOG_TICKS), _MAX_LOG_TICKS),
+        nticks=_TICKS_WITHIN_DECADE
+        if high - low < 1
+        else min(max(math.ceil(high - low), _MIN_LOG_TICKS), _MAX_LOG_TICKS),
         tickformat="~s" if has_si_prefixes else ",~r",
     )
 

@@ -149,6 +149,7 @@ def _detail(detail: experiments.Detail, params: ui.Params) -> list[Any]:
                 html.Summary("The figures of each cell"),
                 grid(f"cells-{index}", records(cells), present.cell_columns(cells), params),
             ],
+            open=index == 0,
         )
         cards.append(ui.card(present.screen_title(screen, reference), ui.plot(f"screen-{index}", figure), table))
     return [*cards, _record_card(detail, params)]

@@ -23,6 +23,7 @@ _DESKTOP_PX = 1100
 _MIN_TICK_PX = 16  # between slanted labels
 _SLANT = 0.72  # the height of a slanted label, as a share of its length
 _DASHES = {"dash": "6 4", "dot": "2 3"}
+_TEXT_ANCHORS = {"middle right": "start", "middle left": "end"}
 _SPARKLINE_PX = (72, 20)
 _MIN_SPARKLINE_SPAN = 0.2  # of the time; a tighter range would make noise look like a change
 
@@ -138,7 +139,8 @@ class _Panel:
             if "lines" in trace["mode"] and trace["line"]["width"]:
                 points = self._points(trace).values()
                 path = " ".join(f"{100 * self.x.share(x):.2f},{self._top(self.y.share(y)):.1f}" for x, y in points)
-                lines.append(f'<polyline points="{path}" {_stroke(trace["line"], _colour(trace))}/>')
+                kind = ' class="label"' if "text" in trace["mode"] else ""  # a leader line is hidden with its name
+                lines.append(f'<polyline{kind} points="{path}" {_stroke(trace["line"], _colour(trace))}/>')
         return f'<svg class="lines" viewBox="0 0 100 {self.height}" preserveAspectRatio="none">{"".join(lines)}</svg>'
 
     def _markers(self, trace: Trace) -> str:
@@ -166,9 +168,10 @@ class _Panel:
         names = []
         for index, (x, y) in self._points(trace).items():
             if text := trace["text"][index]:
-                offsets = labels.text_offsets(sizes[index], _LETTER_PX * len(html.unescape(text)))
-                dx, dy = offsets[trace["textposition"][index]]
-                names.append(self._label(text, self.x.share(x), self.y.share(y), dx, dy))
+                position = trace["textposition"][index]
+                dx, dy = labels.text_offsets(sizes[index], 0)[position]
+                anchor = _TEXT_ANCHORS.get(position, "middle")
+                names.append(self._label(text, self.x.share(x), self.y.share(y), dx, dy, anchor))
         return "".join(names)
 
     def _bars(self, trace: Trace) -> Iterator[str]:
@@ -185,9 +188,11 @@ class _Panel:
         y_share = label["y"] if label.get("yref") == "paper" else self.y.share_of_scaled(label["y"])
         return self._label(label["text"], x_share, y_share, label.get("xshift", 0), label.get("yshift", 0))
 
-    def _label(self, text: str, x_share: float, y_share: float, right_px: float, up_px: float) -> str:
+    def _label(
+        self, text: str, x_share: float, y_share: float, right_px: float, up_px: float, anchor: str = "middle"
+    ) -> str:
         place = f'x="{100 * x_share:.2f}%" y="{self._top(y_share):.1f}" dx="{right_px:.0f}" dy="{4 - up_px:.0f}"'
-        return f'<text class="label" {place}>{_text(text)}</text>'
+        return f'<text class="label" style="text-anchor:{anchor}" {place}>{_text(text)}</text>'
 
 
 def _error_bars(trace: Trace, axis: str) -> Iterator[tuple[int, float, float]]:
