@@ -231,7 +231,7 @@ def edit_data(tmp_path, monkeypatch):
         ("remedies.toml", "[autocast]", "# A comment.\n[autocast]", False, False),
         ("ops.toml", "\n[op.", "\n# A comment.\n[op.", False, False),
         ("libraries.toml", 'assumes = "', 'assumes = "reworded: ', False, False),
-        ("remedies.toml", "Use mixed precision", "Reworded", False, True),
+        ("remedies.toml", 'action = "Use mixed precision', 'action = "Reworded', False, True),
         ("efficiencies.toml", "0.82", "0.83", False, True),
         ("models.toml", "= true", "= false", True, False),
     ],
@@ -246,7 +246,7 @@ def test_new_wording_reaches_stored_runs_without_their_files_and_keeps_baselines
     copy = shutil.copy(DEMO / "bert-fp32.json.gz", tmp_path)
     cli("ingest", copy)
     Path(copy).unlink()
-    edit_data("remedies.toml", "Use mixed precision", "Reworded")
+    edit_data("remedies.toml", 'action = "Use mixed precision', 'action = "Reworded')
     cli("ingest", DEMO / "bert-tf32.json.gz")
     assert "Gone: GEMMs run in fp32" in cli("compare", "--base", "bert-fp32", "--new", "bert-tf32").stdout
     stored = "SELECT action FROM findings WHERE run = 'bert-fp32' AND position = 1"

@@ -109,11 +109,11 @@ def test_a_tiny_op_does_not_stretch_the_roofline(page):
     page.open("/roofline?run=train.kineto")
     expect(page.locator("main")).to_contain_text("may lie below the axis")
     ticks = page.locator(".yaxislayer-above").first
-    expect(ticks).to_contain_text("1000")
-    expect(ticks).not_to_contain_text("0.001")
+    expect(ticks).to_contain_text("1,000")
+    expect(ticks).not_to_contain_text("0.00")
     box = page.locator(".nsewdrag").first.bounding_box()
     page.mouse.dblclick(box["x"] + 30, box["y"] + 30)
-    expect(ticks).to_contain_text("0.001")
+    expect(ticks).to_contain_text("0.0001")
 
 
 def test_what_if_follows_the_rows_and_the_target(page):

@@ -65,6 +65,7 @@ def test_history_leads_to_a_run_its_siblings_and_a_comparison(page):
     page.get_by_role("link", name="slow-1").click()
     expect(page.locator(".title a")).to_have_text("slow-1")
     expect(page.locator(".key a")).to_have_text(["slow-2", "slow-3", "slow-4"])
+    expect(page.locator(".key a").first).to_have_attribute("href", re.compile(r"run=slow-2&row=\w+"))
     page.get_by_text("Compare across this change").click()
     says(page, "1 slower")
 
@@ -114,6 +115,8 @@ def test_the_count_and_the_download_are_what_is_on_screen(page):
     page.open("/implementations?q=bfloat16+zzz")
     says(page, re.compile(r"0 of \d+ workloads"))
     expect(page.locator(".grid-per-op .ag-row").first).to_be_visible()
+    page.open("/implementations")
+    expect(page.locator(".grid-workloads .ag-row a").first).to_have_attribute("href", re.compile(r"&row=\w+"))
 
 
 @on_one_engine

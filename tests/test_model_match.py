@@ -155,7 +155,7 @@ def test_a_step_that_beats_uniform_routing_keeps_its_limit(cli):
     assert row["model_expected_bytes"] - row["model_bytes"] == pytest.approx(
         SMALL["num_hidden_layers"] * unread_experts * 3 * 4096 * 14336 * 2
     )
-    assert "That is the best case, as when all tokens choose the same experts" in cli("advise").stdout
+    assert "That limit is the best case, as when all tokens choose the same experts" in cli("advise").stdout
 
 
 def test_a_model_with_linear_attention_gets_its_limit_and_no_matched_kernels(cli):

@@ -34,6 +34,7 @@ def test_every_page_of_the_demo_is_small_stamped_and_linked(demo):
         assert len(page.encode()) < 1_000_000
         assert re.search(r"Commit .+ Date .+ GPU .+ Versions .+ Made by kperf \d", words(page))
         assert not re.search(r"\bsrc=|url\(|@import", page)
+        assert not re.search(r"kperf explain \d|--limit|--regime", words(page))
 
 
 def test_a_model_opens_with_its_plan_and_links_to_its_lines(either):

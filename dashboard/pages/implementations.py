@@ -10,7 +10,7 @@ from kperf.dashboard.figures import sweep as sweep_figure
 from kperf.dashboard.grid import counted, grid, to_measurement
 from kperf.db.store import Connection
 from kperf.present import implementations as present
-from kperf.queries import implementations, series
+from kperf.queries import implementations, provenance, series
 from kperf.queries.frames import records
 from kperf.queries.selection import current_runs
 
@@ -30,7 +30,7 @@ def layout(connection: Connection, params: ui.Params) -> ui.Page:
     if table.empty:
         return ui.Page([pickers, ui.empty("No workloads here")])
     wide, alternatives = implementations.widened(table)
-    rows = records(wide)
+    rows = records(provenance.with_keys(connection, wide))
     columns = present.workload_columns(alternatives)
     if not (table["bound"] == "compute").any():  # then it says little, and the columns would not fit in 1280 pixels
         columns.remove("tflops")

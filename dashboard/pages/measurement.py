@@ -3,7 +3,7 @@
 from typing import Any
 
 import pandas as pd
-from dash import html
+from dash import dcc, html
 
 from kperf.compare import history
 from kperf.compare.run_comparison import COMMIT
@@ -11,7 +11,7 @@ from kperf.dashboard import change_cards, ui
 from kperf.dashboard import scope as scopes
 from kperf.dashboard.figures import history as history_figure
 from kperf.dashboard.figures import spread
-from kperf.dashboard.grid import grid
+from kperf.dashboard.grid import grid, to_measurement
 from kperf.db.store import Connection
 from kperf.errors import KperfError
 from kperf.present import explanation, launches
@@ -40,7 +40,7 @@ def layout(connection: Connection, params: ui.Params) -> ui.Page:
         _heading(row, scope),
         _summary_card(row, explained.record.peak_pct),
         _cause_card(explained),
-        _same_commit_card(row, points),
+        _same_commit_card(connection, row, points),
         ui.row(
             ui.card("The floor", html.Pre(explanation.working(explained)), note=RECOVERABLE),
             ui.card("Time per call", ui.plot("spread", spread.figure(row)), note=explanation.timing(row)),
@@ -131,7 +131,7 @@ def _meter(gauge: launches.Gauge) -> ui.Meter:
     return gauge.name, [ui.bar(1, 1, "whole"), ui.bar(min(gauge.value, gauge.most), gauge.most)], gauge.text
 
 
-def _same_commit_card(row: Record, points: list[Record]) -> Any:
+def _same_commit_card(connection: Connection, row: Record, points: list[Record]) -> Any:
     """Returns the times of this measurement in all runs of its commit."""
     commits = [point["commit_sha"] for point in points]
     is_only_run = len(points) == 1 and points[0]["runs"] == 1
@@ -139,9 +139,9 @@ def _same_commit_card(row: Record, points: list[Record]) -> Any:
         return None
     index = commits.index(row["commit_sha"])
     runs = []
-    for sibling in points[index]["siblings"]:
+    for sibling in records(provenance.with_keys(connection, pd.DataFrame(points[index]["siblings"]))):
         is_shown = sibling["id"] == row["id"]
-        name = html.B(sibling["run"]) if is_shown else ui.link(sibling["run"], "/measurement", id=sibling["id"])
+        name = html.B(sibling["run"]) if is_shown else dcc.Link(sibling["run"], href=to_measurement(sibling))
         runs.append(html.Span([name, f" {duration(sibling['time_us'])}"]))
     link = None
     if index > 0:

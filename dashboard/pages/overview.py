@@ -129,7 +129,7 @@ def _findings_card(connection: Connection, scope: scopes.Scope, assessment: Asse
 
 
 def _linked_parts(scope: scopes.Scope, regime: Regime, finding: Finding, parts: dict[str, str]) -> dict[str, Any]:
-    """Returns the finding's parts as components. A link to its measurement replaces the hint to run `kperf explain`."""
+    """Returns the finding's parts as components. Its place links to its measurement."""
     components = {name: ui.prose(text) for name, text in parts.items()}
     row_id = regime.finding_columns(finding)["measurement_id"]
     if row_id:

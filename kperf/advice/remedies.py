@@ -180,7 +180,9 @@ def _named(row: Row) -> str:
 
 @cache
 def _template(source: str) -> jinja2.Template:
-    used = ", ".join(re.findall(r"{% (?:macro|set) (\w+)", _document()["macros"]))
+    # A macro's own variables must not be imported, since they would hide the figures of the same names.
+    outermost = re.sub(r"(?s)({% macro \w+).*?{% endmacro %}", r"\1 ", _document()["macros"])
+    used = ", ".join(re.findall(r"{% (?:macro|set) (\w+)", outermost))
     return _environment().from_string(f'{{% from "macros" import {used} with context %}}{source}')
 
 

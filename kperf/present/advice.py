@@ -208,12 +208,15 @@ def hints(assessment: Assessment) -> list[str]:
     return lines
 
 
-def finding_parts(assessment: Assessment, shown: list[Finding]) -> Iterator[tuple[Finding, dict[str, str]]]:
+def finding_parts(
+    assessment: Assessment, shown: list[Finding], in_terminal: bool = False
+) -> Iterator[tuple[Finding, dict[str, str]]]:
     """Yields each finding with its parts. Advice that an earlier finding gave is referred to, and not repeated."""
     regime = assessment.regime
     first_with: dict[str, int] = {}
     for finding in shown:
-        parts = findings.parts(finding, regime.gain_basis, regime.finding_columns(finding)["measurement_id"])
+        row_id = regime.finding_columns(finding)["measurement_id"] if in_terminal else None
+        parts = findings.parts(finding, regime.gain_basis, row_id)
         for name in ("Change", "Cost"):
             if (position := first_with.setdefault(parts[name], finding.position)) != finding.position:
                 parts[name] = f"As for finding {position}."
@@ -225,20 +228,21 @@ def _alternative(finding: Finding, basis: GainBasis) -> Block:
     return WithCode(f"Alternative (finding {finding.position}): {finding.title}. {finding.change} That saves {gain}.")
 
 
-def blocks(assessment: Assessment, limit: int) -> list[Block]:
+def blocks(assessment: Assessment, limit: int, in_terminal: bool = True) -> list[Block]:
+    """A published page names no ids and no options, since its reader has neither the database nor the command."""
     regime = assessment.regime
     page: list[Block] = [Heading(place(regime.run.name, regime.name, regime.hardware)), *step.opening(assessment)]
     page += filter(None, [untraced(assessment), distance(assessment), *map(WithCode, verdict(assessment))])
     page += step.bottlenecks(assessment, with_findings=True)
-    for finding, parts in finding_parts(assessment, assessment.main_findings[:limit]):
+    for finding, parts in finding_parts(assessment, assessment.main_findings[:limit], in_terminal):
         page.append(Heading(findings.title(finding), 3))
         page += [WithCode(f"{name}: {text}") for name, text in parts.items()]
         page += [_alternative(other, regime.gain_basis) for other in assessment.alternatives(finding)]
     notes = underfilled(assessment)
     if (more := len(assessment.main_findings) - limit) > 0:
-        notes.append(f"… and {count(more, 'more finding')}; show them with --limit.")
+        notes.append(f"… and {count(more, 'more finding')}{'; show them with --limit' if in_terminal else ''}.")
     if others := step.other_regimes(regime):
-        notes += [*others, "Choose one of those with --regime."]
+        notes += [*others, "Choose one of those with --regime."] if in_terminal else others
     if notes := notes + hints(assessment):
         page += [Heading("Notes", 3), *map(WithCode, notes)]
     return page + best_set(assessment)

@@ -183,8 +183,9 @@ def model_limit(line: Timeline) -> str | None:
     if not (expected_us := expected_model_us(line)):
         return f"{bound} The step reaches {reached}."
     return (
-        f"{bound} The step reaches at least {reached}. That is the best case, as when all tokens choose the same "
-        f"experts; the expected traffic is {size(line.model_expected_bytes or 0)}, which takes {duration(expected_us)}."
+        f"{bound} That limit is the best case, as when all tokens choose the same experts. The expected traffic is "
+        f"{size(line.model_expected_bytes or 0)}, which takes {duration(expected_us)}. "
+        f"The step reaches at least {reached}."
     )
 
 

@@ -112,7 +112,7 @@ def _blocks(
 
 def _findings(connection: Connection, focus: top.Focus, repeats: list[Repeats], findings: int) -> list[Block]:
     regime = focus.regime
-    heading, *rest = advice.blocks(focus.assessment, findings)
+    heading, *rest = advice.blocks(focus.assessment, findings, in_terminal=False)
     blocks: list[Block] = [
         heading,
         *(sources.repeats(same) for same in repeats if same.shown == regime.run.name),
