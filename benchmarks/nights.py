@@ -1,17 +1,12 @@
-"""Size and speed of a database with a year of a kernel library's nights. It makes the nights itself.
+"""Makes up the nights of a kernel library.
 
 They have the size of a real one: 1,140 test cases of 190 ops, with three implementations each, in 3.7 MB of JUnit XML.
 """
 
-import argparse
 import json
-import os
 import random
 import shutil
-import statistics
 from datetime import date, timedelta
-from pathlib import Path
-from typing import NamedTuple
 
 from harness import KPERF, run
 
@@ -20,7 +15,6 @@ WORKLOADS = 6
 IMPLS = ("library", "torch", "torch-compile")
 PACKAGES = 224
 NIGHTS_PER_INGEST = 20  # so that the files of a whole year need not be on the disk at once
-ROUNDS = 5
 
 
 def properties(impl, time_ms, size):
@@ -63,54 +57,12 @@ def write_night(parent, number):
 
 
 def build(database, inputs, nights):
+    """An interrupted build leaves no database, so a database that exists is whole."""
+    unfinished = database.with_suffix(".unfinished")
+    unfinished.unlink(missing_ok=True)
     for first in range(0, nights, NIGHTS_PER_INGEST):
         for number in range(first, min(first + NIGHTS_PER_INGEST, nights)):
             write_night(inputs, number)
-        run([*KPERF, "ingest", inputs, "--db", database])
+        run([*KPERF, "ingest", inputs, "--db", unfinished])
         shutil.rmtree(inputs)
-
-
-class Timing(NamedTuple):
-    wall_s: float
-    cpu_s: float  # of all threads, without any waiting for a busy machine
-    peak_mb: float
-
-
-def timed(*arguments):
-    before = os.times()
-    cost = run([*KPERF, *arguments])
-    after = os.times()
-    cpu_s = after.children_user + after.children_system - before.children_user - before.children_system
-    return Timing(cost.seconds, cpu_s, cost.peak_mb)
-
-
-def show(name, timings):
-    wall_s, cpu_s, peak_mb = map(statistics.median, zip(*timings, strict=True))
-    print(f"{name}: {wall_s:.2f} s, {cpu_s:.2f} s of CPU time, {peak_mb:,.0f} MB", flush=True)
-
-
-def one_more_night(database, folder):
-    """Returns the cost of ingesting it, and removes it again."""
-    cost = timed("ingest", folder, "--run", "one-more", "--db", database)
-    run([*KPERF, "rm", "one-more", "--db", database])
-    return cost
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="for the database, which is kept and used again")
-    parser.add_argument("--nights", type=int, default=365)
-    args = parser.parse_args()
-    database = args.folder / f"{args.nights}-nights.db"
-    if not database.exists():
-        unfinished = database.with_suffix(".unfinished")
-        unfinished.unlink(missing_ok=True)
-        build(unfinished, args.folder / "inputs", args.nights)
-        unfinished.rename(database)
-    size_mb = database.stat().st_size / 1e6
-    last = write_night(args.folder / "last", args.nights)
-    print(f"{args.nights} nights: {size_mb:,.0f} MB, or {size_mb / args.nights:.2f} MB a night")
-    print(f"One night's benchmark results: {(last / 'bench_results.xml').stat().st_size / 1e6:.1f} MB")
-    show("ingest", [one_more_night(database, last) for _ in range(ROUNDS)])
-    for command in (["impls"], ["top"], ["runs"], ["history", "Kernel7Fwd"], ["check"]):
-        show(command[0], [timed(*command, "--db", database) for _ in range(ROUNDS)])
+    unfinished.rename(database)

@@ -72,6 +72,7 @@ class _App(Dash):
         parts["metas"] += "".join(  # Dash asks for these only once all its scripts have run
             f'<link rel="preload" as="fetch" crossorigin href="/_dash-{name}">' for name in ("layout", "dependencies")
         )
+        parts["metas"] += "<script>const nativeTrim = String.prototype.trim</script>"  # see assets/navigation.js
         return address.relative(super().interpolate_index(**parts))  # type: ignore[no-untyped-call]
 
 

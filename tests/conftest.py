@@ -37,6 +37,7 @@ def pytest_collection_modifyitems(items):
 def _isolated(monkeypatch, tmp_path):
     monkeypatch.delenv("KPERF_DB", raising=False)
     monkeypatch.delenv("KPERF_OPS", raising=False)
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)  # or each sandbox would compile PyTorch's sources anew
     monkeypatch.setenv("KPERF_DEBUG", "1")
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
     monkeypatch.chdir(tmp_path)

@@ -95,7 +95,8 @@ def test_filters_apply_to_the_tables_and_the_download(page):
 @on_one_engine
 def test_a_point_opens_its_measurement(page):
     page.open("/roofline?run=legacy&regime=prefill")
-    plan, outside = (page.locator(".scatterlayer").first.locator(".trace:has(.point)").nth(each) for each in (0, 1))
+    named = page.locator(".scatterlayer").first.locator(".trace:has(.point):has(.textpoint)")
+    plan, outside = named.nth(0), named.nth(1)
     click_point(page, outside.locator(".point").first)
     expect(page.locator("h1")).to_have_text("norm")
     expect(page.locator("main")).to_contain_text("33,562,624 B / 4502.4 GB/s = 7.454 µs")

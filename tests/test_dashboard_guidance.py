@@ -11,13 +11,14 @@ import pytest
 from dash import dcc
 
 from kperf.dashboard import address, app, ui
-from kperf.dashboard.figures import paired, ratios, style
+from kperf.dashboard.figures import labels, paired, ratios, style
 from kperf.dashboard.pages import demo as demo_page
 from kperf.dashboard.pages import experiments, overview
 from kperf.db.store import Store
 from kperf.present import step
 from kperf.queries import advised
 from kperf.queries.selection import current_runs
+from kperf.site import svg
 from kperf.site.axes import Axis
 from tests.browser import on_one_engine
 from tests.support import DEMO, h200, write
@@ -153,3 +154,22 @@ def test_log_axes_have_a_scale_of_real_values():
     row = {"id": 1, "op": "k", "workload": "w", "dtype": "f16", "best_other": "torch", "ratio_band": "ahead"}
     figure = ratios.figure([row | {"ratio": 1.1}, row | {"ratio": 1.6}])
     assert labels_of(figure["layout"]["yaxis"]) == ["0.8", "1", "1.2", "1.4", "1.6"]
+
+
+def test_more_ops_than_names_fit_are_sorted_by_their_ratio():
+    row = {"id": 1, "workload": "w", "dtype": "f16", "best_other": "torch", "ratio_band": "ahead"}
+    figure = ratios.figure([row | {"op": f"op{number}", "ratio": 200 - number} for number in range(190)])
+    axis = figure["layout"]["xaxis"]
+    assert (axis["ticktext"], figure["data"][0]["y"][:2]) == ([], [11, 12])
+    assert "190 ops" in str(axis["title"])
+    assert "190 ops" in svg.draw(figure)
+
+
+def test_a_label_that_makes_way_stays_on_its_rising_line():
+    plot = labels.Labels([0, 4], [0, 4], 500)
+    for x in range(2000, 10_000, 100):
+        plot.keep_clear(x, x, 60)
+    plot.label_line(9000, 9000, "memory floor", is_rising=True)
+    [label] = plot.annotations
+    assert label["x"] == pytest.approx(label["y"])
+    assert label["x"] < 3.3

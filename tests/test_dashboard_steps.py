@@ -222,11 +222,11 @@ def test_no_words_of_a_roofline_lie_on_others_or_on_points(demo, params):
             x, y = plot.pixels(10 ** each["x"], 10 ** each["y"])
             words.append(labels.Box(x + each["xshift"], y + each["yshift"], 6.5 * len(each["text"]), 13))
         assert not any(one.touches(point) for one in words for point in plot.points)
-        for trace in (trace for trace in figure["data"] if "marker" in trace):
+        for trace in (trace for trace in figure["data"] if trace["mode"] == "markers+text"):
             named = zip(
                 trace["x"], trace["y"], trace["marker"]["size"], trace["text"], trace["textposition"], strict=True
             )
-            for x, y, size_px, text, position in (point for point in named if point[3]):
+            for x, y, size_px, text, position in named:
                 x, y = plot.pixels(x, y)
                 dx, dy = labels.text_offsets(size_px, 7 * len(text))[position]
                 words.append(name := labels.Box(x + dx, y + dy, 7 * len(text), 13))

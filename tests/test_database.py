@@ -173,6 +173,19 @@ def test_copy_moves_everything_between_the_engines(demo, postgres_server, tmp_pa
         assert each.load(h200("train.sqlite"))[-66]["id"] > highest
 
 
+def test_a_copy_of_a_file_has_its_rows_and_its_mode_and_nothing_of_a_removed_run(cli, tmp_path):
+    cli("ingest", h200("legacy.sqlite"), write(Path("m.toml"), record(kernel="unreleased_kernel")))
+    cli("rm", "m")
+    Path(cli.db).chmod(0o600)
+    copy = Cli(tmp_path / "backups/100%.db")
+    assert "No such file or directory. Nothing was changed" in cli.refuses("copy", copy.db)
+    Path("backups").mkdir()
+    assert "Copied 1 run " in cli("copy", copy.db).stdout
+    assert contents(copy) == contents(cli)
+    assert b"unreleased_kernel" not in Path(copy.db).read_bytes()
+    assert [(path.name, path.stat().st_mode & 0o777) for path in Path("backups").iterdir()] == [("100%.db", 0o600)]
+
+
 def test_no_password_is_printed(postgres_server):
     url = new_postgres(postgres_server)
     assert PASSWORD not in Cli(url)("ingest", h200("fused.sqlite")).output

@@ -62,6 +62,9 @@
     }
   };
 
+  // Dash's polyfill replaces it with a slow one, which Plotly calls several times for each point.
+  String.prototype.trim = nativeTrim;
+
   const hex = (text) => Array.from(new TextEncoder().encode(text), (byte) => byte.toString(16).padStart(2, "0")).join("");
 
   window.kperf = { ...window.kperf, remember, go };
@@ -73,7 +76,7 @@
         const unseen = [];
         if (/^(roofline|ranks|check|compare|history|implementations|experiments|measurement)$/.test(page))
           unseen.push({ namespace: "dash_core_components", type: "Graph", props: {} });
-        else if (/^(what-if|runs|sql|)$/.test(page)) unseen.push({ namespace: "dash_ag_grid", type: "AgGrid", props: {} });
+        if (/^(check|what-if|runs|sql|)$/.test(page)) unseen.push({ namespace: "dash_ag_grid", type: "AgGrid", props: {} });
         const children = { namespace: "dash_html_components", type: "Div", props: { hidden: true, children: unseen } };
         dash_clientside.set_props("page", { children }); // the page takes their place before they are drawn
         return visit();
@@ -99,9 +102,9 @@
         return grids.map((grid) => (grid.context.searched ? { ...grid, quickFilterText: text } : dash_clientside.no_update));
       },
       open(clicks) {
-        const target = clicks.find(Boolean)?.points[0].customdata; // a measurement's id, or an address
+        const target = clicks.find(Boolean)?.points[0].customdata; // an address
         if (!target) return;
-        go(typeof target === "string" ? target : `measurement?id=${target}`);
+        go(target);
         scrollTo(0, 0);
       },
       whatIf(rows, target, findings) {

@@ -1,8 +1,11 @@
 """Places the labels of a plot with logarithmic axes, clear of its points and of each other."""
 
 import math
+from functools import cached_property
 from itertools import product
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from kperf.dashboard.figures import style
 
@@ -19,26 +22,27 @@ Offset = tuple[float, float]  # in pixels, to the right and upwards
 
 
 class Box(NamedTuple):
-    """A rectangle in pixels, positioned by its centre."""
+    """A rectangle in pixels, positioned by its centre. With arrays as its fields, it stands for many."""
 
-    x: float
-    y: float
-    width: float
-    height: float
+    x: Any
+    y: Any
+    width: Any
+    height: Any
 
-    def touches(self, other: "Box") -> bool:
+    def touches(self, other: "Box") -> Any:
         overlaps_horizontally = abs(self.x - other.x) < (self.width + other.width) / 2
-        return overlaps_horizontally and abs(self.y - other.y) < (self.height + other.height) / 2
+        return overlaps_horizontally & (abs(self.y - other.y) < (self.height + other.height) / 2)
 
-    def distance_to(self, x: float, y: float) -> float:
-        return math.hypot(max(abs(x - self.x) - self.width / 2, 0), max(abs(y - self.y) - self.height / 2, 0))
+    def distance_to(self, x: Any, y: Any) -> Any:
+        dx = np.maximum(abs(x - self.x) - self.width / 2, 0)
+        return np.hypot(dx, np.maximum(abs(y - self.y) - self.height / 2, 0))
 
 
 class Name(NamedTuple):
     """A point's name, and where it goes."""
 
-    text: str = ""
-    position: str = "middle right"  # Plotly's `textposition`
+    text: str
+    position: str  # Plotly's `textposition`
     leader_end: tuple[float, float] | None = None  # where it is set, if a line must lead there from the point
 
 
@@ -59,6 +63,11 @@ class Labels:
         x_px, y_px = self.pixels(x, y)
         self.points.append(Box(x_px, y_px, size_px, size_px))
 
+    @cached_property
+    def _all_points(self) -> Box:
+        """A library's night has thousands. They are all known before the first label is placed."""
+        return Box(*np.array(self.points, float).reshape(-1, 4).T)
+
     def _values(self, x_px: float, y_px: float) -> tuple[float, float]:
         axes = zip((x_px, y_px), self.ranges, self.sizes, strict=True)
         x, y = (10 ** (low + (high - low) * pixel / size) for pixel, (low, high), size in axes)
@@ -77,12 +86,13 @@ class Labels:
     def _name_beside(self, point: Box, text: str) -> Name | None:
         """Uses only a place that is nearest to this point, so that the name cannot be taken for another's."""
         width_px = _LETTER_PX * len(text)
-        others = [other for other in self.points if math.hypot(other.x - point.x, other.y - point.y) > _SAME_SPOT_PX]
+        points = self._all_points
+        is_elsewhere = np.hypot(points.x - point.x, points.y - point.y) > _SAME_SPOT_PX
         for position, (dx, dy) in text_offsets(point.width, width_px).items():
             box = Box(point.x + dx, point.y + dy, width_px, _LINE_PX)
-            own_distance = box.distance_to(point.x, point.y)
-            is_nearest = all(box.distance_to(other.x, other.y) >= own_distance for other in others)
-            is_uncovered = all(box.distance_to(other.x, other.y) >= other.width / 2 for other in self.points)
+            distances = box.distance_to(points.x, points.y)
+            is_nearest = (distances[is_elsewhere] >= box.distance_to(point.x, point.y)).all()
+            is_uncovered = (distances >= points.width / 2).all()
             if is_nearest and is_uncovered and self._has_room(box):
                 self.taken.append(box)
                 return Name(text, position)
@@ -96,7 +106,7 @@ class Labels:
             position = "middle right" if end[0] > point.x else "middle left"
             dx, _ = text_offsets(0, width_px)[position]
             box = Box(end[0] + dx, end[1], width_px, _LINE_PX)
-            if not self._has_room(box) or any(map(box.touches, self.points)):
+            if box.touches(self._all_points).any() or not self._has_room(box):
                 continue
             leader = _dots([point.x, point.y], end)
             if not any(dot.touches(other) for dot in leader for other in texts):
@@ -104,23 +114,31 @@ class Labels:
                 return Name(text, position, self._values(*end))
         return None
 
-    def label_line(self, x: float, y: float, text: str, direction: int = -1) -> None:
-        """Puts the text above or below a line, to the left of this point, or to the right if `direction` is 1."""
-        dx = _LETTER_PX * len(text) / 2 + 2
-        dy = _LINE_PX / 2 + 1
-        offsets = [(direction * (dx + slide), y_sign * dy) for slide in _SLIDE_PX for y_sign in (1, -1)]
+    def label_line(self, x: float, y: float, text: str, direction: int = -1, is_rising: bool = False) -> None:
+        """Puts the text above or below a line, to the left of this point, or to the right if `direction` is 1.
+
+        A rising line gains a decade with each decade. Text above it extends to the left, and text below to the right.
+        """
+        width_px = _LETTER_PX * len(text)
         x_px, y_px = self.pixels(x, y)
-        for dx, dy in offsets:
-            box = Box(x_px + dx, y_px + dy, _LETTER_PX * len(text), _LINE_PX)
-            if self._has_room(box) and not any(map(box.touches, self.points)):
+        further_x_px, further_y_px = self.pixels(10 * x, 10 * y)
+        slope = (further_y_px - y_px) / (further_x_px - x_px) if is_rising else 0
+        for slide_px, side in product(_SLIDE_PX, (1, -1)):
+            anchor = x_px + direction * slide_px, y_px + direction * slide_px * slope
+            dx = (-side if is_rising else direction) * (width_px / 2 + 2)
+            dy = side * (_LINE_PX / 2 + 1)
+            box = Box(anchor[0] + dx, anchor[1] + dy, width_px, _LINE_PX)
+            if self._has_room(box) and not box.touches(self._all_points).any():
                 self.taken.append(box)
-                position = {"x": math.log10(x), "y": math.log10(y), "xshift": dx, "yshift": dy}
+                log_x, log_y = map(math.log10, self._values(*anchor))
+                position = {"x": log_x, "y": log_y, "xshift": dx, "yshift": dy}
                 self.annotations.append({"text": style.text(text), "showarrow": False, "xanchor": "center", **position})
                 return
 
     def _has_room(self, box: Box) -> bool:
         width_px, height_px = self.sizes
-        is_inside = box.width / 2 <= box.x <= width_px - box.width / 2 and 0 <= box.y <= height_px
+        fits_across = box.width / 2 <= box.x <= width_px - box.width / 2
+        is_inside = fits_across and box.height / 2 <= box.y <= height_px - box.height / 2
         return is_inside and not any(map(box.touches, self.taken))
 
 

@@ -83,26 +83,25 @@ def _points(rows: list[Record], point: Point, names: dict[int, Name]) -> list[di
     A name is its marker's own text, so that it follows a zoom and is hidden with its series.
     Among overlapping markers Plotly picks the smallest, but on a line it picks the nearest point.
     """
+    beside = {id_: name for id_, name in names.items() if not name.leader_end}
     traces: list[dict[str, Any]] = []
     for (section, name), (colour, symbol) in zip(_SECTIONS.items(), [*style.SERIES[:2], style.SERIES[0]], strict=True):
         if section_rows := [row for row in rows if row["section"] == section]:
-            marker = {
-                "color": colour,
-                "symbol": [f"{symbol}-open" if "overlapped" in row["flags"] else symbol for row in section_rows],
-                "size": list(map(_size, section_rows)),
-                "opacity": 0.75,
-                "line": {"width": 1, "color": colour},
-            }
-            section_names = [names.get(row["id"], Name()) for row in section_rows]
-            markers = {
-                "mode": "markers+text",
-                "marker": marker,
-                "text": ["" if point_name.leader_end else style.text(point_name.text) for point_name in section_names],
-                "textposition": [point_name.position for point_name in section_names],
-            }
-            traces.append(_trace(section_rows, point, name, hoverinfo="skip", **markers))
-            for row, point_name in zip(section_rows, section_names, strict=True):
-                if point_name.leader_end:
+            # The named points have a trace of their own, since Plotly is slow to draw thousands of empty texts.
+            named = [row for row in section_rows if row["id"] in beside]
+            unnamed = [row for row in section_rows if row["id"] not in beside]
+            if unnamed:
+                traces.append(_trace(unnamed, point, name, mode="markers", **_markers(unnamed, colour, symbol)))
+            if named:
+                texts = {
+                    "mode": "markers+text",
+                    "text": [style.text(beside[row["id"]].text) for row in named],
+                    "textposition": [beside[row["id"]].position for row in named],
+                    "showlegend": not unnamed,
+                }
+                traces.append(_trace(named, point, name, **texts, **_markers(named, colour, symbol)))
+            for row in unnamed:
+                if (point_name := names.get(row["id"])) and point_name.leader_end:
                     traces.append(_leader(point(row), point_name.leader_end, point_name) | {"legendgroup": name})
             section_rows = sorted(section_rows, key=_size)  # among equally near points, Plotly picks the last
             links = {
@@ -112,6 +111,17 @@ def _points(rows: list[Record], point: Point, names: dict[int, Name]) -> list[di
             }
             traces.append(_trace(section_rows, point, name, mode="lines", line={"width": 0}, showlegend=False, **links))
     return traces
+
+
+def _markers(rows: list[Record], colour: str, symbol: str) -> dict[str, Any]:
+    marker = {
+        "color": colour,
+        "symbol": [f"{symbol}-open" if "overlapped" in row["flags"] else symbol for row in rows],
+        "size": list(map(_size, rows)),
+        "opacity": 0.75,
+        "line": {"width": 1, "color": colour},
+    }
+    return {"marker": marker, "hoverinfo": "skip"}
 
 
 def _leader(start: tuple[float, float], end: tuple[float, float], name: Name) -> dict[str, Any]:
@@ -130,6 +140,7 @@ class _LineLabel(NamedTuple):
     y: float
     text: str
     direction: int = -1  # to the left
+    is_rising: bool = False
 
 
 def _figure(
@@ -154,7 +165,8 @@ def _figure(
     for row in sorted(rows, key=_size, reverse=True)[:_MAX_LABELLED_POINTS]:
         largest.setdefault(row["label"].rpartition("::")[2], row)
     for text, row in zip(style.short_names(list(largest), _MAX_LABEL_LENGTH), largest.values(), strict=True):
-        names[row["id"]] = labels.name_point(*point(row), _size(row), text) or Name()
+        if name := labels.name_point(*point(row), _size(row), text):
+            names[row["id"]] = name
     return style.figure(
         lines + _points(rows, point, names),
         height,
@@ -225,7 +237,7 @@ def _roofline(rows: list[Record], profile: Profile) -> style.Figure:
         _LineLabel(right, peak, text) for peak, text in _roof_labels(peaks, (top / bottom) ** _LINE_SHARE).items()
     ]
     middle = math.sqrt(left * ridge)
-    labels.append(_LineLabel(middle, middle * bandwidth_tbs, f"{bandwidth_tbs * 1e3:,.0f} GB/s"))
+    labels.append(_LineLabel(middle, middle * bandwidth_tbs, f"{bandwidth_tbs * 1e3:,.0f} GB/s", is_rising=True))
     axes = [style.log_axis("FLOP per byte", (left, right)), style.log_axis("TFLOP/s", (bottom, top))]
     return _figure(roofs, labels, rows, lambda row: (row["flops"] / row["bytes"], row["tflops"]), axes, 500)
 
@@ -241,7 +253,7 @@ def _time_against_bytes(rows: list[Record], profile: Profile) -> style.Figure:
     right = max(*sizes, knee) * _AXIS_MARGIN
     start = max(left, knee)
     floors = [_line([start, right], [start / bytes_per_us, right / bytes_per_us])]
-    labels = [_LineLabel(right, right / bytes_per_us, "memory floor")]
+    labels = [_LineLabel(right, right / bytes_per_us, "memory floor", is_rising=True)]
     if latency and left < knee:
         floors.append(_line([left, knee], [min_us, min_us], "dot"))
         labels.append(_LineLabel(left, min_us, f"latency floor: {min_us:g} µs", direction=1))

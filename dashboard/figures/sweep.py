@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from kperf.dashboard.address import to_measurement
 from kperf.dashboard.figures import style
 from kperf.queries.frames import Record
 from kperf.queries.implementations import Sweep, curves
@@ -49,7 +50,7 @@ def _points(index: int, rows: list[Record]) -> dict[str, Any]:
         "x": [row["size"] for row in rows],
         "line": {"color": colour, "width": 1.5, "dash": "solid" if index < len(style.SERIES) else "dot"},
         "marker": {"color": colour, "symbol": symbol, "size": 7},
-        "customdata": [row["id"] for row in rows],
+        "customdata": list(map(to_measurement, rows)),
         "hovertext": [_hover(row) for row in rows],
         **style.POINTS,
     }

@@ -51,12 +51,12 @@ def layout(connection: Connection, params: ui.Params) -> ui.Page:
         ui.card(
             f"{table['subject'].iloc[0]} against the best alternative",
             *map(html.P, present.standing(table)),
-            ui.plot("ratios", ratios.figure(records(table), "workload" if op else "op"))
+            ui.plot("ratios", ratios.figure(rows, "workload" if op else "op"))
             if table["ratio"].notna().any()
             else None,
             note=present.BANDS,
         ),
-        *_sweep_card(implementations.sweeps(connection, run), op, params),
+        *_sweep_card(connection, implementations.sweeps(connection, run), op, params),
         ui.row(ui.search(params, "op, workload, dtype…"), ui.download("implementations.csv", params, run=run, op=op)),
         ui.card("Per workload", workloads, aside=row_count),
         ui.card("Per op", per_op) if len(implementations.timed(table)) else None,
@@ -64,11 +64,16 @@ def layout(connection: Connection, params: ui.Params) -> ui.Page:
     return ui.Page(page, {"run": run})
 
 
-def _sweep_card(sweeps: list[implementations.Sweep], op: str | None, params: ui.Params) -> list[Any]:
+def _sweep_card(
+    connection: Connection, sweeps: list[implementations.Sweep], op: str | None, params: ui.Params
+) -> list[Any]:
     by_title = {present.sweep_title(sweep): sweep for sweep in sweeps if op in (None, sweep.op)}
     if not by_title:
         return []
     title = params["sweep"] if params.get("sweep") in by_title else next(iter(by_title))
     picker = ui.picker("sweep", "Sweep", title, by_title, width=560)
-    plot = ui.plot("sweep", sweep_figure.figure(by_title[title]))
+    sweep = by_title[title]
+    keys = provenance.row_keys(connection, sweep.rows[0]["run_id"])
+    linked = [row | {"key": keys[row["id"]]} for row in sweep.rows]
+    plot = ui.plot("sweep", sweep_figure.figure(sweep._replace(rows=linked)))
     return [ui.card("Time against size", picker, plot, note="A line joins only the sizes of one variant of a problem.")]

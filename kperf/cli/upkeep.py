@@ -5,6 +5,7 @@ from pathlib import Path
 import click
 
 from kperf.cli.common import FILE, db_option, emit, note, open_store, output_option, row_options, write
+from kperf.wording import count
 
 
 @click.command()
@@ -103,7 +104,7 @@ def copy(databases: tuple[str, ...]) -> None:
         raise click.UsageError("expected TARGET, or SOURCE and TARGET")
     source = Store(databases[0], note) if len(databases) == 2 else open_store()
     target = Store(databases[-1], note)
-    write(f"Copied {upkeep.copy(source, target)} runs from {source.name} to {target.name}.\n")
+    write(f"Copied {count(upkeep.copy(source, target), 'run')} from {source.name} to {target.name}.\n")
 
 
 @click.group(invoke_without_command=True)

@@ -1,6 +1,8 @@
 """Copies all rows between two databases with the same schema revision, even across SQLite and PostgreSQL."""
 
-from sqlalchemy import Connection, MetaData, Table, select, text
+from sqlalchemy import Connection, DateTime, MetaData, Table, select, text
+
+from kperf.db.rows import insert_tuples
 
 _BATCH_ROWS = 5000
 
@@ -15,8 +17,11 @@ def clone(source: Connection, target: Connection) -> None:
         if table.name == "alembic_version":
             continue
         rows = source.execute(select(source_schema.tables[table.name]), execution_options={"yield_per": _BATCH_ROWS})
-        for batch in rows.mappings().partitions():
-            target.execute(table.insert(), [dict(row) for row in batch])
+        if any(isinstance(column.type, DateTime) for column in table.c):  # SQLAlchemy must choose their spelling
+            for batch in rows.mappings().partitions():
+                target.execute(table.insert(), [dict(row) for row in batch])
+        else:
+            insert_tuples(target, table, list(rows.keys()), rows)
         if "id" in table.c and (last := _last_id(source, table)):
             _set_last_id(target, table, last)
 

@@ -7,7 +7,7 @@ import sqlite3
 import tempfile
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -59,9 +59,7 @@ class Store:
             raise DatabaseError(f"{self.name} has options that are not valid") from error
 
     def _connect_sqlite(self) -> sqlite3.Connection:
-        # Not mode=ro for readers: they must be able to roll back what a killed writer left.
-        uri = f"file:{quote(os.fsencode(self.path or ''))}?mode=rwc"
-        return sqlite3.connect(uri, uri=True, timeout=_LOCK_WAIT_S, isolation_level=None)
+        return sqlite3.connect(_uri(self.path or Path()), uri=True, timeout=_LOCK_WAIT_S, isolation_level=None)
 
     @contextmanager
     def _transaction(self, write: bool) -> Iterator[Connection]:
@@ -187,14 +185,39 @@ class Store:
 
     def _copy(self, connection: Connection, revision: str, target: Path) -> None:
         """Into an SQLite file of the same schema, which no more people can read than can read this database."""
-        target.unlink(missing_ok=True)
-        target.touch(0o600 | (self.path.stat().st_mode & 0o066 if self.path else 0))
-        if self.is_sqlite:
-            with closing(self._connect_sqlite()) as source, closing(sqlite3.connect(target)) as copy:
-                source.backup(copy)
-        else:
-            with Store(target).filling(revision) as filled:
-                clone(connection, filled)
+        if self.path:
+            return self._copy_file(self.path, target)
+        _new_file(target, 0o600)
+        with Store(target).filling(revision) as filled:
+            return clone(connection, filled)
+
+    def _copy_file(self, source: Path, target: Path) -> None:
+        """Unlike SQLite's backup, this leaves out the free pages, which may hold what a removed run had."""
+        _new_file(target, 0o600 | source.stat().st_mode & 0o066)
+        with closing(self._connect_sqlite()) as connection:
+            connection.execute("VACUUM INTO ?", [_uri(target)])
+
+    @contextmanager
+    def copying_file(self, target: Path) -> Iterator[Connection]:
+        """Copies an SQLite database in one go, and yields a writer of the copy. It gets its name once it is whole."""
+        with self.reading():
+            source = self._stand_in or self
+        assert source.path
+        unfinished = target.with_name(f".{target.name}.unfinished")
+        try:
+            source._copy_file(source.path, unfinished)
+            with Store(unfinished).writing() as connection:
+                yield connection
+            if target.exists():
+                raise DatabaseError(f"another process has just created {target}; copy into a new database")
+            unfinished.replace(target)
+        except OSError as error:
+            raise DatabaseError(f"cannot write {target}: {error.strerror}. Nothing was changed") from None
+        except sqlite3.Error as error:
+            raise DatabaseError(Store(target)._describe(error, write=True)) from None
+        finally:
+            with suppress(OSError):
+                unfinished.unlink()
 
     def _migrated_copy(self, revision: str) -> "Store":
         """Stands in for an older database that cannot be written to."""
@@ -236,6 +259,16 @@ class Store:
 
     def located(self, stored: str) -> Path:
         return self.path.parent / stored if self.path else Path(stored)
+
+
+def _uri(path: Path) -> str:
+    """Not mode=ro for readers: they must be able to roll back what a killed writer left."""
+    return f"file:{quote(os.fsencode(path))}?mode=rwc"
+
+
+def _new_file(path: Path, mode: int) -> None:
+    path.unlink(missing_ok=True)
+    path.touch(mode)
 
 
 def _parse(target: str) -> URL:

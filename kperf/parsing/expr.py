@@ -4,7 +4,7 @@ import ast
 import math
 import operator
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -65,7 +65,7 @@ def number(value: Any) -> Any:
 
 
 class Expression:
-    def __init__(self, text: str, functions: Functions) -> None:
+    def __init__(self, text: str, functions: Collection[str]) -> None:
         """Checks `text`, which may call only the named `functions`."""
         if len(text) > limits.EXPRESSION_CHARS:
             raise ExpressionError(f"an expression is longer than the limit of {limits.EXPRESSION_CHARS} characters")
@@ -84,7 +84,7 @@ class Expression:
     def _root(self) -> _Node:
         return _compiled(self._tree)
 
-    def _check(self, node: ast.AST, functions: Functions, depth: int) -> None:
+    def _check(self, node: ast.AST, functions: Collection[str], depth: int) -> None:
         if depth > limits.EXPRESSION_DEPTH:
             raise ExpressionError(f"an expression nests deeper than the limit of {limits.EXPRESSION_DEPTH} levels")
         if not isinstance(node, _ALLOWED):

@@ -1,6 +1,6 @@
 """Conversions between SQL results, DataFrames and plain rows."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -31,19 +31,32 @@ def query(connection: Connection, sql: str, **parameters: Any) -> pd.DataFrame:
     """Returns the result with secrets redacted. Everything that is displayed from a record passes through here."""
     result = connection.execute(text(sql), parameters)
     names = list(result.keys())
-    rows = secrets.redact_rows(names, result.all(), secrets.stored_values(connection))
-    return frame(rows, names)
+    with result:
+        columns = _by_column(result.cursor.fetchall(), names)  # the driver's tuples are the quickest to transpose
+    texts = {name: values for name, values in columns.items() if not _is_numeric(name)}
+    return _frame(columns | secrets.redact_columns(texts, secrets.stored_values(connection)))
 
 
 def frame(rows: Iterable[Any], columns: list[str]) -> pd.DataFrame:
     """Returns a DataFrame of sequences or dicts. A numeric column stays numeric even if every value is None."""
     listed = [list(map(row.get, columns)) if isinstance(row, dict) else row for row in rows]
-    by_column = zip(*listed, strict=True) if listed else [()] * len(columns)
-    return pd.DataFrame({name: _column(name, values) for name, values in zip(columns, by_column, strict=True)})
+    return _frame(_by_column(listed, columns))
 
 
-def _column(name: str, values: tuple[Any, ...]) -> Any:
-    if name in _INTEGERS or name.endswith(_FLOAT_SUFFIXES):
+def _by_column(rows: Sequence[Sequence[Any]], names: list[str]) -> dict[str, Sequence[Any]]:
+    return dict(zip(names, zip(*rows, strict=True) if rows else [()] * len(names), strict=True))
+
+
+def _frame(columns: dict[str, Sequence[Any]]) -> pd.DataFrame:
+    return pd.DataFrame({name: _column(name, values) for name, values in columns.items()})
+
+
+def _is_numeric(name: str) -> bool:
+    return name in _INTEGERS or name.endswith(_FLOAT_SUFFIXES)
+
+
+def _column(name: str, values: Sequence[Any]) -> Any:
+    if _is_numeric(name):
         return np.array(values, np.int64 if name in _INTEGERS and None not in values else float)
     return list(values) if values else np.array([], object)
 
@@ -52,10 +65,14 @@ def records(table: pd.DataFrame) -> list[Record]:
     """Returns the rows as dicts of plain Python values, with None in place of NaN."""
     columns = []
     for name, column in table.items():
+        is_missing = column.isna().to_numpy()
+        if is_missing.all():  # as many columns are, for each kind of run
+            columns.append([None] * len(column))
+            continue
         values = column.tolist()
-        if column.hasnans:
+        if is_missing.any():
             values = [None if value != value else value for value in values]  # only NaN differs from itself
-        if name in _INTEGERS:
+        if name in _INTEGERS and column.dtype != np.int64:
             values = [None if value is None else int(value) for value in values]
         elif name in _BOOLEANS:
             values = [None if value is None else bool(value) for value in values]

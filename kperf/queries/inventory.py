@@ -37,11 +37,19 @@ def run_warnings(connection: Connection) -> pd.DataFrame:
 
 def run_facets(connection: Connection) -> pd.DataFrame:
     """Returns a row per run, GPU and model for the current runs that have measurements, newest first."""
+    # An index sorts a run's rows by GPU and model. Most runs have one of each, as its two ends show without a scan.
+    end = "(SELECT id FROM measurement WHERE run_id = r.id ORDER BY gpu {0}, model {0} LIMIT 1)"
+    mixed = (
+        f"SELECT r.id FROM run r JOIN measurement a ON a.id = {end.format('ASC')} "
+        f"JOIN measurement z ON z.id = {end.format('DESC')} "
+        "WHERE coalesce(a.gpu, '') <> coalesce(z.gpu, '') OR coalesce(a.model, '') <> coalesce(z.model, '')"
+    )
     table = query(
         connection,
-        "SELECT r.id, r.name AS run, m.gpu, m.model, r.format FROM run r "
-        "JOIN (SELECT DISTINCT run_id, gpu, model FROM measurement) m ON m.run_id = r.id "
-        "WHERE r.is_current",
+        "SELECT r.id, r.name AS run, m.gpu, m.model, r.format FROM run r JOIN ("
+        f"SELECT run_id, gpu, model FROM measurement WHERE id IN (SELECT {end.format('ASC')} FROM run r) "
+        f"UNION SELECT run_id, gpu, model FROM measurement WHERE run_id IN ({mixed})"
+        ") m ON m.run_id = r.id WHERE r.is_current",
     )
     places = series.places(connection)
     table = table.sort_values("id", key=lambda ids: -ids.map(places).astype(int), kind="stable", ignore_index=True)

@@ -53,7 +53,7 @@ def _log_likelihoods(residuals: Floats, freedom: Floats, tail: float) -> Floats:
     """Returns the log likelihood of each row under each deviation."""
     squares = (residuals**2 / tail).astype(np.float32)
     spread = np.column_stack(
-        [(freedom * np.log1p(squares / np.float32(deviation**2))).sum(axis=1) for deviation in _DEVIATIONS]
+        [np.vecdot(freedom, np.log1p(squares / np.float32(deviation**2))) for deviation in _DEVIATIONS]
     )
     log_density = special.gammaln((tail + 1) / 2) - special.gammaln(tail / 2) - np.log(tail) / 2 - np.log(_DEVIATIONS)
     return np.asarray(freedom.sum(axis=1, keepdims=True) * log_density - (tail + 1) / 2 * spread)

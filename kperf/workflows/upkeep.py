@@ -1,5 +1,8 @@
 """Removes runs, changes hardware profiles, and copies a database."""
 
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from sqlalchemy import func, select
@@ -7,7 +10,7 @@ from sqlalchemy import func, select
 from kperf.db import profiles, runs, schema
 from kperf.db.clone import clone
 from kperf.db.job_tables import of_runs
-from kperf.db.store import Store
+from kperf.db.store import Connection, Store
 from kperf.errors import KperfError
 from kperf.ingest.results import nccl_tests
 from kperf.queries.selection import named_runs
@@ -42,8 +45,13 @@ def remove_profile(store: Store, name: str) -> int:
         return change_profiles(connection, remove=name)
 
 
-def copy(source: Store, target: Store) -> int:
-    """Copies a consistent snapshot, including ids, into an empty database. Returns the number of runs."""
+@contextmanager
+def _copying(source: Store, target: Store) -> Iterator[Connection]:
+    """Yields a writer of the target, which has all the source's rows."""
+    if source.is_sqlite and target.path and not os.path.lexists(target.path):
+        with source.copying_file(target.path) as writer:
+            yield writer
+        return
     not_empty = KperfError(f"{target.name} already holds data; copy into a new or empty database")
     if target.path and source.is_at(target.path):
         raise not_empty
@@ -51,6 +59,12 @@ def copy(source: Store, target: Store) -> int:
         if any(writer.execute(select(table).limit(1)).first() for table in (schema.run, schema.plan, schema.profile)):
             raise not_empty
         clone(reader, writer)
+        yield writer
+
+
+def copy(source: Store, target: Store) -> int:
+    """Copies a consistent snapshot, including ids, into an empty database. Returns the number of runs."""
+    with _copying(source, target) as writer:
         # A relative path is relative to its database's folder, so it has to be rewritten for the target.
         for column in (schema.run.c.source_path, schema.run_file.c.path):
             paths = {path: target.stored_path(source.located(path)) for path in writer.scalars(select(column))}

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any
 
 import pandas as pd
@@ -44,32 +45,52 @@ def verify(store: Store, patterns: tuple[str, ...] = ()) -> pd.DataFrame:
 
 def _check_stored(connection: Connection, run: Row[Any]) -> tuple[int, int, list[str]]:
     """Returns the number of the run's records, the number of bad ones, and the first few problems."""
-    count = 0
-    bad = []
-    texts = Texts(connection, run.id)
-    for table in (schema.measurement, schema.experiment):
-        for row in connection.execute(select(table).where(table.c.run_id == run.id).order_by(table.c.id)):
-            text = texts.of(row) if table is schema.measurement else row.raw_text
-            count += 1
-            line = getattr(row, "line_start", None)
-            place = f"{table.name} {row.id}" + (f" (line {line})" if line else "")
-            if record_hash(text) != row.record_hash:
-                bad.append(f"the text of {place} does not match its hash")
-            elif table is schema.measurement and (altered := list(_altered_columns(run, row, text))):
-                bad.append(f"{' and '.join(altered)} of {place} does not match its stored text")
+    checks = [*_measurement_problems(connection, run), *_experiment_problems(connection, run)]
+    bad = list(filter(None, checks))
+    count = len(checks)
     if not bad and run.figures_sha256 not in (None, checksums.of(connection, run.id)):
         return count, 0, ["a stored value was altered after the ingest"]
     return count, len(bad), bad[:_PROBLEMS_SHOWN]
 
 
+def _measurement_problems(connection: Connection, run: Row[Any]) -> Iterator[str | None]:
+    """Yields each measurement's problem, or None."""
+    table = schema.measurement.c
+    states_figures = run.format in TRACE_FORMATS or run.format == "records"
+    names = ["id", "position", "line_start", "raw_text", "record_hash"]
+    if states_figures:
+        names += ["source_rows", *_STATED_COLUMNS]
+    rows = connection.execute(select(*table[*names]).where(table.run_id == run.id).order_by(table.position))
+    texts = Texts(connection, run.id)
+    hash_of = lru_cache(1)(record_hash)  # the implementations of a benchmark's case share its text
+    for row in rows.all():
+        text = texts.of(row)
+        if hash_of(text) != row.record_hash:
+            yield f"the text of {_place(row)} does not match its hash"
+        elif states_figures and (altered := list(_altered_columns(run, row, text))):
+            yield f"{' and '.join(altered)} of {_place(row)} does not match its stored text"
+        else:
+            yield None
+
+
+def _place(row: Row[Any]) -> str:
+    return f"measurement {row.id}" + (f" (line {row.line_start})" if row.line_start else "")
+
+
+def _experiment_problems(connection: Connection, run: Row[Any]) -> Iterator[str | None]:
+    for row in connection.execute(select(schema.experiment).where(schema.experiment.c.run_id == run.id)):
+        is_sound = record_hash(row.raw_text) == row.record_hash
+        yield None if is_sound else f"the text of experiment {row.id} does not match its hash"
+
+
 def _altered_columns(run: Row[Any], row: Row[Any], text: str) -> Iterator[str]:
     """Returns the columns whose values differ from those in the row's stored text. This needs no checksum."""
     stated: dict[str, Any] = {}
-    if row.source_rows and run.format in TRACE_FORMATS:
-        stated = json.loads(text)
-    elif run.format == "records":
+    if run.format == "records":
         [[entry]] = tomli.loads(text).values()
         stated = files.folded(entry)
+    elif row.source_rows:
+        stated = json.loads(text)
     return (name for name in _STATED_COLUMNS if name in stated and stated[name] != getattr(row, name))
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ import msgspec
 
 from kperf.errors import suggest
 from kperf.parsing import files, toml_schema
-from kperf.parsing.expr import Expression, ExpressionError, Functions
+from kperf.parsing.expr import Expression, ExpressionError
 from kperf.parsing.op_files import OpFile
 from kperf.records import shapes
 from kperf.trace.ops.arguments import NO_TYPES, Unknown
@@ -33,6 +34,9 @@ def is_op(name: str) -> bool:
     return "::" in name and " " not in name and "autograd::" not in name and not name.startswith("FSDP::")
 
 
+_expression = cache(Expression)  # each trace gets a table of its own, and parsing the formulas is most of that
+
+
 @dataclass(frozen=True)
 class _Form:
     """One signature of an op, and the declaration that it gives."""
@@ -44,11 +48,13 @@ class _Form:
     assumes: str | None = None
     assumes_if: Expression | None = None
 
-    def updated(self, entry: dict[str, Any], functions: Functions) -> "_Form":
+    def updated(self, entry: dict[str, Any], functions: frozenset[str]) -> "_Form":
         changes: dict[str, Any] = {name: str(entry[name]) for name in ("op", "assumes") if name in entry}
-        changes |= {name: Expression(str(entry[name]), functions) for name in ("when", "assumes_if") if name in entry}
+        changes |= {name: _expression(str(entry[name]), functions) for name in ("when", "assumes_if") if name in entry}
         for name, known in (("keys", self.keys), ("let", self.let)):
-            changes[name] = known | {key: Expression(str(text), functions) for key, text in entry.get(name, {}).items()}
+            changes[name] = known | {
+                key: _expression(str(text), functions) for key, text in entry.get(name, {}).items()
+            }
         return replace(self, **changes)
 
     @property
@@ -87,7 +93,7 @@ class AtenTable:
     def __init__(self, extension: Path | None = None) -> None:
         self.forms: dict[str, list[_Form]] = {}  # by op name; the entry defined last comes first
         self._declared: dict[FrameworkOp, Mapping[str, str]] = {}
-        functions = OpCall(FrameworkOp(""), None, _NO_CONTEXT, self._declaration).functions()
+        functions = frozenset(OpCall(FrameworkOp(""), None, _NO_CONTEXT, self._declaration).functions())
         for path in filter(None, (*sorted(files.DATA.glob("aten*.toml")), files.DATA / "libraries.toml", extension)):
             document = toml_schema.load(path, OpFile)
             for index, entry in enumerate(document.content.aten):
@@ -97,7 +103,7 @@ class AtenTable:
                     raise document.faults([(("aten", index), f"[[aten]]: {error}")]) from error
         self._contextual = {name for name, forms in self.forms.items() if any(form.needs_context for form in forms)}
 
-    def _add(self, entry: dict[str, Any], functions: Functions) -> None:
+    def _add(self, entry: dict[str, Any], functions: frozenset[str]) -> None:
         if "like" in entry and _qualified(entry["like"]) not in self.forms:
             raise ExpressionError(f"like names no earlier op: {entry['like']!r}{suggest(entry['like'], self.forms)}")
         if not entry.keys() & {"like", "op"}:
