@@ -77,3 +77,11 @@ def test_workers_read_the_same_as_one_process(cli, tmp_path, monkeypatch):
     serial = Cli(tmp_path / "serial.db")
     assert cli.refuses("ingest", *paths, "-j2") == serial.refuses("ingest", *paths, "-j1")
     assert cli.rows("table") == serial.rows("table")
+
+
+def test_a_hash_that_was_taken_ahead_and_not_used_is_forgotten():
+    path = write(Path("m.toml"), "before")
+    with files.hashing_ahead(path) as wait:
+        wait()
+    write(path, "after")
+    assert files.sha256(path) == hashlib.sha256(b"after").hexdigest()

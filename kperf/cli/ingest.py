@@ -208,7 +208,12 @@ def ingest(paths: tuple[Path, ...], **arguments: Any) -> None:
     A file that is ingested again keeps its commit and any options that you do not pass again.
     A folder's meta.json gives its results their commit, date, GPU and versions.
     """
-    ingest_files([(paths, request_of(arguments))])
+    from kperf.parsing import files
+
+    with files.hashing_ahead(paths[0]) as wait:
+        request = request_of(arguments)
+        wait()
+        ingest_files([(paths, request)])
 
 
 @click.command()

@@ -6,7 +6,8 @@ import json
 import re
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,8 @@ _NESTING = (dict, list)
 _NUMBERS = (int, float)
 _GZIP_RATIO = 15  # about what gzip achieves on a trace
 _UNCHECKED_BYTES = 32 * limits.MIB  # a file may expand to this size at any ratio
+_MAX_BYTES_AHEAD = 512 * limits.MIB  # a larger file may yet be refused, which must not wait for its hash
+_hashes_ahead: dict[Path, Future[str]] = {}
 # Characters that a web page or a word processor substitutes for plain ones, and that look the same.
 _LOOKALIKES = {
     "\xa0": "a no-break space",
@@ -41,12 +44,29 @@ def reading(path: Path) -> Iterator[None]:
         raise InputError.at(path, None, f"cannot be read: {error.strerror or error}") from error
 
 
-def sha256(path: Path) -> str:
-    """Returns the file's hash.
+@contextmanager
+def hashing_ahead(path: Path) -> Iterator[Callable[[], None]]:
+    """Hashes a file on another core, for the next call of `sha256`. A large trace takes as long as kperf's imports.
 
-    It reads large blocks, since each of `hashlib.file_digest`'s small ones waits for the GIL while another thread
-    works.
+    It yields a function that waits. Call that before opening a database: closing that file would drop its locks.
     """
+    pool = ThreadPoolExecutor(1)
+    with suppress(OSError):  # whoever reads the file reports that
+        if path.is_file() and path.stat().st_size <= _MAX_BYTES_AHEAD:
+            _hashes_ahead[path] = pool.submit(_sha256, path)
+    try:
+        yield pool.shutdown
+    finally:
+        _hashes_ahead.clear()
+
+
+def sha256(path: Path) -> str:
+    started = _hashes_ahead.pop(path, None)
+    return started.result() if started else _sha256(path)
+
+
+def _sha256(path: Path) -> str:
+    """It reads large blocks, since each of `hashlib.file_digest`'s small ones waits for the GIL."""
     digest = hashlib.sha256()
     with reading(path), path.open("rb") as file:
         while block := file.read(8 * limits.MIB):

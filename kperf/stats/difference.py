@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+import scipy  # it loads `special` on first use, which most commands never reach
 from numpy.typing import NDArray
-from scipy import special
 
 from kperf.errors import KperfError
 
@@ -100,7 +100,7 @@ def _margin(variances: Sequence[float], sizes: NDArray[Any], alpha: float) -> An
     """Returns half the width of Welch's interval. The last axis of `sizes` has one entry per side."""
     parts = np.array(variances) / sizes
     variance = parts.sum(axis=-1)
-    return -special.stdtrit(variance**2 / (parts**2 / (sizes - 1)).sum(axis=-1), alpha / 2) * np.sqrt(variance)
+    return -scipy.special.stdtrit(variance**2 / (parts**2 / (sizes - 1)).sum(axis=-1), alpha / 2) * np.sqrt(variance)
 
 
 def _more_runs(variances: Sequence[float], sizes: NDArray[Any], alpha: float, room: float) -> int | None:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy import special
+import scipy
 
 from kperf.stats import levels, noise
 from kperf.stats.difference import MIN_RUNS, Difference, Rules
@@ -124,7 +124,7 @@ def judge(
 
     probability = _FALSE_ALARMS / (tests or len(history))
     most_margin = np.where(_run_counts(history) < MIN_RUNS, _MAX_UNSEEN_MARGIN, np.inf)
-    least_margin = -special.ndtri(probability) * least_deviation
+    least_margin = -scipy.special.ndtri(probability) * least_deviation
     run_margin = np.maximum(np.minimum(fitted.margins(probability), most_margin), least_margin)
     limits = _Limits(threshold, run_margin, np.maximum(fitted.deviations(), least_deviation))
 

@@ -4,10 +4,11 @@ Each row has its own deviation. Their distribution is learnt from all rows (empi
 the tails. A row's own runs then say where in that distribution it lies.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
-from scipy import special
+import scipy
 
 from kperf.stats.levels import Floats
 
@@ -35,7 +36,7 @@ class Noise(NamedTuple):
 
     def margins(self, probability: float) -> Floats:
         """Returns the distance above its level that a row's next run exceeds with this probability."""
-        beyond = self.weights @ special.stdtr(self.tail, -_DISTANCES / _DEVIATIONS[:, None])
+        beyond = self.weights @ scipy.special.stdtr(self.tail, -_DISTANCES / _DEVIATIONS[:, None])
         log_beyond = np.log(np.maximum(beyond, 1e-300))
         upper = np.clip((beyond > probability).sum(axis=1), 1, len(_DISTANCES) - 1)
         rows = np.arange(len(beyond))
@@ -55,7 +56,7 @@ def _log_likelihoods(residuals: Floats, freedom: Floats, tail: float) -> Floats:
     spread = np.column_stack(
         [np.vecdot(freedom, np.log1p(squares / np.float32(deviation**2))) for deviation in _DEVIATIONS]
     )
-    log_density = special.gammaln((tail + 1) / 2) - special.gammaln(tail / 2) - np.log(tail) / 2 - np.log(_DEVIATIONS)
+    log_density = math.lgamma((tail + 1) / 2) - math.lgamma(tail / 2) - np.log(tail) / 2 - np.log(_DEVIATIONS)
     return np.asarray(freedom.sum(axis=1, keepdims=True) * log_density - (tail + 1) / 2 * spread)
 
 

@@ -1,5 +1,6 @@
 """The first pass: drops launches with unusable times, and puts the rest in the order that later passes rely on."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -20,10 +21,12 @@ class Ordered(NamedTuple):
 
 
 def ordered(trace: Trace) -> Ordered:
-    lost = host.lost_calls(trace)  # first, so that a launch dropped for its bad times is not also reported as lost
-    nesting.limit_depth(trace.ranges)
-    trace, lane = _sorted_by_lane_and_start(_with_usable_times(trace))
-    return Ordered(clocks.aligned(trace, lane), lane, lost)
+    with ThreadPoolExecutor(1) as pool:  # NumPy releases the GIL
+        depth_check = pool.submit(nesting.limit_depth, trace.ranges)
+        lost = pool.submit(host.lost_calls, trace)  # among all launches, so that one with bad times is not lost too
+        trace, lane = _sorted_by_lane_and_start(_with_usable_times(trace))
+    depth_check.result()
+    return Ordered(clocks.aligned(trace, lane), lane, lost.result())
 
 
 def _with_usable_times(trace: Trace) -> Trace:

@@ -34,7 +34,7 @@ def is_op(name: str) -> bool:
     return "::" in name and " " not in name and "autograd::" not in name and not name.startswith("FSDP::")
 
 
-_expression = cache(Expression)  # each trace gets a table of its own, and parsing the formulas is most of that
+_formula = cache(Expression)  # each trace gets a table of its own, and parsing the formulas is most of that
 
 
 @dataclass(frozen=True)
@@ -50,11 +50,9 @@ class _Form:
 
     def updated(self, entry: dict[str, Any], functions: frozenset[str]) -> "_Form":
         changes: dict[str, Any] = {name: str(entry[name]) for name in ("op", "assumes") if name in entry}
-        changes |= {name: _expression(str(entry[name]), functions) for name in ("when", "assumes_if") if name in entry}
+        changes |= {name: _formula(str(entry[name]), functions) for name in ("when", "assumes_if") if name in entry}
         for name, known in (("keys", self.keys), ("let", self.let)):
-            changes[name] = known | {
-                key: _expression(str(text), functions) for key, text in entry.get(name, {}).items()
-            }
+            changes[name] = known | {key: _formula(str(text), functions) for key, text in entry.get(name, {}).items()}
         return replace(self, **changes)
 
     @property
