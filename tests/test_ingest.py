@@ -1,5 +1,9 @@
 """`ingest`, and which run a file becomes."""
 
+import hashlib
+from pathlib import Path
+
+from kperf.parsing import files
 from tests.support import DEMO, Cli, h200, record, write
 
 
