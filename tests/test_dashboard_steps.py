@@ -15,6 +15,7 @@ from kperf.dashboard import cards, grid_filters, scope, ui
 from kperf.dashboard.figures import labels, roofline
 from kperf.dashboard.figures import timeline as figures
 from kperf.dashboard.pages import kernels, measurement, overview, timeline, what_if
+from kperf.dashboard.pages import roofline as roofline_page
 from kperf.db.store import Store
 from kperf.queries import answers, inventory
 from kperf.queries.selection import Filter
@@ -26,6 +27,7 @@ from kperf.trace.samples import series
 from kperf.trace.tables import Symbol
 from kperf.wording import duration
 from tests.job_builder import training
+from tests.nights import write_night
 from tests.support import CORPUS, DEMO, PyTorch, h200, needs_corpus, record, steps, write
 
 
@@ -238,6 +240,21 @@ def test_no_words_of_a_roofline_lie_on_others_or_on_points(demo, params):
             words.append(labels.Box(x + dx, y, 7 * len(leader["text"][1]), 13))
         assert len(words) > 3
         assert not any(one.touches(other) for one, other in combinations(words, 2))
+
+
+def test_a_roofline_sets_rivals_apart_and_says_if_it_leaves_them_out(cli, monkeypatch):
+    cli("ingest", write_night(Path("night"), "2026-08-22"))
+
+    def drawn():
+        graphs = (each for each in parts(asked(cli, roofline_page.layout, {}).content) if hasattr(each, "figure"))
+        traces = next(graphs).figure["data"]
+        return {trace["name"]: len(trace["x"]) for trace in traces if "customdata" in trace}
+
+    count = cli.value("SELECT count(*) FROM kernels WHERE impl = 'ours'")
+    assert drawn() == {"rivals": count, "measurements": count}
+    monkeypatch.setattr(roofline_page, "_MAX_RIVALS", 1)
+    assert drawn() == {"measurements": count}
+    assert f"Only ours is drawn, and not the {count} rows of its rivals." in text(cli, roofline_page)
 
 
 def test_numbers_in_a_text_sort_as_numbers():

@@ -14,7 +14,14 @@ from kperf.roofline.hardware import PEAK_CLASSES, Profile
 from kperf.wording import count, duration, percent, short_shape
 
 Point = Callable[[Record], tuple[float, float]]
-_SECTIONS = {"plan": "in the plan", "outside": "outside the plan", None: "measurements"}
+RIVALS = "rivals"
+# By a row's section: the name, colour and symbol of its series.
+_SECTIONS = {
+    RIVALS: ("rivals", *style.SERIES[4]),
+    "plan": ("in the plan", *style.SERIES[0]),
+    "outside": ("outside the plan", *style.SERIES[1]),
+    None: ("measurements", *style.SERIES[0]),
+}
 _HOLLOW_NOTE = "A hollow point mostly waits for other kernels."
 _NEGLIGIBLE_PCT = 0.5  # of the GPU time
 _MAX_LABELLED_POINTS = 12
@@ -85,7 +92,7 @@ def _points(rows: list[Record], point: Point, names: dict[int, Name]) -> list[di
     """
     beside = {id_: name for id_, name in names.items() if not name.leader_end}
     traces: list[dict[str, Any]] = []
-    for (section, name), (colour, symbol) in zip(_SECTIONS.items(), [*style.SERIES[:2], style.SERIES[0]], strict=True):
+    for section, (name, colour, symbol) in _SECTIONS.items():
         if section_rows := [row for row in rows if row["section"] == section]:
             # The named points have a trace of their own, since Plotly is slow to draw thousands of empty texts.
             named = [row for row in section_rows if row["id"] in beside]
@@ -162,7 +169,8 @@ def _figure(
         labels.keep_clear_of_line(line["x"], line["y"])
     names = {}
     largest: dict[str, Record] = {}
-    for row in sorted(rows, key=_size, reverse=True)[:_MAX_LABELLED_POINTS]:
+    own_rows = [row for row in rows if row["section"] != RIVALS]
+    for row in sorted(own_rows, key=_size, reverse=True)[:_MAX_LABELLED_POINTS]:
         largest.setdefault(row["label"].rpartition("::")[2], row)
     for text, row in zip(style.short_names(list(largest), _MAX_LABEL_LENGTH), largest.values(), strict=True):
         if name := labels.name_point(*point(row), _size(row), text):

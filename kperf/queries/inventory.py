@@ -83,6 +83,13 @@ def version(connection: Connection, run_id: int) -> Record:
     return records(table)[0]
 
 
+def subject_of(connection: Connection, run_id: int) -> str | None:
+    """Returns the implementation that a benchmark's run is about."""
+    table = query(connection, "SELECT subject FROM run WHERE id = :run", run=run_id)
+    subject: str | None = records(table)[0]["subject"]
+    return subject
+
+
 def profiles_of(connection: Connection, rows: pd.DataFrame) -> list[Profile]:
     known = profiles.catalog(connection).profiles
     return [known[name] for name in rows["hardware"].dropna().unique() if name in known]
