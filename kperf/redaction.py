@@ -1,6 +1,6 @@
 """Finds tokens and passwords in command lines, logs and records, and replaces them with `***`.
 
-A secret is recognised by the name that it is given, by its place in a URL or a header, or by its own shape.
+A secret is recognised by the name that it is given, by its place in a URL, a header or a login, or by its own shape.
 Names are judged by their last words, so `--hf-token` is a secret and `--max-tokens` and `pad_token` are not.
 """
 
@@ -60,6 +60,20 @@ _BARE_VALUE = re.compile(
 )
 _SCRIPT_FLAG = re.compile(r"""-[a-z]*c["']?,? ["']$""")
 
+# A one-letter flag means a password only to certain programs: `llama-bench -p 512` gives a prompt's length.
+_SAME_COMMAND = r"(?:[^\n;|&]|(?<=\\)\n){0,500}?"
+_NEXT_WORD = r"""(?:["'],[ ]?(?=["'])|[ \t]+)"""  # in a shell line, or in an argv as a program prints it
+_PASSWORD_FLAG = re.compile(
+    rf"""\b(?:
+        (?:(?:docker|podman|buildah|skopeo|nerdctl|oras|registry|az|oc){_NEXT_WORD}["']?login|twine|mongosh)
+            \b{_SAME_COMMAND}[\s"']-p(?:=|{_NEXT_WORD})?
+        | sshpass{_NEXT_WORD}["']?-p{_NEXT_WORD}?  # a later -p is ssh's port
+        | (?:mysql|mysqldump|mariadb)\b{_SAME_COMMAND}[\s"']-p(?!["']?[\s,])  # with a space, it prompts
+        | redis-cli\b{_SAME_COMMAND}[\s"']-a{_NEXT_WORD}
+    )""",
+    re.VERBOSE,
+)
+
 _SHAPES = (
     r"hf_[A-Za-z0-9]{20,}",
     r"gh[pousr]_[A-Za-z0-9]{20,}",
@@ -95,10 +109,14 @@ _HINTS = tuple(
         r"""a(?:uth|iza|kia)""",
         r"@",
         r"_(?:(?<=hf_)|(?<=gh[pousr]_)|(?<=wandb_))",
-        *("credential", "bearer ", "curl ", "wandb login", "xox", "nvapi-", "pypi-ag", r"\.eyj", "pwd"),
+        *("credential", "bearer ", "curl ", "login", "xox", "nvapi-", "pypi-ag", r"\.eyj", "pwd"),
+        *("twine", "m(?:ongosh|ysql|ariadb)", "redis-cli"),
     )
 )
-_JSON_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"')
+_LITERAL = r'"(?:[^"\\]++|\\.)*+"'
+_JSON_STRING = re.compile(_LITERAL)
+# The first branch skips other strings, so that a bracket inside one starts no list.
+_JSON_STRING_LIST = re.compile(rf"{_LITERAL}|(\[\s*{_LITERAL}(?:\s*,\s*{_LITERAL})++\s*\])")
 _JUDGED_LENGTH = 256  # characters of a value that decide whether it is a secret
 _SHORTEST_VALUE = 4  # a shorter one would match all over a log
 _DISTINCT_VALUE = 8  # from this length on, a match is no coincidence even inside a word
@@ -119,7 +137,9 @@ def redact_setting(name: str, value: Any) -> Any:
         return {key: redact_setting(str(key), item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         names = [name, *(item if isinstance(item, str) and item.startswith("-") else name for item in value)]
-        return [redact_setting(flag, item) for flag, item in zip(names, value, strict=False)]
+        items = [redact_setting(flag, item) for flag, item in zip(names, value, strict=False)]
+        passwords = _login_passwords(value)
+        return [redact(item, passwords) if passwords and isinstance(item, str) else item for item in items]
     if not isinstance(value, str):
         return value
     return MASK if _is_secret_setting(name, value) else redact(value)
@@ -152,6 +172,7 @@ def spans(text: str, values: Collection[str] = ()) -> list[Span]:
     found = [span for value in values for span in _occurrences(text, value)]
     for start, end in _suspect_lines(text):
         found += _named_spans(text, start, end)
+        found += _password_flag_spans(text, start, end)
         for pattern in _PLACES:
             matches = pattern.finditer(text, start, end)
             found += (match.span(1) for match in matches if not _NOT_A_VALUE.fullmatch(match[1]))
@@ -187,7 +208,7 @@ def _suspect_lines(text: str) -> list[Span]:
         while match := hint.search(lowered, end):
             start = text.rfind("\n", 0, match.start()) + 1
             end = text.find("\n", match.start()) + 1 or len(text)
-            if text.endswith("\\\n", 0, end):  # a shell line that is continued
+            while end < len(text) and text.endswith("\\\n", 0, end):  # a shell line that is continued
                 end = text.find("\n", end) + 1 or len(text)
             lines.add((start, end))
     return list(lines)
@@ -223,6 +244,21 @@ def _named_spans(text: str, start: int, end: int) -> Iterator[Span]:
             yield span
 
 
+def _password_flag_spans(text: str, start: int, end: int) -> Iterator[Span]:
+    for flag in _PASSWORD_FLAG.finditer(text, start, end):
+        span = _word_span(text, flag.end())
+        if span and span[0] < span[1] and not _NOT_A_VALUE.fullmatch(text, *span):
+            yield span
+
+
+def _login_passwords(argv: Sequence[Any]) -> set[str]:
+    """Returns what only the whole command shows to be a password, since the program and its flag are separate words."""
+    if not argv or " " in str(argv[0]):  # a list of whole commands
+        return set()
+    line = shlex.join(map(str, argv))
+    return {line[start:end].replace(_NESTED_QUOTE, "'") for start, end in _password_flag_spans(line, 0, len(line))}
+
+
 def _value_span(text: str, match: re.Match[str]) -> Span | None:
     """Returns where the value after a name is, inside its quotes."""
     before = text[max(match.start() - 12, 0) : match.start()]
@@ -232,8 +268,12 @@ def _value_span(text: str, match: re.Match[str]) -> Span | None:
             word = pattern.match(text, match.start() - 1) if before.endswith(("'", '"')) else None
             if word and word.end(1) > match.end():
                 return match.end(), word.end(1)
+    return _word_span(text, match.end())
+
+
+def _word_span(text: str, start: int) -> Span | None:
     for pattern in (*_QUOTED_VALUES, _BARE_VALUE):
-        if value := pattern.match(text, match.end()):
+        if value := pattern.match(text, start):
             return value.span(1)
     return None
 
@@ -286,6 +326,9 @@ def _redact_json(text: str, values: Collection[str]) -> str:
     """Redacts each string by itself. A secret that one string names is also removed from the others."""
     literals = list(_JSON_STRING.finditer(text))
     strings: list[str] = [json.loads(literal[0]) if "\\" in literal[0] else literal[0][1:-1] for literal in literals]
+    values = set(values)
+    for argv in filter(None, _JSON_STRING_LIST.findall(text)):
+        values |= _login_passwords(json.loads(argv))
     by_string = {string: spans(string, values) for string in set(strings)}
     found = [by_string[string] for string in strings]
     for index in range(1, len(strings)):

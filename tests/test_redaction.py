@@ -7,7 +7,7 @@ import string
 
 import pytest
 
-from kperf.redaction import redact, redact_column, secret_values
+from kperf.redaction import redact, redact_column, redact_setting, secret_values
 from kperf.runner.output import LineRedactor
 
 RANDOM = "aB3dE6gH9jK2mN5pQ8sT1vW4yZ7bC0eF3hJ6"
@@ -35,6 +35,12 @@ SPELLINGS = [
     "['train.py', '--token', '§', '--lr', '3']",
     "Namespace(api_key='§', lr=3) {'hub_token': '§'}",
     'api_key = "§"',
+    "docker login -u me -p § nvcr.io && docker run -p 8000:8000 image",
+    "helm registry login host \\\n  -u me \\\n  -p '§ §'",
+    "podman login -p=§ host; twine upload -u me -p § dist/*; mongosh -p §",
+    "sshpass -p § ssh -p 2222 host; sshpass -p§ scp a host:",
+    "mysql -u root -p§ results | redis-cli -p 6379 -a § ping",
+    "['docker', 'login', '-u', 'me', '-p', '§', 'nvcr.io']",
     '{"env": {"HF_TOKEN": "§"},\n "argv": ["--token", "§"], "line": "TOKEN=\\"§ §\\" run"}',
 ]
 
@@ -68,6 +74,9 @@ def test_a_random_value_is_a_secret_where_a_word_would_not_be(line):
         "--forward-pass fused two_pass=on --token-file /run/token cache_key=0123456789abcdef0123",
         'HF_TOKEN=$HF_TOKEN run --token "${TOKEN}" --password=$(cat file)',
         "git@github.com:a/b.git ssh://git@host/a http://host:8080/model@main postgresql://me@host/db",
+        "llama-bench -p 512 -n 128; mkdir -p out; srun -p gpu; ssh login -p 2222; mysql -u root -p results",
+        "docker login -p $NGC_KEY; docker login --password-stdin; sshpass -e ssh -p 2222 host",
+        "['mysql', '-p', 'results']",
         '{"arms": {"token": "python a.py", "key": "b"}, "tokens": "4096"}',
     ],
 )
@@ -84,6 +93,32 @@ def test_the_values_of_a_command_and_its_environment():
     command = ["sh", "-c", "A_TOKEN='first one' run --max-tokens 4096", "--password", "it's second"]
     environment = {"HF_TOKEN": "third", "DB": "postgresql://u:fourth@h/db", "HOME": "/home/me", "PWD": "/home/me"}
     assert secret_values(command, environment) == {"first one", "it's second", "third", "fourth"}
+
+
+@pytest.mark.parametrize("program", [["docker", "login", "-p"], ["sshpass", "-p"], ["redis-cli", "-a"]])
+def test_a_login_takes_its_password_from_a_one_letter_flag(program):
+    command = [*program, "it's mine", "host"]
+    assert secret_values(command) == {"it's mine"}
+    assert json.loads(redact(json.dumps({"argv": command}))) == {"argv": [*program, "***", "host"]}
+    assert redact_setting("argv", command) == [*program, "***", "host"]
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"setup": "docker login nvcr.io", "run": "llama-bench -p 512"},
+        {"setup": ["docker", "login", "nvcr.io"], "run": ["llama-bench", "-p", "512"]},
+        {"setup": ["docker login nvcr.io", "llama-bench -p 512"]},
+    ],
+)
+def test_a_login_does_not_claim_the_flag_of_the_next_command(record):
+    assert json.loads(redact(json.dumps(record))) == record
+    assert redact_setting("", record) == record
+
+
+def test_brackets_inside_strings_are_no_argv():
+    text = json.dumps(["login [", ",", "]"], indent=1)
+    assert redact(text) == text
 
 
 def test_a_column_keeps_its_other_cells():
