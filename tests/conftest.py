@@ -2,6 +2,7 @@ import gc
 import itertools
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import tempfile
@@ -24,6 +25,13 @@ settings.load_profile("quick")
 gc.set_threshold(50_000)  # with PyTorch and Dash loaded, full collections are slow
 PASSWORD = "hunter-two"
 _names, _demos = itertools.count(), {}
+
+
+def pytest_configure():
+    """`nohup` and `&` ignore these signals. Children would inherit that, and a test that sends one would hang."""
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)  # unlike SIG_IGN, a handler is not inherited
 
 
 def pytest_collection_modifyitems(items):
