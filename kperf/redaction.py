@@ -138,8 +138,10 @@ def redact_setting(name: str, value: Any) -> Any:
     if isinstance(value, list | tuple):
         names = [name, *(item if isinstance(item, str) and item.startswith("-") else name for item in value)]
         items = [redact_setting(flag, item) for flag, item in zip(names, value, strict=False)]
-        passwords = _login_passwords(value)
-        return [redact(item, passwords) if passwords and isinstance(item, str) else item for item in items]
+        has_text = any(isinstance(item, str) for item in value)  # a long list of timings is no command
+        if has_text and (passwords := _login_passwords(value)):
+            return [redact(item, passwords) if isinstance(item, str) else item for item in items]
+        return items
     if not isinstance(value, str):
         return value
     return MASK if _is_secret_setting(name, value) else redact(value)
@@ -163,7 +165,7 @@ def secret_values(command: Sequence[str], environment: Mapping[str, str] = {}) -
     """Returns the secrets that a program is given, so that they can be found where it prints them with no name."""
     found = {value for name, value in environment.items() if _is_secret_setting(name, value)}
     for text in (shlex.join(command), *command, *environment.values()):
-        found.update(text[start:end].replace(_NESTED_QUOTE, "'") for start, end in spans(text))
+        found |= _unquoted_values(text, spans(text))
     return {line for value in found for line in value.splitlines() if len(line.strip()) >= _SHORTEST_VALUE}
 
 
@@ -256,7 +258,12 @@ def _login_passwords(argv: Sequence[Any]) -> set[str]:
     if not argv or " " in str(argv[0]):  # a list of whole commands
         return set()
     line = shlex.join(map(str, argv))
-    return {line[start:end].replace(_NESTED_QUOTE, "'") for start, end in _password_flag_spans(line, 0, len(line))}
+    return _unquoted_values(line, _password_flag_spans(line, 0, len(line)))
+
+
+def _unquoted_values(line: str, secret_spans: Iterable[Span]) -> set[str]:
+    """Returns the secrets of a shell line as the program receives them."""
+    return {line[start:end].replace(_NESTED_QUOTE, "'") for start, end in secret_spans}
 
 
 def _value_span(text: str, match: re.Match[str]) -> Span | None:
